@@ -84,6 +84,7 @@ class Server:
     programs = ()
     refuses_root = False
     stop_signal = signal.SIGTERM
+    parent_death_signal = signal.SIGKILL
 
     def __init__(self, directory=None):
         self.port = free_port()
@@ -164,7 +165,7 @@ class Server:
 
     def _spawn(self, command):
         if setpriv := find_program("setpriv"):
-            command = [setpriv, "--pdeathsig", "KILL", *command]
+            command = [setpriv, "--pdeathsig", self.parent_death_signal.name, *command]
         with self.log_file.open("ab") as log:
             return subprocess.Popen(
                 [str(word) for word in command],

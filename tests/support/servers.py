@@ -1,5 +1,6 @@
 """A throw-away gunicorn server."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Gunicorn(Server):
     """
 
     working_directory = PROJECT
+    parent_death_signal = signal.SIGQUIT  # takes the workers along
 
     def __init__(
         self, app, *, env=None, workers=2, worker_class=None, threads=1, preload=False, arguments=()
