@@ -1,0 +1,68 @@
+"""Load over HTTP: gunicorn serves the ledger and wrk sends it payments under new keys."""
+
+import json
+import signal
+import subprocess
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.client import WrongResult, expect, payment
+from benchmarks.guards import CONTENDERS
+from benchmarks.ledger import count_entries, create_app
+from tests.support.servers import Gunicorn
+
+WORKERS = 4
+CONNECTIONS = 8
+SCRIPT = Path(__file__).with_suffix(".lua")
+
+
+class Load(NamedTuple):
+    requests: int
+    failed: int
+    seconds: float
+    p50: float
+    p99: float
+
+    @property
+    def rate(self):
+        return self.requests / self.seconds
+
+
+def contender_app(url, name, config):
+    return create_app(url, CONTENDERS[name], **config)
+
+
+class LedgerServer(Gunicorn):
+    def __init__(self, database_url, contender, **config):
+        factory = f"{__name__}:contender_app({database_url!r}, {contender!r}, {config!r})"
+        super().__init__(factory, workers=WORKERS, preload=True)
+        self.database_url = database_url
+
+    def load(self, view, seconds, until=None):
+        """Keep every connection busy for `seconds`, or until the function `until` returns."""
+        caller = uuid.uuid4().hex
+        command = [
+            *("wrk", "--threads=1", f"--connections={CONNECTIONS}", f"--script={SCRIPT}"),
+            *("--duration", f"{seconds}s", "--timeout", "30s", f"{self.url}/{view.__name__}"),
+            *("--", caller, payment(caller)),
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
+            if until:
+                try:
+                    until()
+                finally:
+                    wrk.send_signal(signal.SIGINT)  # wrk stops, and reports as usual
+            output = wrk.stdout.read()
+        expect("wrk's exit status", wrk.returncode, 0)
+        load = Load(**json.loads(output.splitlines()[-1]))
+        self._check(load, caller)
+        return load
+
+    def _check(self, load, caller):
+        if load.failed or not load.requests:
+            raise WrongResult(f"{load}\n{self.log()[-4000:]}")
+        # wrk leaves without the answers to its last requests, one for each connection.
+        rows = count_entries(self.database_url, caller)
+        if not load.requests <= rows <= load.requests + CONNECTIONS:
+            raise WrongResult(f"{rows} ledger rows for {load.requests} answers")

@@ -1,0 +1,96 @@
+"""Request bodies of growing size, on PostgreSQL. The view reads the whole body.
+
+Growth is the time of the first request, then of the replay, over that at the size before.
+"""
+
+import json
+import os
+from io import BytesIO
+from itertools import product
+
+from flask import request
+from werkzeug.datastructures import FileStorage
+from werkzeug.test import encode_multipart
+
+from benchmarks.client import JSON, Client
+from benchmarks.guards import BASELINE, CONTENDERS, DECORATOR
+from benchmarks.ledger import add_entry, create_app, describe, session
+from benchmarks.report import against_baseline, goal, ms, print_table
+from benchmarks.timing import time_clients
+from tests.support.databases import PostgreSQL
+
+SIZES = {"200 B": 200, "100 KB": 100_000, "1 MB": 1_000_000, "10 MB": 10_000_000}
+
+# Linear, with room for a body that no longer fits in the processor's caches.
+SLACK = 1.5
+
+
+def json_body(size):
+    def line(number):
+        return {"sku": f"item-{number:07}", "price": 12.5, "quantity": 3, "gift": False}
+
+    count = size // len(json.dumps([line(0)]))
+    return json.dumps([line(number) for number in range(count)]).encode(), JSON
+
+
+def binary_body(size):
+    return os.urandom(size), "application/octet-stream"
+
+
+def multipart_body(size):
+    boundary, body = encode_multipart({"file": FileStorage(BytesIO(os.urandom(size)), "scan.bin")})
+    return body, f"multipart/form-data; boundary={boundary}"
+
+
+KINDS = {"JSON": json_body, "binary": binary_body, "multipart": multipart_body}
+
+
+def receive():
+    if request.is_json:
+        content = request.json
+    else:
+        content = request.files["file"].read() if request.files else request.get_data()
+    if not content:
+        raise ValueError("The body did not reach the view.")
+    receipt = describe(add_entry(len(content)))
+    session().commit()
+    return receipt, 201
+
+
+def run(quick):
+    with PostgreSQL(durable=True) as server:
+        url = server.url(server.create_database())
+        apps = {
+            name: create_app(url, CONTENDERS[name], [receive]) for name in (BASELINE, DECORATOR)
+        }
+        times = {}
+        for label, size in SIZES.items():
+            clients = {
+                (kind, label, name): client(apps[name], *KINDS[kind](size))
+                for kind, name in product(KINDS, apps)
+            }
+            print(f"At {label}.", end=" ")
+            # Big bodies need longer for enough samples, and are too slow to send in blocks.
+            seconds, block = (20, 1) if size > 1_000_000 else (4, 5)
+            times |= time_clients(clients, 0 if quick else seconds, block)
+    print_table([row for kind in KINDS for row in rows(kind, times)])
+
+
+def client(app, body, content_type):
+    return Client(app, receive, lambda key: body, content_type)
+
+
+def rows(kind, times):
+    smaller = None
+    for label, size in SIZES.items():
+        baseline, found = times[kind, label, BASELINE], times[kind, label, DECORATOR]
+        row = {"Body": kind, "Size": label, "Unprotected": ms(baseline.first)}
+        row |= against_baseline(found, baseline)
+        if smaller:
+            before = times[kind, smaller, DECORATOR]
+            growth = (found.first / before.first, found.replay / before.replay)
+            limit = SLACK * size / SIZES[smaller]
+            row["Growth"] = "{:.1f}x, {:.1f}x".format(*growth)
+            row |= goal(f"linear: at most {limit:.0f}x", max(growth) <= limit)
+        yield row
+        smaller = label

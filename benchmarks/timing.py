@@ -1,0 +1,60 @@
+"""Interleaved sampling, so that whatever else the machine does falls on all cases alike."""
+
+import random
+import time
+from itertools import product
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.client import Client
+from benchmarks.ledger import SHAPES, create_app
+
+BLOCK = 10
+
+
+class Times(NamedTuple):
+    """Median seconds. An unprotected view has no replay."""
+
+    first: float
+    replay: float | None
+
+
+def interleave(cases, seconds, block=BLOCK):
+    """Call each case `block` times, in a newly shuffled order each round, for about `seconds`.
+
+    A case returns one sample. The result maps each case's name to the median of its samples.
+    """
+
+    def one_round():
+        shuffled = random.sample(list(cases), len(cases))
+        return [(name, cases[name]()) for name in shuffled for _ in range(block)]
+
+    one_round()  # opens connections, and compiles and prepares statements
+    samples = {name: [] for name in cases}
+    deadline = time.monotonic() + seconds
+    while not all(samples.values()) or time.monotonic() < deadline:
+        for name, sample in one_round():
+            samples[name].append(sample)
+    print(f"Samples behind each median: {min(map(len, samples.values())):,}.\n")
+    return {name: median(values) for name, values in samples.items()}
+
+
+def time_clients(clients, seconds, block=BLOCK):
+    """Map each client's name to its `Times`, having checked its rows in the ledger."""
+    firsts = {(name, "first"): client.first for name, client in clients.items()}
+    replays = {
+        (name, "replay"): client.replay for name, client in clients.items() if client.can_replay
+    }
+    medians = interleave(firsts | replays, seconds, block)
+    for client in clients.values():
+        client.check_ledger()
+    return {name: Times(medians[name, "first"], medians.get((name, "replay"))) for name in clients}
+
+
+def time_shapes(url, guards, seconds):
+    """Map (shape, guard's name) to `Times`, for both shapes of view behind each guard."""
+    apps = {name: create_app(url, guard) for name, guard in guards.items()}
+    clients = {
+        (shape, name): Client(apps[name], SHAPES[shape]) for shape, name in product(SHAPES, apps)
+    }
+    return time_clients(clients, seconds)
