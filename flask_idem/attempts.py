@@ -1,0 +1,119 @@
+"""``attempt``: what a view can ask of the request that it is running in."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol, cast
+
+import flask
+from sqlalchemy import event
+from sqlalchemy.orm import Session
+from werkzeug.local import LocalProxy
+
+from . import identity
+from .callbacks import Callbacks
+from .errors import UsageError
+from .options import Route
+from .runtime import Runtime
+from .storage.transaction import deliberate_writes, has_unflushed_changes
+from .wire.redaction import refuse_secrets
+
+current_attempt: ContextVar["BaseAttempt | None"] = ContextVar("attempt", default=None)
+
+
+class Attempt(Protocol):
+    """One run of a guarded view."""
+
+    def on_commit(self, function: Callable[[], object], /) -> Callable[[], object]:
+        """Run ``function`` after the real commit: at most once, and never after a rollback."""
+
+    def derived_key(self, name: str) -> str:
+        """A key for a downstream API, which is the same on every retry of this caller's key."""
+
+    def step(self, name: str, function: Callable[[], Any], /) -> Any:
+        """Really commit ``function``'s writes with its JSON result, which a retry gets back."""
+
+    def outside_transaction(self) -> AbstractContextManager[None]:
+        """Allow writes through other binds, connections and sessions. A retry repeats them."""
+
+
+class BaseAttempt:
+    """An attempt with no key: its commits are real, and nothing is stored."""
+
+    def __init__(self, runtime: Runtime, request: flask.Request, route: Route, seed: bytes) -> None:
+        self._runtime = runtime
+        self._sessions = runtime.db.session
+        self._route = route
+        self._seed = seed
+        self.request = request
+        self.secrets = route.secrets
+        self.callbacks = Callbacks()
+
+    def on_commit(self, function: Callable[[], object], /) -> Callable[[], object]:
+        self.callbacks.add(function, self._sessions(), self.has_uncommitted_writes())
+        return function
+
+    def derived_key(self, name: str) -> str:
+        return identity.derived_key(self._seed, name)
+
+    def step(self, name: str, function: Callable[[], Any], /) -> Any:
+        result = encode_result(function(), f"step {name!r}")
+        # The view may count on this commit, and without a key its writes must not be lost.
+        self._sessions.commit()
+        return json.loads(result)
+
+    def outside_transaction(self) -> AbstractContextManager[None]:
+        return deliberate_writes()
+
+    def has_uncommitted_writes(self) -> bool:
+        return has_unflushed_changes(self._sessions())
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = current_attempt.set(self)
+        try:
+            yield
+        finally:
+            current_attempt.reset(token)
+
+
+def encode_result(value: object, what: str) -> str:
+    """The first run gets its result back from this text too, so that every run sees the same."""
+    try:
+        text = flask.json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The result of {what} must be JSON: {error}.") from error
+    if (running := current_attempt.get()) and running.secrets:
+        refuse_secrets(json.loads(text), running.secrets, what)
+    return text
+
+
+def follow_sessions(session_class: type[Session]) -> None:
+    """Tell the running attempt's callbacks what becomes of the session's transactions."""
+    for name, listener in _LISTENERS.items():
+        if not event.contains(session_class, name, listener):
+            event.listen(session_class, name, listener)
+
+
+def _forward(name: str) -> Callable[..., None]:
+    def listener(session: Session, *details: object) -> None:
+        running = current_attempt.get()
+        if running is not None and session is running._sessions():
+            getattr(running.callbacks, name)(session, *details)
+
+    return listener
+
+
+_LISTENERS = {
+    name: _forward(name) for name in ("after_flush", "after_commit", "after_soft_rollback")
+}
+
+
+def _find_attempt() -> BaseAttempt:
+    if running := current_attempt.get():
+        return running
+    raise UsageError("`attempt` works only inside a view that @idempotent or protect() guards.")
+
+
+attempt = cast(Attempt, LocalProxy(_find_attempt))

@@ -1,0 +1,18 @@
+"""``flask idem``. Exit codes: 0 for success, 1 for an error or "no", 2 for wrong usage."""
+
+from flask.cli import AppGroup
+
+from . import cases, keys, overview, upkeep
+
+commands = AppGroup("idem", help="Inspect and maintain idempotency keys.")
+for command in (
+    overview.routes,
+    overview.stats,
+    keys.show,
+    keys.forget,
+    cases.cases,
+    cases.resolve,
+    upkeep.sweep,
+    upkeep.rekey,
+):
+    commands.add_command(command)

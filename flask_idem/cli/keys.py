@@ -1,0 +1,142 @@
+"""``flask idem show`` and ``forget``."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+from flask import current_app
+from sqlalchemy import Row
+
+from .. import identity
+from ..errors import UsageError
+from ..policies import BUILT_IN
+from ..records import State, StoredResponse
+from ..routes import write_routes
+from ..runtime import Runtime
+from .shell import command, print_fields, printable, record_id, timestamp
+
+_NEXT_RETRY = {
+    "completed": "gets the stored response",
+    "running": "is told that the request is in progress",
+    "partly done": "resumes after the committed steps",
+    "outcome unknown": "is refused until `flask idem resolve`",
+    "expired": "runs as a new operation",
+    "abandoned": "runs; the earlier attempt committed nothing",
+    "domain key": "gets the stored result",
+}
+
+
+def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--id", "given_id", type=record_id, metavar="ID", help="A record id."),
+        click.option("--key", help="The key as the caller sent it, without quotes."),
+        click.option("--caller", multiple=True, help="What scope returns. Repeat it for a tuple."),
+    ):
+        function = option(function)
+    return function
+
+
+def _ids(
+    runtime: Runtime, caller: tuple[str, ...], key: str | None, given_id: bytes | None
+) -> list[bytes]:
+    """The ids that a key can have: one for each place in which the app reads keys."""
+    if given_id is not None and not caller and key is None:
+        return [given_id]
+    if given_id is not None or not caller or key is None:
+        raise click.UsageError("Give --caller and --key, or --id.")
+    policies = [*BUILT_IN.values()]
+    for rule, method in write_routes(current_app):
+        if route := runtime.routes.find(current_app, rule.endpoint, method):
+            policies.append(route.policy)
+    sources = sorted({policy.key.source for policy in policies})
+    return [identity.request_id(caller, source, key) for source in sources]
+
+
+@command
+@_names_a_key
+@click.option("--response", is_flag=True, help="Print the stored headers and body too.")
+def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
+    """Tell what happened to one caller's key. Exits with 1 if there is no trace of it."""
+    reports = list(
+        filter(None, (_report(runtime, id_, response) for id_ in _ids(runtime, **which)))
+    )
+    if not reports:
+        raise click.ClickException(
+            "There is no trace of that key: it was never sent, it failed and was freed, or it has"
+            " expired. A request with it would run."
+        )
+    for report in reports:
+        print_fields(report, as_json)
+
+
+def _report(runtime: Runtime, id_: bytes, with_response: bool) -> dict[str, Any] | None:
+    entry = runtime.inventory.entry(id_)
+    if entry is None:
+        lease = runtime.inventory.reservation(id_)
+        if lease is None:
+            return None
+        state = "running" if lease.live else "abandoned"
+        details = {"lease_ends": timestamp(lease.expires_at)}
+    else:
+        state = _state(entry)
+        details = {
+            "route": entry.route,
+            "status": entry.status,
+            "written": timestamp(entry.written_at),
+            "expires": timestamp(entry.expires_at),
+        } | _content(runtime, entry, with_response)
+    return {"id": id_.hex(), "state": state, "a_retry": _NEXT_RETRY[state]} | details
+
+
+def _state(entry: Row[Any]) -> str:
+    if entry.expired:
+        return "expired"
+    if entry.state in (State.DONE, State.DOMAIN):
+        return "completed" if entry.state == State.DONE else "domain key"
+    if entry.running:
+        return "running"
+    return "partly done" if entry.state == State.STEPS else "outcome unknown"
+
+
+def _content(runtime: Runtime, entry: Row[Any], with_response: bool) -> dict[str, Any]:
+    try:
+        if entry.state == State.STEPS:
+            return {"steps": list(runtime.payloads.unpack(entry.id, entry.payload, dict[str, str]))}
+        if entry.state != State.DONE:
+            return {}
+        stored = runtime.payloads.unpack(entry.id, entry.payload, StoredResponse)
+    except UsageError as error:
+        return {"a_retry": "gets a 500", "error": str(error)}
+    if stored.body is None:
+        return {"a_retry": "is told that the response was too large or too slow to store"}
+    if not with_response:
+        return {}
+    return {
+        "headers": [f"{name}: {value}" for name, value in stored.headers],
+        "body": stored.body.decode(errors="backslashreplace"),
+    }
+
+
+@command
+@_names_a_key
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+def forget(runtime: Runtime, yes: bool, as_json: bool, **which: Any) -> None:
+    """Delete one key's record or, given only --caller, all of that caller's stored responses."""
+    if which["caller"] and which["key"] is None and which["given_id"] is None:
+        ids = runtime.inventory.outcomes_of(identity.caller_prefix(which["caller"]))
+        subject = f"{len(ids)} completed request(s) of caller {printable(which['caller'])}"
+    else:
+        entries = list(filter(None, map(runtime.inventory.entry, _ids(runtime, **which))))
+        for entry in entries:
+            if (state := _state(entry)) not in ("completed", "partly done", "expired"):
+                raise click.ClickException(
+                    f"Record {entry.id.hex()} is {state!r}: a retry {_NEXT_RETRY[state]}."
+                )
+        ids = [entry.id for entry in entries]
+        subject = printable([f"{entry.route} ({_state(entry)})" for entry in entries])
+    if not ids:
+        raise click.ClickException("Nothing is stored for that.")
+    click.echo(f"Once forgotten, a retry runs again and repeats its writes: {subject}.", err=True)
+    if not yes:
+        click.confirm("Forget?", abort=True, err=True)
+    print_fields({"forgotten": runtime.inventory.forget(ids)}, as_json)

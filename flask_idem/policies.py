@@ -1,0 +1,173 @@
+"""Wire contracts as values. Derive your own with ``dataclasses.replace``."""
+
+import re
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from .error_formats import PROBLEM_JSON, STRIPE_JSON
+from .errors import ErrorFormat, IdempotencyError, Reason, UsageError
+
+__all__ = [
+    "DEFAULT",
+    "OPERATOR",
+    "STRIPE",
+    "TANITAR",
+    "WALLET",
+    "BodyField",
+    "ErrorFormat",
+    "Header",
+    "Policy",
+    "Problem",
+]
+
+
+@dataclass(frozen=True)
+class Header:
+    """The key is sent in a request header."""
+
+    name: str = "Idempotency-Key"
+    #: Whether ``"abc"``, a structured-field string, is the same key as ``abc``.
+    quoted: bool = False
+
+    @property
+    def source(self) -> str:
+        return f"header:{self.name.lower()}"
+
+    def __str__(self) -> str:
+        return f"the {self.name} header"
+
+
+@dataclass(frozen=True)
+class BodyField:
+    """The key is a top-level member of the JSON body: a string or an integer."""
+
+    name: str
+
+    @property
+    def source(self) -> str:
+        return f"field:{self.name}"
+
+    def __str__(self) -> str:
+        return f"the {self.name} field of the JSON body"
+
+
+class Problem(NamedTuple):
+    """The HTTP status and the machine-readable code of one error."""
+
+    status: int
+    code: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Everything that differs between contracts. The defaults follow the IETF draft."""
+
+    name: str
+
+    key: Header | BodyField = field(default=Header(quoted=True))
+    #: A regular expression that the whole key must match, and the same in words.
+    key_pattern: str = r"[ -~]{1,255}"
+    key_format: str = "1 to 255 printable ASCII characters"
+    required: bool = True
+    #: Whether a route with ``required=False`` ignores a key that is sent anyway.
+    ignores_optional_key: bool = False
+
+    #: The 4xx statuses that count as outcomes, and so are stored and replayed.
+    stored_refusals: frozenset[int] = frozenset()
+    #: A member that is set to ``true`` in the JSON object of a replay.
+    replay_field: str | None = None
+    wait: timedelta = timedelta(0)
+
+    #: How long an outcome is kept. ``None`` keeps it for ever.
+    retention: timedelta | None = timedelta(hours=24)
+    retention_floor: timedelta = timedelta(0)
+    #: Whether ``IDEMPOTENCY_KEY_RETENTION_DAYS`` applies.
+    follows_retention_setting: bool = True
+    #: Whether ``IDEMPOTENCY_REPLAY_ENABLED`` applies.
+    follows_replay_switch: bool = True
+
+    error_format: ErrorFormat = field(default=PROBLEM_JSON, hash=False, repr=False)
+    unauthenticated: Problem = Problem(401, "IDEMPOTENCY_CALLER_UNKNOWN")
+    missing: Problem = Problem(400, "IDEMPOTENCY_KEY_REQUIRED")
+    malformed: Problem = Problem(400, "IDEMPOTENCY_KEY_INVALID")
+    bad_body: Problem = Problem(400, "IDEMPOTENCY_BODY_INVALID")
+    body_too_large: Problem = Problem(413, "IDEMPOTENCY_BODY_TOO_LARGE")
+    in_progress: Problem = Problem(409, "IDEMPOTENCY_KEY_IN_PROGRESS")
+    reused: Problem = Problem(422, "IDEMPOTENCY_KEY_REUSED")
+    unavailable: Problem = Problem(503, "IDEMPOTENCY_STORE_UNAVAILABLE")
+    outcome_unknown: Problem = Problem(409, "IDEMPOTENCY_OUTCOME_UNKNOWN")
+    not_stored: Problem = Problem(410, "IDEMPOTENCY_RESPONSE_NOT_STORED")
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.key_pattern)
+        except re.error as error:
+            raise UsageError(f"key_pattern is not a regular expression: {error}.") from error
+        if not all(400 <= status < 500 for status in self.stored_refusals):
+            raise UsageError("stored_refusals takes only statuses from 400 to 499.")
+        if self.retention is not None and self.retention <= timedelta(0):
+            raise UsageError("A policy's retention is a positive timedelta, or None for ever.")
+
+    def error(self, reason: Reason, detail: str, **facts: Any) -> IdempotencyError:
+        """Build the error that this policy gives for ``reason``."""
+        status, code = getattr(self, reason)
+        return IdempotencyError(reason, status, code, detail, self.error_format, **facts)
+
+
+DEFAULT = Policy(name="DEFAULT")
+
+OPERATOR = Policy(
+    name="OPERATOR",
+    key=Header(),
+    key_pattern=r"[A-Za-z0-9_-]{16,64}",
+    key_format="a UUID, or 16 to 64 letters, digits, underscores and hyphens",
+    retention=timedelta(days=30),
+    retention_floor=timedelta(days=30),
+    malformed=DEFAULT.missing,
+)
+
+TANITAR = Policy(
+    name="TANITAR",
+    key=Header(),
+    key_pattern=r"[A-Za-z0-9._:-]{1,256}",
+    key_format="1 to 256 letters, digits, dots, underscores, colons and hyphens",
+    ignores_optional_key=True,
+    follows_retention_setting=False,
+    missing=Problem(400, "ACCESS_IDEMPOTENCY_REQUIRED"),
+    malformed=Problem(400, "ACCESS_IDEMPOTENCY_INVALID"),
+    in_progress=Problem(409, "ACCESS_IDEMPOTENCY_IN_PROGRESS"),
+    reused=Problem(409, "ACCESS_REPLAYED"),
+    unavailable=Problem(503, "ACCESS_STATE_UNAVAILABLE"),
+)
+
+WALLET = Policy(
+    name="WALLET",
+    key=BodyField("operationId"),
+    key_pattern=r"[\s\S]{1,256}",
+    key_format="a string of 1 to 256 characters, or an integer",
+    stored_refusals=frozenset(range(400, 500)) - {401, 403, 408, 429},
+    replay_field="alreadyProcessed",
+    wait=timedelta(seconds=5),
+    retention=None,
+    follows_retention_setting=False,
+    follows_replay_switch=False,
+    # The platform gives up on a 409, so a duplicate that is merely early must not get one.
+    in_progress=Problem(503, "IDEMPOTENCY_KEY_IN_PROGRESS"),
+    reused=Problem(409, "IDEMPOTENCY_CONFLICT"),
+)
+
+STRIPE = Policy(
+    name="STRIPE",
+    key=Header(),
+    key_pattern=r".{1,255}",
+    key_format="1 to 255 characters",
+    required=False,
+    error_format=STRIPE_JSON,
+    malformed=Problem(400, "idempotency_key_invalid"),
+    in_progress=Problem(409, "idempotency_key_in_use"),
+    reused=Problem(400, "idempotency_key_reused"),
+    unavailable=Problem(503, "idempotency_store_unavailable"),
+)
+
+BUILT_IN = {policy.name: policy for policy in (DEFAULT, OPERATOR, TANITAR, WALLET, STRIPE)}

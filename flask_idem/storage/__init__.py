@@ -1,0 +1,1 @@
+"""The tables, all SQL and the deferred transaction. Nothing here imports Flask."""

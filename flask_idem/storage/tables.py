@@ -1,0 +1,56 @@
+"""Our two tables, in stock types so that Alembic can generate and compare them."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.mysql import LONGBLOB
+
+from ..identity import ID_BYTES
+
+ROUTE_LENGTH = 255
+
+# Binary, because MySQL's collations would take different text keys for equal.
+_HASH = sa.LargeBinary().with_variant(sa.BINARY(ID_BYTES), "mysql", "mariadb")
+_BLOB = sa.LargeBinary().with_variant(LONGBLOB(), "mysql", "mariadb")
+
+
+class Tables(NamedTuple):
+    records: sa.Table
+    reservations: sa.Table
+
+
+def declare_tables(metadata: sa.MetaData) -> Tables:
+    """Times are milliseconds since 1970, by the database's clock."""
+    prefix = f"{metadata.schema}." if metadata.schema else ""
+    if f"{prefix}idempotency_records" in metadata.tables:
+        return Tables(*(metadata.tables[f"{prefix}idempotency_{name}"] for name in Tables._fields))
+    records = sa.Table(
+        "idempotency_records",
+        metadata,
+        sa.Column("id", _HASH, nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("revision", sa.BigInteger, nullable=False),
+        sa.Column("fingerprint", _HASH, nullable=False),
+        sa.Column("route", sa.String(ROUTE_LENGTH), nullable=False),
+        sa.Column("status", sa.SmallInteger),
+        sa.Column("payload", _BLOB, nullable=False),
+        sa.Column("written_at", sa.BigInteger, nullable=False),
+        sa.Column("expires_at", sa.BigInteger),
+        sa.PrimaryKeyConstraint("id", name="pk_idempotency_records"),
+        sa.Index("ix_idempotency_records_expires_at", "expires_at"),
+        mysql_engine="InnoDB",
+        mariadb_engine="InnoDB",
+    )
+    # Rows live for about a lease, so an index on expires_at would cost more than it saves.
+    reservations = sa.Table(
+        "idempotency_reservations",
+        metadata,
+        sa.Column("id", _HASH, nullable=False),
+        sa.Column("owner", sa.BigInteger, nullable=False),
+        sa.Column("fingerprint", _HASH, nullable=False),
+        sa.Column("expires_at", sa.BigInteger, nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_idempotency_reservations"),
+        mysql_engine="InnoDB",
+        mariadb_engine="InnoDB",
+    )
+    return Tables(records, reservations)

@@ -1,0 +1,220 @@
+"""Helpers for an app's own tests."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from unittest.mock import patch
+from uuid import uuid4
+
+import sqlalchemy as sa
+from flask import Flask, current_app, got_request_exception, has_app_context
+from flask.testing import FlaskClient
+from werkzeug.datastructures import Headers
+from werkzeug.test import TestResponse
+
+from .errors import UsageError
+from .options import Route
+from .policies import BodyField
+from .records import Record, State
+from .runtime import runtime_of
+from .signals import Outcome, outcome_reached
+
+__all__ = ["Report", "check_endpoint", "expire_keys"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What ``check_endpoint`` saw. Print it to read it."""
+
+    findings: tuple[str, ...]
+    response: TestResponse
+
+    def __str__(self) -> str:
+        return "\n".join(self.findings)
+
+
+def expire_keys(app: Flask) -> int:
+    """End every retention and lease now, and return how many records expired.
+
+    What never expires stays: domain keys, recovery cases, and outcomes that are kept for ever.
+    """
+    runtime = runtime_of(app)
+    with _context_of(app):
+        return runtime.inventory.expire_all(runtime.db.session())
+
+
+def check_endpoint(
+    client: FlaskClient,
+    path: str,
+    *,
+    method: str = "POST",
+    changed: Mapping[str, Any] | None = None,
+    ignore_tables: Collection[str] = (),
+    **request: Any,
+) -> Report:
+    """Fail a valid request before its commit, retry it, repeat it, then change it.
+
+    ``request`` goes to ``client.open``, with a key added unless it has one. ``changed`` overrides
+    it for the changed request. Raises an ``AssertionError`` that explains what is wrong.
+    """
+    __tracebackhide__ = True
+    probe = _Probe(client, path, method, request, ignore_tables)
+    findings = [_check_failure(probe)]
+
+    first = probe.send()
+    if first.kind != "completed":
+        probe.fail(f"the request should succeed, but {first}. Send one that is valid.")
+    assert first.response is not None
+    findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
+
+    duplicate = probe.send()
+    if duplicate.kind != "replayed":
+        probe.fail(f"a duplicate should be replayed, but {duplicate}.")
+    if duplicate.tables:
+        probe.fail(
+            f"a replay wrote to {duplicate.tables}, so that write is outside the guard: in a hook,"
+            " or in a decorator above @idempotent. If it is meant to be, pass ignore_tables."
+        )
+    findings.append("A duplicate was replayed, and wrote nothing.")
+
+    separator = "&" if "?" in path else "?"
+    other = probe.send(**(changed or {"path": f"{path}{separator}changed"}))
+    if other.kind != "reused":
+        probe.fail(f"a changed request should be refused, but {other}. Try passing changed=.")
+    findings.append("A changed request with the same key was refused.")
+    return Report(tuple(findings), first.response)
+
+
+def _check_failure(probe: "_Probe") -> str:
+    if not probe.route.atomic:
+        return "No failure was tried: with atomic=False it would open a recovery case."
+    with probe.failing_completion() as steps:
+        failed = probe.send()
+    if not failed.tables:
+        return "A failure before the commit left no write behind."
+    if steps:
+        return f"A failure before the commit kept the writes of its steps, to: {failed.tables}."
+    probe.fail(
+        f"a write to {failed.tables} escaped the transaction: it outlived a failure before the"
+        " commit, and a retry would repeat it. Look for another engine, a thread, a hook or"
+        " attempt.outside_transaction(). If it is meant to be, pass ignore_tables."
+    )
+
+
+class _InjectedFailure(Exception):
+    pass
+
+
+@dataclass
+class _Exchange:
+    kind: str | None = None
+    response: TestResponse | None = None
+    error: Exception | None = None
+    #: The tables that changed, in words.
+    tables: str = ""
+
+    def __str__(self) -> str:
+        if self.error or self.response is None:
+            return f"it raised {self.error!r}"
+        return f"it got {self.response.status}: {self.response.data[:200]!r}"
+
+
+class _Probe:
+    def __init__(
+        self,
+        client: FlaskClient,
+        path: str,
+        method: str,
+        request: dict[str, Any],
+        ignore_tables: Collection[str],
+    ) -> None:
+        self._client, self._app = client, client.application
+        self._runtime = runtime_of(self._app)
+        self._request = {"path": path, "method": method, **request}
+        self._ignored = {*ignore_tables, *(table.name for table in self._runtime.database.tables)}
+        with _context_of(self._app):
+            self._runtime.db.session.commit()  # A fixture's rows would go with the failure.
+        self.route = self._find_route()
+        self._add_key()
+
+    def _find_route(self) -> Route:
+        where = {"path", "method", "base_url", "subdomain"}.intersection(self._request)
+        request = self._app.test_request_context(**{k: self._request[k] for k in where}).request
+        adapter = self._app.create_url_adapter(request)
+        assert adapter is not None
+        if not adapter.test():
+            self.fail("no route matches.")
+        try:
+            route = self._runtime.routes.find(self._app, adapter.match()[0], request.method)
+        except UsageError as error:
+            self.fail(str(error))
+        if route is None or not (route.reads_key and route.stores):
+            self.fail(
+                "the route is not protected. Put @idempotent beneath its route decorator, and"
+                " check IDEMPOTENCY_REPLAY_ENABLED."
+            )
+        return route
+
+    def _add_key(self) -> None:
+        source, key = self.route.policy.key, str(uuid4())
+        if not isinstance(source, BodyField):
+            self._request["headers"] = Headers(self._request.get("headers"))
+            self._request["headers"].setdefault(source.name, key)
+        elif "json" in self._request:
+            self._request["json"] = {source.name: key, **self._request["json"]}
+
+    def send(self, **changes: Any) -> _Exchange:
+        exchange, before = _Exchange(), self._contents()
+
+        def note(_: Flask, outcome: Outcome | None = None, exception: Any = None) -> None:
+            exchange.kind = outcome.kind if outcome else exchange.kind
+            exchange.error = exception or exchange.error
+
+        with (
+            outcome_reached.connected_to(note, self._app),
+            got_request_exception.connected_to(note, self._app),
+        ):
+            try:
+                exchange.response = self._client.open(**self._request | changes)
+            except (_InjectedFailure, UsageError) as error:
+                exchange.error = error
+        if isinstance(exchange.error, UsageError):
+            self.fail(str(exchange.error))
+        after = self._contents()
+        exchange.tables = ", ".join(name for name in after if after[name] != before[name])
+        return exchange
+
+    @contextmanager
+    def failing_completion(self) -> Iterator[list[Record]]:
+        write, steps = self._runtime.records.write, []
+
+        def fail_at_the_end(connection: sa.Connection, record: Record, **how: Any) -> None:
+            if record.state == State.DONE:
+                raise _InjectedFailure("check_endpoint fails this request on purpose.")
+            steps.append(record)
+            write(connection, record, **how)
+
+        with patch.object(self._runtime.records, "write", fail_at_the_end):
+            yield steps
+
+    def _contents(self) -> dict[str, Counter[str]]:
+        db, contents = self._runtime.db, {}
+        with _context_of(self._app):
+            for bind, engine in db.engines.items():
+                with engine.connect() as connection:
+                    for table in db.metadatas[bind].tables.values():
+                        if table.name not in self._ignored:
+                            rows = connection.execute(sa.select(table))
+                            contents[table.name] = Counter(repr(tuple(row)) for row in rows)
+        return contents
+
+    def fail(self, finding: str) -> NoReturn:
+        raise AssertionError(f"{self._request['method']} {self._request['path']}: {finding}")
+
+
+def _context_of(app: Flask) -> AbstractContextManager[object]:
+    """The test's own context if it has pushed one, since that holds its session."""
+    is_pushed = has_app_context() and current_app.extensions is app.extensions
+    return nullcontext() if is_pushed else app.app_context()

@@ -1,0 +1,1 @@
+"""Reading requests and writing responses. Nothing here runs SQL."""

@@ -1,0 +1,145 @@
+"""The request body, kept so that the app and the fingerprint can each read all of it."""
+
+import io
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+from flask import Request
+from werkzeug.exceptions import ClientDisconnected
+from werkzeug.wsgi import get_input_stream
+
+from ..errors import IdempotencyError, UsageError
+from ..policies import Policy
+from . import exact_json
+
+CHUNK = 256 * 1024
+_IN_MEMORY = 1024 * 1024
+_UNPARSED = object()
+NOT_JSON = object()
+
+
+class Body(io.RawIOBase):
+    """Stands in for ``request.stream``, and fetches the whole body at the first read.
+
+    So nothing is fetched for a caller that authentication turns away, and whoever reads first
+    meets the error if the body was cut short.
+    """
+
+    def __init__(self, request: Request, policy: Policy, max_json_bytes: int) -> None:
+        # A cycle would keep a large body alive until the next garbage collection.
+        self._request: Request = weakref.proxy(request)
+        self._policy = policy
+        self._max_json_bytes = max_json_bytes
+        self.size = 0
+        self._file: IO[bytes] = io.BytesIO()
+        self._fetched = False
+        self._error: IdempotencyError | None = None
+        self._document = _UNPARSED
+        self._source = _what_is_left(request) if "stream" in vars(request) else None
+
+    @classmethod
+    def of(cls, request: Request, policy: Policy, max_json_bytes: int) -> "Body":
+        body: Body | None = vars(request).get("idempotency_body")
+        if body is None:
+            body = cls(request, policy, max_json_bytes)
+            vars(request).update(stream=body, idempotency_body=body)
+        return body
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self._whole().read(-1 if size is None else size)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        return self._whole().readline(-1 if size is None else size)
+
+    def readinto(self, buffer: Any, /) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    @contextmanager
+    def rewound(self) -> Iterator[IO[bytes]]:
+        """The body from its start. The app's place in it is kept."""
+        file = self._whole()
+        place = file.tell()
+        file.seek(0)
+        try:
+            yield file
+        finally:
+            file.seek(place)
+
+    def document(self) -> Any:
+        """The parsed body, or ``NOT_JSON``."""
+        if self._document is _UNPARSED:
+            self._document = self._parse() if self._request.is_json else NOT_JSON
+        return self._document
+
+    def _parse(self) -> Any:
+        with self.rewound() as file:
+            try:
+                return exact_json.loads(file.read())
+            except exact_json.TooDeep:
+                raise self._policy.error(
+                    "bad_body", f"The JSON is nested more than {exact_json.MAX_DEPTH} levels deep."
+                ) from None
+            except ValueError:
+                return NOT_JSON
+
+    def _whole(self) -> IO[bytes]:
+        if not self._fetched:
+            self._fetched = True
+            self._error = self._fetch()
+        if self._error is not None:
+            raise self._error
+        return self._file
+
+    def _fetch(self) -> IdempotencyError | None:
+        request = self._request
+        expected, limit = request.content_length, request.max_content_length
+        if request.is_json:
+            limit = min(limit or self._max_json_bytes, self._max_json_bytes)
+        # Werkzeug is given no limit, because it would silently cut a chunked body at it.
+        source = self._source or get_input_stream(request.environ)
+        chunk_size = min(CHUNK, expected + 1) if expected else CHUNK
+        try:
+            while limit is None or max(self.size, expected or 0) <= limit:
+                if not (chunk := source.read(chunk_size)):
+                    break
+                self._append(chunk)
+            else:
+                return self._policy.error("body_too_large", f"The body is over {limit} bytes.")
+        except (ClientDisconnected, OSError):
+            expected = self.size + 1
+        # gunicorn hands over a body that is shorter than its Content-Length.
+        if self.size < (expected or 0):
+            return self._policy.error("bad_body", "The body ended early. Send all of it again.")
+        self._file.seek(0)
+        request.environ["wsgi.input"] = self._file
+        return None
+
+    def _append(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        if self.size > _IN_MEMORY and isinstance(self._file, io.BytesIO):
+            head, self._file = self._file.getvalue(), TemporaryFile()  # noqa: SIM115
+            self._file.write(head)
+        self._file.write(chunk)
+
+
+def _what_is_left(request: Request) -> IO[bytes]:
+    """The body of a request whose stream was opened before we knew that its route is guarded."""
+    data = request.get_data()
+    if not data and (request.content_length or request.form or request.files):
+        raise UsageError(
+            "The request body was used up before flask_idem could see it. Give every decorator"
+            " above @idempotent a functools.wraps, or call request.get_data() before reading it."
+        )
+    return io.BytesIO(data)

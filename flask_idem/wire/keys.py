@@ -1,0 +1,44 @@
+"""Finding the key in a request."""
+
+import re
+
+from flask import Request
+
+from ..policies import BodyField, Header, Policy
+from .body import NOT_JSON, Body
+
+_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
+_ESCAPE = re.compile(r"\\(.)")
+
+
+def read_key(request: Request, body: Body, policy: Policy) -> str | None:
+    """Return the key, or ``None`` if none was sent. A malformed one raises the policy's error."""
+    source = policy.key
+    if isinstance(source, BodyField):
+        sent = _member(request, body, source.name)
+        key = str(sent) if type(sent) in (str, int) else None
+    else:
+        sent = request.headers.get(source.name)
+        key = None if sent is None else _header_key(sent, source)
+    if sent is not None and (key is None or not re.fullmatch(policy.key_pattern, key)):
+        raise policy.error("malformed", f"Send one key in {source}: {policy.key_format}.")
+    return key
+
+
+def _member(request: Request, body: Body, name: str) -> object:
+    document = body.document()
+    if document is NOT_JSON:
+        document = request.get_json(silent=True)  # Flask also takes NaN and lone surrogates.
+    return document.get(name) if isinstance(document, dict) else None
+
+
+def _header_key(value: str, header: Header) -> str | None:
+    # WSGI hands over a header's bytes as Latin-1.
+    value = (
+        value.strip(" \t").encode("latin-1", "backslashreplace").decode(errors="surrogateescape")
+    )
+    if header.quoted and value.startswith('"'):
+        quoted = _QUOTED.fullmatch(value)
+        return _ESCAPE.sub(r"\1", quoted[1]) if quoted else None
+    # Servers join repeated headers with commas, so a bare comma cannot be told from two keys.
+    return None if "," in value else value

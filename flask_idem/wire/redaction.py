@@ -1,0 +1,78 @@
+"""Keeping declared secrets out of what we store."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ..errors import UsageError
+from ..records import StoredResponse
+from . import exact_json
+from .responses import with_body
+
+#: A shorter value may turn up elsewhere in a response by chance.
+_RECOGNISABLE_LENGTH = 8
+
+
+def redact(stored: StoredResponse, secrets: Collection[str]) -> StoredResponse:
+    """Put ``null`` in each secret's place, and refuse a success whose secrets we cannot find."""
+    if stored.body is None:
+        return StoredResponse(stored.status, [], None)  # Unread, so its Location is unchecked.
+    is_success = stored.status < "400"
+    try:
+        document = exact_json.loads(stored.body)
+    except ValueError:
+        if is_success:
+            raise UsageError(
+                "This route declares secrets=, but its response is not JSON, so they cannot be"
+                " kept out of the store. Return JSON, and compress it in an after_request hook."
+            ) from None
+        return stored
+    found: dict[str, list[Any]] = {}
+    for secret, holder, name in list(_locate(document, secrets)):
+        found.setdefault(secret, []).append(holder[name])
+        holder[name] = None
+    if is_success and (absent := sorted(set(secrets) - set(found))):
+        raise UsageError(
+            f"The response has no field {absent}, which secrets= names, so the real secret may"
+            " have been missed. Correct the name, or return the field as null when there is none."
+        )
+    if not found:
+        return stored
+    values = {text for text in _texts(found) if len(text) >= _RECOGNISABLE_LENGTH}
+    rest = "\0".join([*_texts(document), *(value for _, value in stored.headers)])
+    if any(value in rest for value in values):
+        raise UsageError(
+            "A declared secret also appears in a header or another field of the response, where"
+            " it would be stored. Remove it there, or add that field to secrets=."
+        )
+    return with_body(stored, exact_json.dumps(document))
+
+
+def refuse_secrets(value: Any, secrets: Collection[str], what: str) -> None:
+    for secret, holder, name in _locate(value, secrets):
+        if holder[name] is not None:
+            raise UsageError(
+                f"The result of {what} is stored, and it holds the secret {secret!r}."
+                " Make the secret outside it."
+            )
+
+
+def _locate(
+    node: Any, secrets: Collection[str], path: str = ""
+) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """A secret names the end of a dotted path, in which lists do not count."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _locate(item, secrets, path)
+    elif isinstance(node, dict):
+        for name, value in node.items():
+            here = f"{path}.{name}"
+            yield from ((secret, node, name) for secret in secrets if here.endswith(f".{secret}"))
+            yield from _locate(value, secrets, here)
+
+
+def _texts(node: Any) -> Iterator[str]:
+    if isinstance(node, str):
+        yield node
+    elif isinstance(node, list | dict):
+        for item in node.values() if isinstance(node, dict) else node:
+            yield from _texts(item)

@@ -1,0 +1,90 @@
+"""Capturing the view's response, and building a replay from it."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+
+from flask import Flask, Response
+from werkzeug.datastructures import Headers
+from werkzeug.http import is_hop_by_hop_header
+from werkzeug.wrappers import Response as BaseResponse
+from werkzeug.wsgi import ClosingIterator
+
+from ..policies import Policy
+from ..records import StoredResponse
+from . import exact_json
+
+REPLAY_HEADER = "Idempotent-Replayed"
+#: How long a streamed body may keep the transaction open.
+MAX_CAPTURE_SECONDS = 2.0
+
+_NEVER_STORED = frozenset(
+    {"authorization", "content-length", "date", "set-cookie", "set-cookie2", "trailer"}
+)
+_DESCRIBE_THE_BYTES = frozenset({"content-digest", "content-md5", "digest", "etag", "repr-digest"})
+
+
+def capture(response: BaseResponse, max_bytes: int) -> StoredResponse:
+    """Copy ``response``, which can still be sent whole afterwards."""
+    headers = [
+        (name, value)
+        for name, value in response.headers
+        if name.lower() not in _NEVER_STORED and not is_hop_by_hop_header(name)
+    ]
+    body = _read(response, max_bytes)
+    stored = StoredResponse(response.status, headers, body)
+    return without_body(stored) if body is None else stored
+
+
+def without_body(stored: StoredResponse) -> StoredResponse:
+    return StoredResponse(stored.status, _only(stored.headers, "location"), None)
+
+
+def with_body(stored: StoredResponse, body: bytes) -> StoredResponse:
+    headers = [header for header in stored.headers if header[0].lower() not in _DESCRIBE_THE_BYTES]
+    return StoredResponse(stored.status, headers, body)
+
+
+def replay(app: Flask, stored: StoredResponse, policy: Policy) -> Response:
+    if stored.body is None:
+        raise policy.error(
+            "not_stored",
+            f"This request has already run and was answered with {stored.status}, but the response"
+            " was too large or too slow to store. Do not send it again.",
+            first_status=int(stored.status[:3]),
+            location=Headers(stored.headers).get("Location"),
+        )
+    if policy.replay_field:
+        with suppress(ValueError):
+            if isinstance(document := exact_json.loads(stored.body), dict):
+                stored = with_body(stored, exact_json.dumps(document | {policy.replay_field: True}))
+    response = app.response_class(status=stored.status)
+    # Replaced whole, so that the response class adds no default of its own.
+    response.headers = Headers([*stored.headers, (REPLAY_HEADER, "true")])
+    response.set_data(stored.body or b"")
+    return response
+
+
+def _only(headers: list[tuple[str, str]], name: str) -> list[tuple[str, str]]:
+    return [header for header in headers if header[0].lower() == name]
+
+
+def _read(response: BaseResponse, max_bytes: int) -> bytes | None:
+    if response.is_sequence:
+        body = response.get_data()
+        return body if len(body) <= max_bytes else None
+    if (response.content_length or 0) > max_bytes:
+        return None
+    source: Iterable[object] = response.response
+    rest = iter(response.iter_encoded())
+    chunks: list[bytes] = []
+    size, deadline = 0, time.monotonic() + MAX_CAPTURE_SECONDS
+    response.direct_passthrough = False
+    response.response = ClosingIterator(chain(chunks, rest), getattr(source, "close", None))
+    for chunk in rest:
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > max_bytes or time.monotonic() > deadline:
+            return None
+    return b"".join(chunks)

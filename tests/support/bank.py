@@ -1,0 +1,152 @@
+"""A small app with a ledger, to which each test adds the views that it needs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+from flask import Flask, request
+from flask_sqlalchemy import SQLAlchemy
+
+from flask_idem import Idempotency, idempotent
+
+KEY = "0123456789abcdef"
+BODY = {"amount": 5}
+EVERYWHERE = ("memory", "sqlite", "postgresql", "psycopg2", "mariadb")
+SERVERS = ("postgresql", "psycopg2", "mariadb")
+
+
+class Bank:
+    def __init__(self, url, *, create_tables=True, session_options=None, **config):
+        self.app = Flask(__name__)
+        self.app.config.update(
+            {"SQLALCHEMY_DATABASE_URI": url, "TESTING": True, "IDEMPOTENCY_SWEEP_SECONDS": 0}
+        )
+        self.app.config.update(config)
+        self.db = db = SQLAlchemy(self.app, session_options=session_options)
+        self.session = db.session
+
+        class Payment(db.Model):
+            id = db.Column(db.Integer, primary_key=True)
+            amount = db.Column(db.Integer, nullable=False)
+            reference = db.Column(db.String(20), unique=True)
+
+        self.Payment = Payment
+        self.idem = Idempotency(db, scope=lambda: request.headers.get("Caller"), app=self.app)
+        with self.app.app_context():
+            self.engines = list(db.engines.values())
+            self.engine = db.engine
+            if create_tables:
+                db.create_all()
+        self.runs = 0
+
+    def close(self):
+        self.idem.close(self.app)
+        for engine in self.engines:
+            engine.dispose()
+
+    def route(self, path="/pay", **options):
+        """Register a view under `@idempotent`, and count its runs."""
+
+        def register(view):
+            def counted(**arguments):
+                self.runs += 1
+                return view(**arguments)
+
+            self.app.add_url_rule(
+                path, path, idempotent(**options)(counted), methods=["POST", "PUT"]
+            )
+            return view
+
+        return register
+
+    def add(self, amount=5, **columns):
+        payment = self.Payment(amount=amount, **columns)
+        self.session.add(payment)
+        return payment
+
+    def pay(self, amount=5):
+        """The usual view."""
+        payment = self.add(amount)
+        self.session.commit()
+        return {"id": payment.id}, 201
+
+    def post(self, path="/pay", *, key=KEY, caller="ann", headers=(), method="POST", **body):
+        sent = {"Idempotency-Key": key, "Caller": caller}
+        headers = [*((name, value) for name, value in sent.items() if value is not None), *headers]
+        client = self.app.test_client()
+        return client.open(path, method=method, headers=headers, **(body or {"json": BODY}))
+
+    def sql(self, statement, **parameters):
+        with self.engine.begin() as connection:
+            result = connection.execute(sa.text(statement), parameters)
+            return result.all() if result.returns_rows else None
+
+    def amounts(self):
+        return [amount for (amount,) in self.sql("SELECT amount FROM payment ORDER BY id")]
+
+    def count(self, table):
+        return self.sql(f"SELECT count(*) FROM idempotency_{table}")[0][0]
+
+    def stored_bytes(self):
+        """Everything in our tables."""
+        rows = [*self.sql("SELECT * FROM idempotency_records")]
+        rows += self.sql("SELECT * FROM idempotency_reservations")
+        cells = (cell for row in rows for cell in row)
+        return b" ".join(
+            bytes(cell) if isinstance(cell, bytes | memoryview) else str(cell).encode()
+            for cell in cells
+        )
+
+    def lapse_reservations(self):
+        self.sql("UPDATE idempotency_reservations SET expires_at = 0")
+
+    def cli(self, *arguments, **options):
+        return self.app.test_cli_runner().invoke(args=["idem", *arguments], **options)
+
+
+class Gate:
+    """Holds the first view that reaches it, so that a test can act while that view runs."""
+
+    def __init__(self):
+        self._reached, self._opened = threading.Event(), threading.Event()
+
+    def wait(self):
+        if not self._reached.is_set():
+            self._reached.set()
+            assert self._opened.wait(30)
+
+    def open(self):
+        self._opened.set()
+
+    @contextmanager
+    def holding(self, send):
+        """Run `send` up to the gate. The future that is yielded ends after the block."""
+        with ThreadPoolExecutor(1) as pool:
+            held = pool.submit(send)
+            held.add_done_callback(lambda _: self._reached.set())
+            try:
+                assert self._reached.wait(30)
+                assert not held.done(), held.result()
+                yield held
+            finally:
+                self.open()
+
+
+def in_parallel(function, count):
+    barrier = threading.Barrier(count)
+
+    def run(number):
+        barrier.wait()
+        return function(number)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
+
+
+def is_replay(response):
+    return response.headers.get("Idempotent-Replayed") == "true"
+
+
+def problem(response):
+    return response.status_code, response.json.get("code") or response.json["error"]["code"]
