@@ -1,0 +1,39 @@
+"""What lets the same models run on SQLite, PostgreSQL and MariaDB."""
+
+from typing import Annotated, Any, cast
+from uuid import UUID, uuid4
+
+from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy import BigInteger, CursorResult, Integer, String, Update, text
+from sqlalchemy.orm import DeclarativeBase, mapped_column, registry
+
+MAX_TEXT = 64
+
+Id = Annotated[UUID, mapped_column(primary_key=True, default=uuid4)]
+
+
+class Model(DeclarativeBase):
+    registry = registry(
+        type_annotation_map={
+            # SQLite numbers new rows only in a column that is spelt INTEGER.
+            int: BigInteger().with_variant(Integer(), "sqlite"),
+            # MariaDB's default collation takes "gold" and "GOLD" for the same value.
+            str: String(MAX_TEXT).with_variant(
+                String(MAX_TEXT, collation="utf8mb4_bin"), "mysql", "mariadb"
+            ),
+        }
+    )
+
+
+def create_tables(db: SQLAlchemy) -> None:
+    if db.engine.name == "sqlite":
+        with db.engine.connect() as connection:
+            # Readers then never wait for a writer. The file remembers the setting.
+            connection.execute(text("PRAGMA journal_mode=WAL"))
+    db.create_all()
+
+
+def update_one(db: SQLAlchemy, statement: Update) -> bool:
+    """Check a condition and change the row in one statement. Say whether the condition held."""
+    result = db.session.execute(statement.execution_options(synchronize_session=False))
+    return cast("CursorResult[Any]", result).rowcount == 1

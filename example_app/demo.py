@@ -1,0 +1,141 @@
+"""Start the example, show what happens to retries over real HTTP, and keep serving."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from threading import Event
+from typing import Any
+from uuid import uuid4
+
+import click
+import requests
+from flask import Flask, request_started
+
+from . import create_app, provider
+from .auth import add_operator
+from .database import create_tables
+from .extensions import db, idem
+from .loopback import HOST, serving
+
+TIMEOUT_SECONDS = 30
+
+
+@dataclass
+class Client:
+    url: str
+    api_key: str
+
+    def send(self, path: str, body: Any = None, key: str | None = None) -> requests.Response:
+        return requests.request(
+            "GET" if body is None else "POST",
+            self.url + path,
+            json=body,
+            headers={"Authorization": f"Bearer {self.api_key}", "Idempotency-Key": key or ""},
+            timeout=TIMEOUT_SECONDS,
+        )
+
+    def curl(self, path: str, body: object) -> str:
+        return (
+            f"curl -i {self.url}{path} -H 'Authorization: Bearer {self.api_key}'"
+            f" -H 'Idempotency-Key: {uuid4()}' -H 'Content-Type: application/json'"
+            f" -d '{json.dumps(body)}'"
+        )
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="If it is taken, a free one is used.",
+)
+def main(port: int) -> None:
+    logging.getLogger("werkzeug").setLevel(logging.WARNING)
+    os.environ["no_proxy"] = HOST  # Our calls to ourselves must not go to a proxy.
+
+    with suppress(KeyboardInterrupt), ExitStack() as running:
+        bank = provider.create_app()
+        running.callback(provider.idem.close, bank)
+        app = create_app(PROVIDER_URL=running.enter_context(serving(bank)))
+        running.callback(idem.close, app)
+        with app.app_context():
+            create_tables(db)
+            api_key = add_operator("Demo").api_key
+        client = Client(running.enter_context(serving(app, port)), api_key)
+
+        created = client.send("/operator/players", {"name": "Demo player"}, str(uuid4()))
+        created.raise_for_status()
+        player = f"/operator/players/{created.json()['id']}"
+        show_retries(client, player)
+        show_concurrent_duplicate(client, player, bank)
+        show("5. The balance", client.send(player))
+        invite(client, player)
+        while True:
+            time.sleep(3600)
+    click.echo("\nStopped.")
+
+
+def show_retries(client: Client, player: str) -> None:
+    key = str(uuid4())
+    for title, amount in [
+        ("1. A new request: deposit 5000", 5000),
+        ("2. A replay: the same key and the same request", 5000),
+        ("3. A mismatch: the same key, but 9000", 9000),
+    ]:
+        show(title, client.send(f"{player}/deposits", {"amount": amount}, key))
+
+
+def show_concurrent_duplicate(client: Client, player: str, bank: Flask) -> None:
+    payout = (f"{player}/payouts", {"amount": 1500, "account": "demo-account"}, str(uuid4()))
+    with ThreadPoolExecutor() as pool, stalled(bank) as bank_was_called:
+        first = pool.submit(client.send, *payout)
+        bank_was_called.wait(TIMEOUT_SECONDS)
+        duplicate = client.send(*payout)
+    show("4. A concurrent duplicate: a payout of 1500, sent again while it runs", duplicate)
+    show("   The first copy then finishes", first.result())
+
+
+@contextmanager
+def stalled(app: Flask) -> Iterator[Event]:
+    """Make the app's next request wait for the end of the block. Yield the event of its arrival."""
+    arrived, released = Event(), Event()
+
+    def stall(_sender: Flask) -> None:
+        if not arrived.is_set():
+            arrived.set()
+            released.wait()
+
+    with request_started.connected_to(stall, app):
+        try:
+            yield arrived
+        finally:
+            released.set()
+
+
+def show(title: str, response: requests.Response) -> None:
+    status = click.style(f"{response.status_code}", fg="green" if response.ok else "yellow")
+    headers = [
+        f"{name}: {response.headers[name]}"
+        for name in ("Idempotent-Replayed", "Retry-After")
+        if name in response.headers
+    ]
+    body = response.json()
+    if not response.ok:
+        body = {name: body[name] for name in ("code", "detail")}
+    click.secho(f"\n{title}", bold=True)
+    click.echo("   " + "  ".join([status, *headers]))
+    click.echo(f"   {json.dumps(body)}")
+
+
+def invite(client: Client, player: str) -> None:
+    click.secho("\nRun this twice. The money moves once:\n", bold=True)
+    click.echo(client.curl(f"{player}/deposits", {"amount": 100}))
+    click.echo(f"\nPlayground: {client.url}/#{client.api_key}")
+    click.echo(f"OpenAPI:    {client.url}/openapi.json")
+    click.echo("\nServing until you press Ctrl-C.")

@@ -1,0 +1,41 @@
+"""The app's own errors, in the same RFC 9457 shape as those of flask_idem."""
+
+from flask import Response, jsonify
+from marshmallow import Schema, fields
+from werkzeug.exceptions import HTTPException
+
+
+class Refusal(HTTPException):
+    """An error with a code that callers can act on."""
+
+    def __init__(self, status: int, error_code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.code = status
+        self.error_code = error_code
+
+
+class ErrorSchema(Schema):
+    status = fields.Integer()
+    title = fields.String()
+    code = fields.String()
+    detail = fields.String()
+    retryable = fields.Boolean()
+    errors = fields.Dict(metadata={"description": "What is wrong with each field."})
+
+
+def render_error(error: HTTPException) -> Response:
+    problem = {
+        "status": error.code,
+        "title": error.name,
+        "code": getattr(error, "error_code", error.name.upper().replace(" ", "_")),
+        "detail": error.description,
+        "retryable": error.code in (429, 503),
+    }
+    if invalid_fields := getattr(error, "data", {}).get("messages"):
+        problem |= {"detail": "The body is not valid.", "errors": invalid_fields["json"]}
+
+    response = jsonify(problem)
+    response.status_code = error.code or 500
+    response.headers.update(error.get_headers())
+    response.content_type = "application/problem+json"
+    return response

@@ -1,0 +1,23 @@
+"""The extensions that the blueprints share."""
+
+from flask import g
+from flask_limiter import Limiter
+from flask_sqlalchemy import SQLAlchemy
+
+from flask_idem import Idempotency
+
+from .database import Model
+
+
+def per_operator() -> str:
+    return f"operator:{g.operator_id}"
+
+
+def per_api_key() -> str:
+    return f"api-key:{g.api_key_id}"
+
+
+db = SQLAlchemy(model_class=Model)
+# Keys belong to the operator, so a retry still replays after its API key has been replaced.
+idem = Idempotency(db, scope=per_operator)
+limiter = Limiter(per_api_key, headers_enabled=True)
