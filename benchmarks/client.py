@@ -76,9 +76,12 @@ class Client:
         expect("the replayed entry", entry_id, first_id)
         return seconds
 
-    def check_ledger(self):
+    def finish(self):
+        """Check the ledger, and stop the app's background jobs before the next measurement."""
         rows = count_entries(self.app.config["SQLALCHEMY_DATABASE_URI"], self.caller)
         expect("ledger rows", rows, len(self.completed))
+        if hasattr(self.app, "idem"):
+            self.app.idem.close(self.app)
 
     def _send(self, key, replayed):
         body = self.body(key)

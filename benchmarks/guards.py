@@ -16,23 +16,29 @@ from benchmarks.ledger import caller
 from flask_idem import Idempotency, idempotent
 
 
-def unchanged(view):
+def _unchanged(view):
     return view
 
 
 def unprotected(app, db):
     app.config["UNPROTECTED"] = True
-    return unchanged
+    return _unchanged
+
+
+def extension_alone(app, db):
+    app.idem = Idempotency(db, scope=caller, app=app)
+    return _unchanged
 
 
 def decorator(app, db, **options):
-    Idempotency(db, scope=caller, app=app)
+    extension_alone(app, db)
     return idempotent(**options)
 
 
 def hook_pair(app, db):
-    Idempotency(db, scope=caller, app=app).protect(app)
-    return unchanged
+    extension_alone(app, db)
+    app.idem.protect(app)
+    return _unchanged
 
 
 def idemkit(app, db, **options):
@@ -50,7 +56,7 @@ def idemkit(app, db, **options):
             **options,
         ),
     )
-    return unchanged
+    return _unchanged
 
 
 def justonce(app, db, *, retry_on_failure=True, **options):

@@ -32,6 +32,7 @@ def print_machine():
     databases = [_server_version(server) for server in (PostgreSQL, MariaDB) if server.installed()]
     facts = {
         "Hardware": f"{processor}, {len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB",
+        "Load average before the run": f"{os.getloadavg()[0]:.1f}",
         "System": f"{platform.system()} {platform.release()}, Python {platform.python_version()}",
         "Databases": ", ".join([*databases, f"SQLite {sqlite3.sqlite_version}"]),
         "Libraries": _versions(LIBRARIES),

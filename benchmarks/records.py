@@ -17,8 +17,10 @@ class Records:
 
     def __init__(self, server):
         self.url = server.url(server.create_database())
-        # This app only makes the tables and one real record, and must never sweep.
-        Client(create_app(self.url, decorator, IDEMPOTENCY_SWEEP_SECONDS=0), pay).first()
+        # This app only makes the tables and one real record.
+        client = Client(create_app(self.url, decorator), pay)
+        client.first()
+        client.finish()
         self.engine = sa.create_engine(self.url, isolation_level="AUTOCOMMIT")
         self.table = sa.Table("idempotency_records", sa.MetaData(), autoload_with=self.engine)
         with self.engine.connect() as connection:

@@ -47,7 +47,7 @@ def time_clients(clients, seconds, block=BLOCK):
     }
     medians = interleave(firsts | replays, seconds, block)
     for client in clients.values():
-        client.check_ledger()
+        client.finish()
     return {name: Times(medians[name, "first"], medians.get((name, "replay"))) for name in clients}
 
 

@@ -7,11 +7,11 @@ from cryptography.fernet import Fernet
 from flask import current_app, request
 
 from benchmarks.client import Client
-from benchmarks.guards import BASELINE, decorator, hook_pair, unchanged, unprotected
-from benchmarks.ledger import add_entry, caller, create_app, describe, pay, session
+from benchmarks.guards import BASELINE, decorator, extension_alone, hook_pair, unprotected
+from benchmarks.ledger import add_entry, create_app, describe, pay, session
 from benchmarks.report import against_baseline, print_table
 from benchmarks.timing import time_clients
-from flask_idem import Idempotency, attempt, policies
+from flask_idem import attempt, policies
 from tests.support.databases import PostgreSQL
 
 POLICIES = ("DEFAULT", "OPERATOR", "TANITAR", "WALLET", "STRIPE")
@@ -36,11 +36,6 @@ def pay_once():
     return payment, 201, {} if ran else {"Idempotent-Replayed": "true"}
 
 
-def domain_keys_only(app, db):
-    app.idem = Idempotency(db, scope=caller, app=app)
-    return unchanged
-
-
 def run(quick):
     with PostgreSQL(durable=True) as server:
         url = server.url(server.create_database())
@@ -56,7 +51,7 @@ def run(quick):
                 f"`policy={name}`": client(partial(decorator, policy=getattr(policies, name)))
                 for name in POLICIES
             },
-            "`idem.once`, with no HTTP key": client(domain_keys_only, pay_once),
+            "`idem.once`, with no HTTP key": client(extension_alone, pay_once),
             "one `attempt.step`": client(decorator, pay_in_a_step),
             "`secrets=`": client(partial(decorator, secrets=["apiKey"]), pay_with_a_secret),
             "`atomic=False`": client(partial(decorator, atomic=False)),

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from functools import partial
 
 from benchmarks.client import expect
 from benchmarks.guards import DECORATOR
@@ -15,11 +16,10 @@ from tests.support.servers import wait_until
 
 # Longer than the warm-up, so that the first sweep starts after it.
 SWEEP_SECONDS = 2
-LONGEST_SWEEP_SECONDS = 150
 
 
 def run(quick):
-    expired = 100_000 if quick else 1_000_000
+    expired, longest_seconds = (50_000, 10) if quick else (1_000_000, 150)
     with PostgreSQL(durable=True) as database:
         records = Records(database)
         records.fill(expired, expired=True)
@@ -30,13 +30,20 @@ def run(quick):
         oldest = records.oldest_expired()
         with warm_server(records, SWEEP_SECONDS) as server:
             wait_until(lambda: records.oldest_expired() != oldest)
-            busy = server.load(pay, LONGEST_SWEEP_SECONDS, until=lambda: await_sweep(records))
+            busy = server.load(pay, longest_seconds, partial(await_sweep, records, longest_seconds))
             busy_memory = peak_memory(server)
         left = records.count_expired()
 
     print(f"The sweep removed {expired - left:,} of {expired:,} records in {busy.seconds:.0f} s.\n")
     print_table(
         [
+            {
+                "Measure": "expired records left",
+                "No sweep": f"{expired:,}",
+                "Sweeping": f"{left:,}",
+                "Ratio": "",
+            }
+            | goal(f"none after {longest_seconds} s", left == 0),
             row("requests a second", calm.rate, busy.rate, "{:,.0f}".format),
             row("median", calm.p50, busy.p50, ms),
             row("p99", calm.p99, busy.p99, ms, limit=2),
@@ -54,8 +61,8 @@ def warm_server(records, sweep_seconds):
         yield server
 
 
-def await_sweep(records):
-    deadline = time.monotonic() + LONGEST_SWEEP_SECONDS
+def await_sweep(records, seconds):
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         time.sleep(0.25)  # polling harder would add to the load
         if records.oldest_expired() is None:

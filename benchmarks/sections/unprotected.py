@@ -39,31 +39,36 @@ ROUTES = {"no query": no_query, "one query": one_query}
 def run(quick):
     with PostgreSQL(durable=True) as server:
         url = server.url(server.create_database())
-        apps = {
-            (name, copy): app_in_use(url, GUARDS[name])
+        clients = {
+            (name, copy): client_of_new_app(url, GUARDS[name])
             for copy, name in product(range(COPIES), GUARDS)
         }
         rows = []
         for route, view in ROUTES.items():
             print(f"With {route}.", end=" ")
-            times = time_route(apps, view, seconds=1 if quick else 12)
+            times = time_route(clients, view, seconds=1 if quick else 12)
             rows += [row(route, name, times) for name in times]
+        for client in clients.values():
+            client.finish()
     print_table(rows)
 
 
-def app_in_use(url, guard):
+def client_of_new_app(url, guard):
     app = create_app(url, guard)
     for view in ROUTES.values():
         app.get(f"/{view.__name__}")(view)
-    Client(app, pay).first()  # starts whatever the extension runs in the background
-    return app
+    client = Client(app, pay)
+    client.first()  # starts whatever the extension runs in the background
+    return client
 
 
-def time_route(apps, view, seconds):
+def time_route(clients, view, seconds):
     """Map each kind of app to the mean of its copies' medians."""
     environ = create_environ(f"/{view.__name__}")
     medians = interleave(
-        {key: partial(get, app, environ) for key, app in apps.items()}, seconds, block=20
+        {key: partial(get, client.app, environ) for key, client in clients.items()},
+        seconds,
+        block=20,
     )
     return {name: mean(medians[name, copy] for copy in range(COPIES)) for name in GUARDS}
 
@@ -81,6 +86,6 @@ def row(route, name, times):
         cells["Gap"] = f"{gap:+.1%}"
     if name in OURS:
         cells |= goal(f"within {TOLERANCE:.0%}", gap <= TOLERANCE)
-        if abs(gap - TOLERANCE) < abs(noise):
-            cells["Result"] = "too close to call"
+        if abs(noise) > min(TOLERANCE, abs(gap - TOLERANCE)):
+            cells["Result"] = "too noisy to tell"
     return cells
