@@ -1,12 +1,14 @@
 """The life of a guarded request: admit, reserve, run, then complete or free."""
 
 import os
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from secrets import randbits
+from time import monotonic, perf_counter, sleep
 from typing import Any, NoReturn
 
 from flask import Flask, Request, Response
+from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException
 
 from . import identity
@@ -43,7 +45,7 @@ class Lifecycle:
         self._route = route
         self._runtime = runtime_of(app)
         self._ticket: Ticket | None = None
-        self._started = time.perf_counter()
+        self._started = perf_counter()
 
     def guard(self, view: Callable[[], Any]) -> Response:
         try:
@@ -159,9 +161,9 @@ class Lifecycle:
         # or lock that authentication set up, this request may still replay but must not run.
         may_run = not session.in_transaction()
         session.rollback()
-        deadline, pause = time.monotonic() + self._route.wait_seconds, _FIRST_POLL_SECONDS
-        while claim.verdict == "in_progress" and (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(pause, left))
+        deadline, pause = monotonic() + self._route.wait_seconds, _FIRST_POLL_SECONDS
+        while claim.verdict == "in_progress" and (left := deadline - monotonic()) > 0:
+            sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_POLL_SECONDS)
             claim = leases.claim(ticket, session)
         if claim.verdict == "reserved" and not may_run:
@@ -199,6 +201,9 @@ class Lifecycle:
             # Only the driver's first line: SQLAlchemy's text would add the statement's parameters.
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             log.warning("%s: the database is unavailable: %r", describe(self._request), cause)
+            # Left to teardown, the rollback of a dead connection would raise over our answer.
+            with suppress(DBAPIError):
+                self._runtime.db.session.rollback()
             detail = "The database is unavailable. Retry with the same key."
             unavailable = self._route.policy.error("unavailable", detail)
             unavailable.__cause__, error = error, unavailable
@@ -218,6 +223,6 @@ class Lifecycle:
                 policy=self._route.policy.name,
                 status=status,
                 record_id=self._ticket.id.hex() if self._ticket else None,
-                seconds=time.perf_counter() - self._started,
+                seconds=perf_counter() - self._started,
             )
             announce(self._app, outcome)

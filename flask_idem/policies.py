@@ -134,6 +134,7 @@ TANITAR = Policy(
     key_format="1 to 256 letters, digits, dots, underscores, colons and hyphens",
     ignores_optional_key=True,
     follows_retention_setting=False,
+    follows_replay_switch=False,
     missing=Problem(400, "ACCESS_IDEMPOTENCY_REQUIRED"),
     malformed=Problem(400, "ACCESS_IDEMPOTENCY_INVALID"),
     in_progress=Problem(409, "ACCESS_IDEMPOTENCY_IN_PROGRESS"),

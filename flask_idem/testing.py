@@ -94,13 +94,13 @@ def _check_failure(probe: "_Probe") -> str:
         failed = probe.send()
     if not failed.tables:
         return "A failure before the commit left no write behind."
-    if steps:
-        return f"A failure before the commit kept the writes of its steps, to: {failed.tables}."
-    probe.fail(
-        f"a write to {failed.tables} escaped the transaction: it outlived a failure before the"
-        " commit, and a retry would repeat it. Look for another engine, a thread, a hook or"
-        " attempt.outside_transaction(). If it is meant to be, pass ignore_tables."
-    )
+    if not steps:
+        probe.fail(
+            f"a write to {failed.tables} escaped the transaction: it outlived a failure before the"
+            " commit, and a retry would repeat it. Look for another engine, a thread, a hook or"
+            " attempt.outside_transaction(). If it is meant to be, pass ignore_tables."
+        )
+    return f"A failure before the commit kept the writes of its steps, to: {failed.tables}."
 
 
 class _InjectedFailure(Exception):

@@ -1,5 +1,6 @@
 """Who may run now. A reservation spares duplicate work; safety rests on the record alone."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -31,8 +32,8 @@ class Reservations:
         mine = sa.and_(reservations.c.id == key, reservations.c.owner == owner)
 
         # Outer joins give one row whatever exists, and show both tables at the same instant.
-        one_row = sa.select(sa.literal_column("1")).subquery("one")
-        with_record = one_row.outerjoin(records, records.c.id == key)
+        wanted = sa.select(key.label("id")).subquery("wanted")
+        with_record = wanted.outerjoin(records, records.c.id == wanted.c.id)
         record = [records.c[name] for name in Record.__struct_fields__]
         expired = (records.c.expires_at <= dialect.now).label("expired")
         self._look = sa.select(
@@ -41,7 +42,7 @@ class Reservations:
             reservations.c.owner,
             reservations.c.fingerprint.label("running"),
             lapsed.label("lapsed"),
-        ).select_from(with_record.outerjoin(reservations, reservations.c.id == key))
+        ).select_from(with_record.outerjoin(reservations, reservations.c.id == wanted.c.id))
         insert = dialect.insert_if_absent(reservations)
         self._insert = insert.values(id=key, **bid).execution_options(preserve_rowcount=True)
         self._replay_or_reserve = None
@@ -138,7 +139,7 @@ class Reservations:
         self._database.execute(self._release, {"key": ticket.id, "me": ticket.owner})
 
 
-def _record(row: sa.Row[Any]) -> Record:
+def _record(row: Sequence[Any]) -> Record:
     return Record(*row[:_RECORD_FIELDS])
 
 

@@ -106,7 +106,6 @@ class ViewTransaction:
         current_transaction.reset(self._token)
         for guest in self._guests:
             del vars(guest)["commit"], vars(guest)["rollback"]
-        del vars(self.connection)["close"], vars(self.connection)["execution_options"]
         # One real rollback at most: the session's and the pool's would each cost a round trip.
         vars(self._pooled).update(commit=_nothing, rollback=_nothing)
         if not self._settled:
@@ -115,6 +114,8 @@ class ViewTransaction:
             except self.engine.dialect.loaded_dbapi.Error as error:
                 # The server undoes the transaction of a connection that we drop.
                 self._pooled.invalidate(error)
+        # Only now, or the session's rollback would check the connection in with its writes.
+        del vars(self.connection)["close"], vars(self.connection)["execution_options"]
         self.connection.close()
 
     def owns(self, session: Session) -> bool:
@@ -125,17 +126,12 @@ class ViewTransaction:
     def has_flushed_writes(self) -> bool:
         return self._pending is Effect.WRITE
 
-    @property
-    def has_seen_committed_writes(self) -> bool:
-        return self._committed is Effect.WRITE
-
     def has_committed_writes(self) -> bool:
-        """Like ``has_seen_committed_writes``, but asks the database what a function did."""
-        if self._committed is Effect.OPAQUE and self._dialect.has_written is not None:
+        if self._committed is Effect.CALL and self._dialect.has_written is not None:
             self.discard_uncommitted()
             with self._our_turn():
                 return bool(self.connection.scalar(self._dialect.has_written))
-        return self.has_seen_committed_writes
+        return self._committed is Effect.WRITE
 
     def discard_uncommitted(self) -> None:
         self._sessions().rollback()
@@ -236,7 +232,7 @@ class ViewTransaction:
         self, effect: Effect | Control, statement: str, context: DefaultExecutionContext
     ) -> None:
         if effect is Control.SAVEPOINT:
-            self._pending = max(self._pending, Effect.OPAQUE)
+            self._pending = max(self._pending, Effect.MARK)
             self._pending_at_savepoint[statement.split()[-1]] = self._pending
         elif effect is Control.ROLLBACK_TO:
             self._pending = self._pending_at_savepoint.get(statement.split()[-1], self._pending)
@@ -244,7 +240,7 @@ class ViewTransaction:
         elif effect is Control.END:
             self._view_commits()
         elif effect is Effect.WRITE and _changed_no_row(statement, context):
-            self._pending = max(self._pending, Effect.OPAQUE)
+            self._pending = max(self._pending, Effect.MARK)
         elif isinstance(effect, Effect):
             self._pending = max(self._pending, effect)
 

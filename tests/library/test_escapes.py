@@ -1,7 +1,7 @@
 """We never guess: what would break the shared transaction is an error, with everything undone."""
 
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import sqlalchemy as sa
@@ -156,7 +156,7 @@ def test_a_deadlock_never_leaves_a_success_without_its_write(make_bank, habit):
         response = bank.pay()
         both_hold_a_lock.wait(30)
         caught = suppress(sa.exc.OperationalError if habit == "swallow" else ())
-        with caught, bank.session.begin_nested() if "savepoint" in habit else suppress():
+        with caught, bank.session.begin_nested() if "savepoint" in habit else nullcontext():
             lock(3 - row)
         bank.session.commit()
         return response

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flask_idem import UsageError
-from tests.support.bank import EVERYWHERE, SERVERS, Gate, is_replay
+from tests.support.bank import EVERYWHERE, SERVERS, Gate, ignoring_result, is_replay
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
 
@@ -48,7 +48,10 @@ def play(bank, moves):
     return seen
 
 
-def test_any_sequence_of_moves_ends_as_it_would_unprotected(bank):
+@pytest.mark.parametrize("authenticates_in_database", [False, True])
+def test_any_sequence_of_moves_ends_as_it_would_unprotected(bank, authenticates_in_database):
+    if authenticates_in_database:
+        bank.app.before_request(lambda: bank.session.get(bank.Payment, 0))
     bank.route()(lambda: (play(bank, request.json["moves"]), request.json["status"]))
     bank.app.post("/plain")(lambda: play(bank, request.json["moves"]))
 
@@ -57,7 +60,7 @@ def test_any_sequence_of_moves_ends_as_it_would_unprotected(bank):
         response = bank.post(path, key=str(bank.runs), json={"moves": moves, "status": status})
         return response.json, sorted(bank.amounts())
 
-    @settings(max_examples=40)
+    @settings(max_examples=20)
     @given(st.lists(st.sampled_from(MOVES + ["commit", "add"] * 2), min_size=3, max_size=14))
     def check(moves):
         reads, amounts = result_of("/plain", moves)
@@ -152,7 +155,7 @@ def test_an_app_that_sends_its_own_begin_to_sqlite(bank):
     bank.engine.raw_connection().dbapi_connection.isolation_level = None
     sa.event.listen(bank.engine, "connect", lambda raw, _: setattr(raw, "isolation_level", None))
     sa.event.listen(bank.engine, "begin", lambda c: c.exec_driver_sql("BEGIN"))
-    bank.app.before_request(lambda: bank.Payment.query.count() and None or None)
+    bank.app.before_request(ignoring_result(lambda: bank.Payment.query.count()))
     bank.route()(lambda: bank.pay() and (bank.pay(6)[0], 500 if bank.runs == 1 else 201))
     assert [bank.post().status_code for _ in range(3)] == [500, 201, 201]
     assert bank.amounts() == [5, 6]

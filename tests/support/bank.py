@@ -150,3 +150,12 @@ def is_replay(response):
 
 def problem(response):
     return response.status_code, response.json.get("code") or response.json["error"]["code"]
+
+
+def ignoring_result(function):
+    """As a before_request hook, a function that returns something would answer the request."""
+
+    def hook():
+        function()
+
+    return hook

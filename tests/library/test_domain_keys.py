@@ -1,0 +1,99 @@
+from contextlib import suppress
+
+import pytest
+import sqlalchemy as sa
+from flask import request
+
+from flask_idem import UsageError
+from flask_idem.testing import expire_keys
+from tests.support.bank import EVERYWHERE, SERVERS, in_parallel
+
+pytestmark = pytest.mark.databases(*EVERYWHERE)
+
+
+def award(bank, trigger=1, name="award"):
+    def grant():
+        payment = bank.add()
+        bank.session.flush()
+        return {"id": payment.id}
+
+    return bank.idem.once(name, trigger, grant)
+
+
+def test_once_across_http_keys_callers_and_expiry(make_bank):
+    bank = make_bank()
+
+    @bank.route()
+    def view():
+        result = award(bank, request.json)
+        bank.session.commit()
+        return result._asdict()
+
+    assert bank.post(json=7).json == {"value": {"id": 1}, "ran": True}
+    again = [bank.post(json="7", key="other"), bank.post(json=7, caller="bob")]
+    expire_keys(bank.app)
+    bank.cli("sweep")
+    again.append(bank.post(json=7))
+    assert [answer.json for answer in again] == [{"value": {"id": 1}, "ran": False}] * 3
+    assert bank.amounts() == [5]
+
+
+def test_it_is_undone_with_a_failed_attempt(bank):
+    bank.route()(
+        lambda: award(bank) and (bank.session.commit() or "", 500 if bank.runs == 1 else 200)
+    )
+    bank.post(), bank.post()
+    assert bank.amounts() == [5]
+
+
+def test_from_a_worker_it_follows_the_callers_transaction(bank):
+    with bank.app.app_context():
+        assert award(bank).ran
+        bank.session.rollback()
+        assert [award(bank).ran, award(bank).ran, award(bank, name="bonus").ran] == [
+            True,
+            False,
+            True,
+        ]
+        assert [bank.idem.once("quiet", 1, lambda: None) for _ in range(2)] == [
+            (None, True),
+            (None, False),
+        ]
+        bank.session.commit()
+    assert bank.amounts() == [5, 5]
+
+
+@pytest.mark.parametrize("failure", [lambda bank: 1 / 0, lambda bank: bank.add(None) and None])
+def test_a_function_that_fails_leaves_the_key_free_even_if_the_caller_commits(bank, failure):
+    with bank.app.app_context():
+        bank.add(1)
+        with suppress(ZeroDivisionError, sa.exc.IntegrityError):
+            bank.idem.once("award", 1, lambda: bank.add(9) and failure(bank))
+        bank.session.commit()
+        assert award(bank).ran
+        bank.session.commit()
+    assert bank.amounts() == [1, 5]
+
+
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_the_function_may_not_end_the_transaction(bank, end):
+    with bank.app.app_context():
+        with pytest.raises(UsageError, match="must not commit or roll back"):
+            bank.idem.once("award", 1, lambda: bank.add() and getattr(bank.session, end)())
+        bank.session.commit()
+    assert (bank.amounts(), bank.count("records")) == ([], 0)
+
+
+@pytest.mark.databases("sqlite", *SERVERS)
+def test_rivals_get_the_first_result(bank):
+    def work(_):
+        with bank.app.app_context():
+            bank.Payment.query.count()  # takes a snapshot on MariaDB
+            result = award(bank)
+            bank.session.commit()
+            return result
+
+    results = in_parallel(work, 8)
+    assert sorted(result.ran for result in results) == [False] * 7 + [True]
+    assert {result.value["id"] for result in results} == {1}
+    assert bank.amounts() == [5]

@@ -1,0 +1,179 @@
+"""Equal requests share a fingerprint, and different ones never do."""
+
+import io
+import json
+from urllib.parse import quote, quote_plus
+
+import pytest
+from flask import Flask, request
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from werkzeug.datastructures import FileStorage, MultiDict
+from werkzeug.test import encode_multipart
+
+from flask_idem import policies
+from flask_idem.wire.body import Body
+from flask_idem.wire.fingerprint import fingerprint
+from tests.support.bank import ignoring_result, is_replay, problem
+
+pytestmark = pytest.mark.databases("memory")
+
+JSON, FORM = "application/json", "application/x-www-form-urlencoded"
+APP = Flask(__name__)
+
+words = st.text(alphabet='ab&=+ %"\\[{é😀', max_size=3)
+scalars = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | words
+documents = st.recursive(
+    scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner, max_size=3)
+)
+fields = st.lists(st.tuples(st.text("ab é", min_size=1, max_size=2), words), min_size=1, max_size=4)
+
+
+def print_of(data=b"", content_type=JSON, path="/", **options):
+    with APP.test_request_context(
+        path, method="POST", data=data, content_type=content_type, **options
+    ) as context:
+        return fingerprint(context.request, Body.of(context.request, policies.DEFAULT, 2**24))
+
+
+def shuffled(node, random):
+    if isinstance(node, dict):
+        return {name: shuffled(node[name], random) for name in random.sample(list(node), len(node))}
+    return [shuffled(item, random) for item in node] if isinstance(node, list) else node
+
+
+def encoded(pairs, escape=quote_plus):
+    return "&".join(f"{escape(name)}={escape(value)}" for name, value in pairs)
+
+
+def by_name(pairs):
+    return MultiDict(pairs).to_dict(flat=False)
+
+
+def multipart(boundary, **values):
+    return {
+        "data": encode_multipart(values, boundary)[1],
+        "content_type": f"multipart/form-data; boundary={boundary}",
+    }
+
+
+def upload(content, name="a.txt"):
+    return FileStorage(io.BytesIO(content), name)
+
+
+@given(documents, st.randoms(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+def test_spelling_json_another_way_changes_nothing(document, random, encoding):
+    other = json.dumps(shuffled(document, random), indent="\t", ensure_ascii=False)
+    respelt = print_of(other.encode(encoding), "Application/JSON; charset=utf-8")
+    assert respelt == print_of(json.dumps(document))
+
+
+@given(documents, documents)
+def test_different_json_differs(one, other):
+    assume(json.dumps(one, sort_keys=True) != json.dumps(other, sort_keys=True))
+    assert print_of(json.dumps(one)) != print_of(json.dumps(other))
+
+
+@given(fields, fields, st.randoms())
+def test_fields_are_compared_by_name_and_by_order_within_a_name(pairs, others, random):
+    for candidate in (others, random.sample(pairs, len(pairs))):
+        same = by_name(pairs) == by_name(candidate)
+        one, other = encoded(pairs), encoded(candidate, quote)
+        assert (print_of(one, FORM) == print_of(other, FORM)) == same
+        assert (print_of(query_string=one) == print_of(query_string=other)) == same
+
+
+@given(st.binary(max_size=6), st.binary(max_size=6), st.sampled_from([JSON, "image/png"]))
+def test_other_bodies_are_compared_byte_for_byte(one, other, content_type):
+    one, other = b"<" + one, b"<" + other
+    assert (print_of(one, content_type) == print_of(other, content_type)) == (one == other)
+
+
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        ["0.1", "0.10000000000000000001", "0.10", "1e-1", '"0.1"'],
+        [str(2**64), str(2**64 + 1), "9" * 5000, "9" * 4999 + "8"],
+        ["[1,2]", "[2,1]", "[NaN]", "[NaN ]", r'"\ud800"', r'"\ud801"'],
+    ],
+)
+def test_near_misses_in_json(bodies):
+    assert len({print_of(body) for body in bodies}) == len(bodies)
+
+
+def test_near_misses_elsewhere():
+    requests = [
+        {"query_string": "a=%FF"},
+        {"query_string": "a=%FE"},
+        {"query_string": "a=%25FF"},
+        {"path": "/a%3Fa=1"},
+        {"path": "/a?a=1"},
+        {"data": "a=1", "content_type": FORM, "path": "/a"},
+        {"data": "broken 1", "content_type": "multipart/form-data; boundary=b"},
+        {"data": "broken 2", "content_type": "multipart/form-data; boundary=b"},
+        multipart("b", file=upload(b"1")),
+        multipart("b", file=upload(b"2")),
+        multipart("b", file=upload(b"1", "b.txt")),
+        multipart("b", file=[upload(b"1"), upload(b"2")]),
+        multipart("b", file=[upload(b"2"), upload(b"1")]),
+        multipart("b", file="1"),
+    ]
+    assert len({print_of(**options) for options in requests}) == len(requests)
+
+
+READERS = {
+    "nothing": lambda: None,
+    "form": lambda: request.form,
+    "data": lambda: request.get_data(),
+    "line": lambda: request.stream.readline(),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_body_counts_whole_whatever_was_read_before_the_guard(bank, reader):
+    bank.app.before_request(ignoring_result(READERS[reader]))
+    bank.route()(
+        lambda: {"seen": request.files["file"].read().decode()} if reader != "line" else {}
+    )
+    first = bank.post(**multipart("one", amount="5", file=upload(b"text")))
+    assert first.json == ({"seen": "text"} if reader != "line" else {})
+    assert is_replay(bank.post(**multipart("two", file=upload(b"text"), amount="5")))
+    assert bank.post(**multipart("one", amount="6", file=upload(b"text"))).status_code == 422
+
+
+@pytest.mark.parametrize("size", [10, 3 * 2**20])
+@pytest.mark.parametrize("content_type", [FORM, "application/octet-stream"])
+def test_the_view_can_still_stream_the_body(bank, size, content_type):
+    bank.route()(lambda: {"size": sum(map(len, request.stream))})
+    send = lambda end: bank.post(data=b"x" * size + end, content_type=content_type)  # noqa: E731
+    assert send(b"a").json == {"size": size + 1}
+    assert (is_replay(send(b"a")), send(b"b").status_code) == (True, 422)
+
+
+def test_the_subdomain_counts_even_if_the_app_pops_it(make_bank):
+    bank = make_bank(SERVER_NAME="bank.test")
+    bank.app.subdomain_matching = True
+    bank.app.url_value_preprocessor(lambda _, values: values.pop("shop"))
+    bank.app.post("/pay", subdomain="<shop>")(lambda: bank.pay())
+    bank.idem.protect(bank.app)
+    statuses = [bank.post(json={}, subdomain=shop).status_code for shop in ("a", "a", "b")]
+    assert (statuses, bank.amounts()) == ([201, 201, 422], [5])
+
+
+@pytest.mark.parametrize("opening", ["[", '{"\\"]":'])
+def test_json_nested_past_the_limit_is_refused(bank, opening):
+    bank.route()(bank.pay)
+
+    def nested(depth):
+        text = opening * depth + '"[[[\\\\"' + ("]" if opening == "[" else "}") * depth
+        return bank.post(data=text, content_type=JSON)
+
+    assert {problem(nested(depth)) for depth in (101, 10**5)} == {(400, "IDEMPOTENCY_BODY_INVALID")}
+    assert nested(100).status_code == 201
+
+
+def test_json_past_the_size_limit_is_refused(make_bank):
+    bank = make_bank(IDEMPOTENCY_MAX_JSON_BYTES=100)
+    bank.route()(bank.pay)
+    assert problem(bank.post(json="x" * 99)) == (413, "IDEMPOTENCY_BODY_TOO_LARGE")
+    assert bank.post(json="x" * 98).status_code == 201

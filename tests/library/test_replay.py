@@ -1,0 +1,113 @@
+"""What a replay holds, and what it leaves out."""
+
+import io
+
+import pytest
+from flask import Response, request, send_file, stream_with_context
+
+from flask_idem import UsageError
+from tests.support.bank import SERVERS, is_replay, problem
+
+pytestmark = pytest.mark.databases("memory")
+
+BYTES = bytes(range(256))
+RESPONSES = {
+    "204": lambda: ("", 204),
+    "empty object": dict,
+    "custom reason": lambda: ("ok", "201 Paid"),
+    "bytes": lambda: Response(BYTES, mimetype="image/png"),
+    "file": lambda: send_file(io.BytesIO(BYTES * 100), download_name="receipt.bin"),
+    "generator": lambda: (part for part in ("é", b"\xff", "")),
+    "context": lambda: stream_with_context(request.method for _ in range(3)),
+}
+
+
+def lines(response):
+    left_out = {"Idempotent-Replayed", "Content-Length", "Date"}
+    return [header for header in response.headers if header[0] not in left_out]
+
+
+@pytest.mark.parametrize("kind", RESPONSES)
+def test_the_same_status_headers_and_bytes(bank, kind):
+    bank.route()(lambda: bank.pay() and RESPONSES[kind]())
+    bank.app.post("/plain")(lambda: RESPONSES[kind]())
+    plain, first, retry = (
+        (response.status, response.data, lines(response))
+        for response in map(bank.post, ("/plain", "/pay", "/pay"))
+    )
+    assert plain == first == retry
+    assert bank.amounts() == [5]
+
+
+def test_repeated_headers_stay_and_cookies_dates_and_hop_by_hop_headers_go(bank):
+    kept = [("Link", "<a>, <b>"), ("Link", "<c>"), ("Content-Type", "text/plain")]
+    dropped = [("Set-Cookie", "s=private"), ("Date", "today"), ("Keep-Alive", "timeout=5")]
+    bank.route()(lambda: Response("ok", headers=kept + dropped))
+    assert "Set-Cookie" in bank.post().headers
+    assert list(bank.post().headers) == [
+        *kept,
+        ("Idempotent-Replayed", "true"),
+        ("Content-Length", "2"),
+    ]
+    assert b"private" not in bank.stored_bytes()
+
+
+@pytest.mark.databases("sqlite", *SERVERS)
+def test_a_response_at_the_limit_replays(bank):
+    body = BYTES * (4 * 2**20 // len(BYTES))
+    bank.route()(lambda: body)
+    bank.post()
+    assert (bank.post().data == body, bank.runs) == (True, 1)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "file", "generator", "context"])
+def test_a_response_too_large_reaches_the_first_caller_and_never_runs_again(make_bank, kind):
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=1)
+    bank.route()(lambda: bank.pay() and (RESPONSES[kind](), 201, {"Location": "/payments/1"}))
+    bank.app.post("/plain")(lambda: RESPONSES[kind]())
+    whole = bank.post("/plain").data
+    assert bank.post().data == whole
+    retry = bank.post()
+    assert problem(retry) == (410, "IDEMPOTENCY_RESPONSE_NOT_STORED")
+    assert (retry.json["firstStatus"], retry.json["retryable"]) == (201, False)
+    assert (retry.location, bank.amounts()) == ("/payments/1", [5])
+
+
+def test_a_stream_too_slow_is_committed_before_it_ends(bank, monkeypatch):
+    monkeypatch.setattr("flask_idem.wire.responses.MAX_CAPTURE_SECONDS", -1)
+    bank.route()(lambda: bank.pay() and iter("abc"))
+    first = bank.post()
+    assert (bank.amounts(), bank.post().status_code, first.text) == ([5], 410, "abc")
+
+
+@pytest.mark.databases("mariadb")
+def test_a_response_past_the_packet_limit_is_too_large(make_bank):
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2**25)
+    bank.route()(lambda: bank.pay() and b"\0" * 9 * 2**20)
+    assert [bank.post().status_code for _ in range(2)] == [200, 410]
+
+
+def test_a_stream_runs_inside_the_transaction(bank):
+    @bank.route()
+    @stream_with_context
+    def view():
+        yield str(bank.pay())
+        if bank.runs == 1:
+            raise LookupError
+        if bank.runs == 2:
+            bank.add()
+
+    with pytest.raises(LookupError):
+        bank.post()
+    with pytest.raises(UsageError, match="uncommitted"):
+        bank.post()
+    bank.post().close()
+    assert is_replay(bank.post())
+    assert bank.amounts() == [5]
+
+
+def test_a_captured_file_is_closed(bank):
+    file = io.BytesIO(BYTES)
+    bank.route()(lambda: send_file(file, "image/png"))
+    bank.post().close()
+    assert file.closed

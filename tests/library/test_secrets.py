@@ -1,0 +1,45 @@
+import pytest
+
+from flask_idem import UsageError, attempt
+from tests.support.bank import EVERYWHERE
+
+pytestmark = pytest.mark.databases("memory")
+
+SECRET = "sk_0123456789"
+
+
+@pytest.mark.databases(*EVERYWHERE)
+def test_a_secret_is_shown_once(bank, caplog):
+    caplog.set_level("DEBUG")
+    shown = {"apiKey": SECRET, "keys": [{"apiKey": SECRET}], "card": {"pin": 1234}, "pin": "kept"}
+    bank.route(secrets=["apiKey", "card.pin"])(lambda: shown)
+    assert bank.post().json == shown
+    hidden = {"apiKey": None, "keys": [{"apiKey": None}], "card": {"pin": None}, "pin": "kept"}
+    assert bank.post().json == hidden
+    assert SECRET.encode() not in bank.stored_bytes()
+    assert SECRET not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("view", "cause"),
+    [
+        (lambda: {"api_key": SECRET}, "no field"),
+        (lambda: f"Your key is {SECRET}", "not JSON"),
+        (lambda: {"apiKey": SECRET, "curl": f"curl -u {SECRET}"}, "also appears"),
+        (lambda: ({"apiKey": SECRET}, 201, {"Location": f"/keys/{SECRET}"}), "also appears"),
+        (lambda: attempt.step("issue", lambda: {"apiKey": SECRET}), "holds the secret"),
+    ],
+)
+def test_a_secret_that_would_leak_fails_the_request(bank, view, cause):
+    bank.route(secrets=["apiKey"])(view)
+    with pytest.raises(UsageError, match=cause) as raised:
+        bank.post()
+    assert SECRET not in str(raised.value)
+    assert bank.stored_bytes() == b""
+
+
+def test_an_oversized_response_stores_not_even_its_location(make_bank):
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=5)
+    bank.route(secrets=["apiKey"])(lambda: ({"apiKey": SECRET}, 201, {"Location": f"/{SECRET}"}))
+    assert [bank.post().status_code for _ in range(2)] == [201, 410]
+    assert SECRET.encode() not in bank.stored_bytes()

@@ -1,0 +1,117 @@
+from contextlib import suppress
+
+import pytest
+from flask import abort, redirect
+
+from flask_idem import UsageError, attempt
+from tests.support.bank import EVERYWHERE, SERVERS, Gate, is_replay
+
+pytestmark = pytest.mark.databases(*EVERYWHERE)
+
+
+def step(bank, amount, calls=None):
+    def function():
+        bank.add(amount)
+        if calls is not None:
+            calls.append(amount)
+        return (amount, bank.runs)
+
+    return attempt.step(f"pay {amount}", function)
+
+
+def test_a_retry_resumes_after_the_committed_steps(bank):
+    calls = []
+
+    @bank.route()
+    def view():
+        first = step(bank, 1, calls)
+        if bank.runs == 1:
+            abort(502)
+        second = step(bank, 2, calls)
+        bank.pay(3)
+        return [first, second], 500 if bank.runs == 2 else 201
+
+    assert [bank.post().status_code for _ in range(2)] == [502, 500]
+    assert bank.amounts() == [1, 2]
+    assert bank.post(json={"other": "request"}).status_code == 422
+    assert bank.post().json == [[1, 1], [2, 2]]
+    assert is_replay(bank.post())
+    assert (calls, bank.amounts()) == ([1, 2], [1, 2, 3])
+
+
+def test_a_step_that_raises_is_undone_even_if_the_view_carries_on(bank):
+    called = []
+
+    def failing():
+        bank.pay(9)
+        attempt.on_commit(lambda: called.append(9))
+        raise LookupError
+
+    @bank.route()
+    def view():
+        with suppress(LookupError):
+            attempt.step("first choice", failing)
+        attempt.step(
+            "fallback", lambda: attempt.on_commit(lambda: called.append(1)) and bank.pay(1)
+        )
+        abort(500)
+
+    bank.post(), bank.post()
+    assert (bank.amounts(), called) == ([1], [1])
+
+
+def test_a_refusal_keeps_the_steps_and_a_redirect_completes(bank):
+    bank.route()(lambda: step(bank, 1) and (abort(409) if bank.runs == 1 else redirect("/done")))
+    assert [bank.post().status_code for _ in range(3)] == [409, 302, 302]
+    assert (bank.runs, bank.amounts()) == (2, [1])
+
+
+@pytest.mark.databases("sqlite", *SERVERS)
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_an_overtaken_attempt_cannot_commit_a_step(bank, steps_before):
+    first, second = Gate(), Gate()
+
+    @bank.route()
+    def view():
+        run = bank.runs
+        for amount in range(steps_before):
+            step(bank, amount)
+        first.wait()
+        with suppress(Exception):
+            step(bank, 7)
+        if run == 2:
+            second.wait()
+        return {"run": run}
+
+    with first.holding(bank.post) as overtaken:
+        bank.lapse_reservations()
+        with second.holding(bank.post):
+            first.open()
+            assert overtaken.result().status_code == 409
+    assert bank.post().json == {"run": 2}
+    assert bank.amounts() == [*range(steps_before), 7]
+
+
+@pytest.mark.databases("memory")
+@pytest.mark.parametrize(
+    ("misuse", "cause"),
+    [
+        (lambda bank: bank.add() and step(bank, 1), "wrote before step"),
+        (lambda bank: bank.pay() and step(bank, 1), "wrote before step"),
+        (lambda bank: attempt.step("outer", lambda: step(bank, 1)), "inside another"),
+        (lambda bank: [attempt.step("loop", dict) for _ in range(2)], "its own name"),
+        (lambda bank: attempt.step("model", bank.add), "must be JSON"),
+    ],
+)
+def test_misuse(bank, misuse, cause):
+    bank.route()(lambda: misuse(bank))
+    with pytest.raises(UsageError, match=cause):
+        bank.post()
+    assert bank.amounts() == []
+
+
+@pytest.mark.databases("memory")
+def test_without_a_key_a_step_just_runs(bank):
+    bank.route(required=False)(lambda: step(bank, 1))
+    assert [bank.post(key=None).json for _ in range(2)] == [[1, 1], [1, 2]]
+    assert (bank.amounts(), bank.count("records")) == ([1, 1], 0)
