@@ -69,5 +69,6 @@ class Records:
         for statement in (DropConstraint(key), *map(DropIndex, indexes)):
             connection.execute(statement)
         yield
+        connection.execute(sa.text("SET maintenance_work_mem = '1GB'"))  # this connection alone
         for statement in (AddConstraint(key), *map(CreateIndex, indexes)):
             connection.execute(statement)
