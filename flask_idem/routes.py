@@ -37,11 +37,10 @@ class Routes:
         self, app: Flask, endpoint: str, method: str, decorated: View | None = None
     ) -> Route | None:
         """``decorated`` is for the decorator, which knows itself even if others hide its mark."""
-        try:
-            return self._known[endpoint, method, decorated]
-        except KeyError:
-            route = self._resolve(app, endpoint, method, decorated)
-            return self._known.setdefault((endpoint, method, decorated), route)
+        key = endpoint, method, decorated
+        if key not in self._known:
+            self._known[key] = self._resolve(app, *key)
+        return self._known[key]
 
     def _resolve(
         self, app: Flask, endpoint: str, method: str, decorated: View | None

@@ -34,7 +34,7 @@ class Bank:
         self.Payment = Payment
         self.idem = Idempotency(db, scope=lambda: request.headers.get("Caller"), app=self.app)
         with self.app.app_context():
-            self.engines = list(db.engines.values())
+            self.engines = dict(db.engines)
             self.engine = db.engine
             if create_tables:
                 db.create_all()
@@ -42,7 +42,7 @@ class Bank:
 
     def close(self):
         self.idem.close(self.app)
-        for engine in self.engines:
+        for engine in self.engines.values():
             engine.dispose()
 
     def route(self, path="/pay", **options):
@@ -101,8 +101,26 @@ class Bank:
     def lapse_reservations(self):
         self.sql("UPDATE idempotency_reservations SET expires_at = 0")
 
+    def add_expired_records(self, count):
+        rest = {
+            "state": "done",
+            "revision": 1,
+            "fingerprint": bytes(32),
+            "route": "",
+            "payload": b"",
+        }
+        rows = [
+            {"id": n.to_bytes(32), "written_at": 0, "expires_at": n} | rest for n in range(count)
+        ]
+        with self.engine.begin() as connection:
+            connection.execute(sa.insert(self.db.metadata.tables["idempotency_records"]), rows)
+
     def cli(self, *arguments, **options):
         return self.app.test_cli_runner().invoke(args=["idem", *arguments], **options)
+
+
+def create_app(url):
+    return Bank(url).app
 
 
 class Gate:
