@@ -1,5 +1,6 @@
 """flask-smorest, fitted to this app. It has no type hints, so those that we need are here."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,8 @@ import flask_smorest
 from flask import Flask, Request
 from marshmallow import Schema
 from webargs.flaskparser import FlaskParser
-from werkzeug.exceptions import BadRequest
 
-from .errors import ErrorSchema, Refusal, render_error
+from .errors import PROBLEM_JSON, ErrorSchema, Refusal, render_error
 
 View = Callable[..., Any]
 Decorator = Callable[[View], View]
@@ -28,11 +28,13 @@ SECURITY_SCHEMES = {
 
 class Parser(FlaskParser):
     def load_json(self, req: Request, schema: Schema) -> Any:
-        """Read JSON as Flask does: a BOM or UTF-16 is fine, and another content type is a 415."""
+        """Accept a BOM or UTF-16, as Flask does, and say what is wrong with any other body."""
+        if not req.is_json:
+            raise Refusal(415, "NOT_JSON", "Send `Content-Type: application/json`.")
         try:
-            return req.get_json()
-        except (BadRequest, RecursionError) as error:
-            raise Refusal(400, "INVALID_JSON", "The body is not valid JSON.") from error
+            return json.loads(req.get_data())
+        except (ValueError, RecursionError) as error:
+            raise Refusal(400, "INVALID_JSON", f"The body is not valid JSON: {error}") from error
 
 
 class Blueprint(flask_smorest.Blueprint):  # type: ignore[misc]
@@ -60,4 +62,7 @@ class Api(flask_smorest.Api):  # type: ignore[misc]
             "components": {"securitySchemes": SECURITY_SCHEMES},
             "security": [{"apiKey": []}],
         }
+        # The error responses are documented during set-up, under the default content type.
+        self.DEFAULT_RESPONSE_CONTENT_TYPE = PROBLEM_JSON
         super().__init__(app, spec_kwargs=document)
+        self.DEFAULT_RESPONSE_CONTENT_TYPE = "application/json"

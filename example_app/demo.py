@@ -134,7 +134,7 @@ def show(title: str, response: requests.Response) -> None:
 
 
 def invite(client: Client, player: str) -> None:
-    click.secho("\nRun this twice. The money moves once:\n", bold=True)
+    click.secho("\nRun this twice, and compare the answers:\n", bold=True)
     click.echo(client.curl(f"{player}/deposits", {"amount": 100}))
     click.echo(f"\nPlayground: {client.url}/#{client.api_key}")
     click.echo(f"OpenAPI:    {client.url}/openapi.json")

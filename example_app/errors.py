@@ -4,6 +4,8 @@ from flask import Response, jsonify
 from marshmallow import Schema, fields
 from werkzeug.exceptions import HTTPException
 
+PROBLEM_JSON = "application/problem+json"
+
 
 class Refusal(HTTPException):
     """An error with a code that callers can act on."""
@@ -15,6 +17,7 @@ class Refusal(HTTPException):
 
 
 class ErrorSchema(Schema):
+    type = fields.String()
     status = fields.Integer()
     title = fields.String()
     code = fields.String()
@@ -25,17 +28,18 @@ class ErrorSchema(Schema):
 
 def render_error(error: HTTPException) -> Response:
     problem = {
+        "type": "about:blank",
         "status": error.code,
         "title": error.name,
         "code": getattr(error, "error_code", error.name.upper().replace(" ", "_")),
         "detail": error.description,
         "retryable": error.code in (429, 503),
     }
-    if invalid_fields := getattr(error, "data", {}).get("messages"):
-        problem |= {"detail": "The body is not valid.", "errors": invalid_fields["json"]}
+    if invalid := getattr(error, "data", {}).get("messages"):
+        problem |= {"code": "INVALID_BODY", "detail": "See errors.", "errors": invalid["json"]}
 
     response = jsonify(problem)
     response.status_code = error.code or 500
     response.headers.update(error.get_headers())
-    response.content_type = "application/problem+json"
+    response.content_type = PROBLEM_JSON
     return response

@@ -32,7 +32,7 @@ RETRY = Retry(
     allowed_methods={"POST"},  # Safe only because each try carries the same operationId.
 )
 # Any other answer, such as a 401 or a proxy's 404, says nothing of what became of the operation.
-REFUSALS = {"INSUFFICIENT_FUNDS", "BALANCE_LIMIT", "PLAYER_NOT_FOUND", "UNPROCESSABLE_ENTITY"}
+REFUSALS = {"INSUFFICIENT_FUNDS", "BALANCE_LIMIT", "PLAYER_NOT_FOUND", "INVALID_BODY"}
 
 
 class Model(DeclarativeBase):

@@ -19,6 +19,7 @@ const short = (key) => key.slice(0, 8);
 
 let player; // the path of this visit's player
 let last; // the latest payment: {key, amount}
+let newestEntry = 0; // the id of the ledger's top row
 
 const actions = {
   send: () => pay(newPayment()),
@@ -38,8 +39,8 @@ function call(path, body, key = newKey()) {
   });
 }
 
-async function resultOf(call) {
-  const response = await call;
+async function resultOf(sent) {
+  const response = await sent;
   const body = await response.json();
   if (response.status === 401) {
     throw new Error("Open the link that the demo printed. It ends in # and an API key.");
@@ -87,6 +88,8 @@ function showAnswer(answer, { outcome, status = "?", wire = "", detail }) {
 
 async function showLedger() {
   const entries = await resultOf(call(`${player}/entries`));
+  if (entries[0].id < newestEntry) return; // A later look has overtaken this one.
+  newestEntry = entries[0].id;
   $("#balance").textContent = money(entries[0].balance);
   $("#entries").replaceChildren();
   for (const { kind, amount, balance } of entries) {
