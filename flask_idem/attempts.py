@@ -48,6 +48,8 @@ class BaseAttempt:
         self._seed = seed
         self.request = request
         self.secrets = route.secrets
+        #: The JSON of steps and domain keys, kept only if there are secrets to look for in it.
+        self.stored_results: list[str] = []
         self.callbacks = Callbacks()
 
     def on_commit(self, function: Callable[[], object], /) -> Callable[[], object]:
@@ -86,6 +88,7 @@ def encode_result(value: object, what: str) -> str:
         raise UsageError(f"The result of {what} must be JSON: {error}.") from error
     if (running := current_attempt.get()) and running.secrets:
         refuse_secrets(json.loads(text), running.secrets, what)
+        running.stored_results.append(text)
     return text
 
 

@@ -14,6 +14,7 @@ class Callbacks:
         #: Each function, with the session transactions that must commit before it may run.
         self._waiting: list[tuple[Callable[[], object], set[SessionTransaction]]] = []
         self._due: list[Callable[[], object]] = []
+        self._at_last_commit = 0
         self._flushed = False
         self.has_seen_commit = False
 
@@ -37,16 +38,17 @@ class Callbacks:
             needs.discard(_innermost(session))
         if not session.in_nested_transaction():
             self.has_seen_commit, self._flushed = True, False
+            self._at_last_commit = len(self)
 
     def after_soft_rollback(self, session: Session, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
             self._flushed = False
-            if not self.has_seen_commit:
-                self.take()
+            self.take(self._at_last_commit)
 
     def take(self, start: int = 0) -> list[Callable[[], object]]:
         """Remove the waiting functions from ``start`` on, and return those still wanted."""
         taken, self._waiting = self._waiting[start:], self._waiting[:start]
+        self._at_last_commit = min(self._at_last_commit, start)
         return [function for function, needs in taken if not needs]
 
     def confirm(self, functions: list[Callable[[], object]]) -> None:

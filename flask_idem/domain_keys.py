@@ -31,19 +31,18 @@ def run_once(runtime: Runtime, name: str, key: identity.Scope, function: Callabl
 
     # The key is taken first, so that a rival waits here and never runs the function at all.
     taken = records.build(record_id, State.DOMAIN, record_id, name, "null")
-    if not records.insert_if_absent(connection, taken):
-        result = runtime.payloads.unpack(record_id, records.payload(connection, record_id), str)
-        return Once(json.loads(result), ran=False)
+    if earlier := records.insert_or_read(connection, taken):
+        return Once(json.loads(runtime.payloads.unpack(record_id, earlier, str)), ran=False)
     try:
         result = _run_under_savepoint(session, function, f"idem.once({name!r}, ...)")
     except Exception as error:
         # The caller may catch this and commit, and must not commit a key with no effect.
         if connection.in_transaction() and not runtime.database.is_transient(error):
-            records.delete(connection, taken)
+            records.delete(connection.connection, taken)
         raise
     if result != "null":
         done = records.build(record_id, State.DOMAIN, record_id, name, result)
-        records.write(connection, done, replacing=taken, retention_ms=None)
+        records.write(connection.connection, done, replacing=taken, retention_ms=None)
     return Once(json.loads(result), ran=True)
 
 

@@ -14,7 +14,7 @@ from .records import Case, Record, State, Ticket
 from .routes import describe
 from .runtime import Runtime
 from .wire.redaction import redact
-from .wire.responses import capture, without_body
+from .wire.responses import capture, spool, without_body
 
 
 class KeyedAttempt(BaseAttempt):
@@ -39,11 +39,11 @@ class KeyedAttempt(BaseAttempt):
         self.completed = False
 
     def has_uncommitted_writes(self) -> bool:
-        return self.transaction.has_flushed_writes or super().has_uncommitted_writes()
+        return self.transaction.has_flushed_writes() or super().has_uncommitted_writes()
 
     def may_have_acted(self) -> bool:
         """Whether running the view again could repeat something."""
-        if not self._route.atomic or self._steps:
+        if not self._route.atomic or self._steps or len(self.callbacks):
             return True
         return self.transaction.has_committed_writes()
 
@@ -51,15 +51,13 @@ class KeyedAttempt(BaseAttempt):
         """Commit "outcome unknown", which stands unless this attempt lives to replace it."""
         ticket, runtime = self._ticket, self._runtime
         case = self._build(State.UNKNOWN, Case(ticket.caller, ticket.key, self._route.retention_ms))
-        write = partial(
-            runtime.records.write, record=case, replacing=self._record, retention_ms=None
-        )
+        how: dict[str, Any] = {"record": case, "replacing": self._record, "retention_ms": None}
         if runtime.database.dialect.single_writer:
             self._sessions.commit()
-            self.transaction.commit(write)
+            self.transaction.commit(partial(runtime.records.write, **how))
         else:
             # Not on the session's connection, where a commit would drop a SET LOCAL.
-            runtime.database.run(write)
+            runtime.records.write_alone(**how)
         self._record = case
 
     def step(self, name: str, function: Callable[[], Any], /) -> Any:
@@ -99,11 +97,13 @@ class KeyedAttempt(BaseAttempt):
     def complete(self, response: Response) -> None:
         """Commit the view's writes and its response together."""
         stored = capture(response, self._runtime.settings.max_response_bytes)
+        if stored.body is None and self.transaction.has_server_side_cursor:
+            spool(response)  # The rest of the stream may need a cursor that our commit will close.
         # A streamed body has run only now, and may have written.
         if response.status_code < 400:
             self.require_commit()
         if self.secrets:
-            stored = redact(stored, self.secrets)
+            stored = redact(stored, self.secrets, self.stored_results)
         record = self._build(State.DONE, stored, response.status_code)
         if not self._runtime.records.fits(record):
             record = self._build(State.DONE, without_body(stored), response.status_code)

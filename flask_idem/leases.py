@@ -1,8 +1,9 @@
 """Keeping the reservations of this process's running attempts alive."""
 
 import time
+from typing import Any
 
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import scoped_session
 
 from .records import Claim, Ticket
 from .settings import Settings
@@ -17,8 +18,8 @@ class Leases:
         self.seconds = min(settings.lease_seconds, self._longest) if renewable else self._longest
         self._running: dict[int, tuple[Ticket, float]] = {}
 
-    def claim(self, ticket: Ticket, session: Session) -> Claim:
-        claim = self._reservations.claim(ticket, int(self.seconds * 1000), session)
+    def claim(self, ticket: Ticket, sessions: scoped_session[Any]) -> Claim:
+        claim = self._reservations.claim(ticket, int(self.seconds * 1000), sessions)
         if claim.verdict == "reserved":
             self._running[ticket.owner] = ticket, time.monotonic()
         return claim
@@ -35,5 +36,9 @@ class Leases:
     def renew(self) -> None:
         for ticket, started in self._running.copy().values():
             age = time.monotonic() - started
-            if self.seconds / 3 <= age < self._longest:
+            if not self.seconds / 3 <= age < self._longest:
+                continue
+            try:
                 self._reservations.renew(ticket, int(min(self.seconds, self._longest - age) * 1000))
+            except Exception as error:
+                log.warning("The lease of record %s was not renewed: %r", ticket.id.hex(), error)

@@ -21,7 +21,7 @@ from .routes import describe
 from .runtime import runtime_of
 from .signals import Kind, Outcome, announce, has_audience, log
 from .storage.records import Superseded
-from .storage.transaction import deliberate_writes
+from .storage.transaction import deliberate_writes, in_transaction
 from .wire.body import Body
 from .wire.fingerprint import fingerprint
 from .wire.keys import read_key
@@ -153,19 +153,19 @@ class Lifecycle:
 
     def _reserve(self, ticket: Ticket) -> Claim:
         self._runtime.start()
-        leases, session = self._runtime.leases, self._runtime.db.session()
-        claim = leases.claim(ticket, session)
+        leases, sessions = self._runtime.leases, self._runtime.db.session
+        claim = leases.claim(ticket, sessions)
         if claim.verdict != "in_progress" or not self._route.wait_seconds:
             return claim
         # A sleeper holds no connection. If that ends a transaction, and with it any SET LOCAL
         # or lock that authentication set up, this request may still replay but must not run.
-        may_run = not session.in_transaction()
-        session.rollback()
+        may_run = not in_transaction(sessions)
+        sessions.rollback()
         deadline, pause = monotonic() + self._route.wait_seconds, _FIRST_POLL_SECONDS
         while claim.verdict == "in_progress" and (left := deadline - monotonic()) > 0:
             sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_POLL_SECONDS)
-            claim = leases.claim(ticket, session)
+            claim = leases.claim(ticket, sessions)
         if claim.verdict == "reserved" and not may_run:
             leases.end(ticket, release=True)
             return Claim("in_progress")

@@ -23,9 +23,10 @@ class Record(Struct, frozen=True):
     #: Random and new at each write: a record is replaced only by someone who saw this one.
     revision: int
     fingerprint: bytes
-    route: str
-    status: int | None
     payload: bytes
+    #: For operators. A request has no use for these two, and does not read them.
+    route: str = ""
+    status: int | None = None
 
 
 class StoredResponse(Struct, frozen=True, array_like=True):

@@ -16,6 +16,7 @@ from .options import Options
 from .routes import Routes
 from .settings import Settings
 from .storage.database import Database
+from .storage.effects import Classifier
 from .storage.expiry import Expiry
 from .storage.interception import watch_statements
 from .storage.inventory import Inventory
@@ -23,13 +24,14 @@ from .storage.payloads import Payloads
 from .storage.records import Records
 from .storage.reservations import Reservations
 from .storage.tables import Tables
-from .storage.transaction import ViewTransaction
+from .storage.transaction import Site, ViewTransaction
 
 EXTENSION = "idempotency"
 #: The background sweep rests this many times as long as it works, to leave room for requests.
 _SWEEP_REST = 4
 
-_starting = threading.Lock()
+#: By process id. A lock made before gevent patches a forked worker would block all its greenlets.
+_start_locks: dict[int, threading.Lock] = {}
 
 
 class Runtime:
@@ -44,10 +46,16 @@ class Runtime:
         self.records = Records(self.database, self.payloads)
         self.expiry = Expiry(self.database)
         self.inventory = Inventory(self.database, self.expiry)
-        self.reservations = Reservations(self.database, self.expiry)
+        self.reservations = Reservations(self.database)
         # In memory, no other thread may use the one connection, and no process outlives the data.
         self.leases = Leases(self.reservations, settings, renewable=not self.database.in_memory)
-        self._watched = frozenset(engine.dialect for engine in db.engines.values())
+        dialect = self.database.dialect
+        self._site = Site(
+            engine=db.engine,
+            dialect=dialect,
+            watched=frozenset(engine.dialect for engine in db.engines.values()),
+            classify=Classifier(dialect, self.database.function_may_write).classify,
+        )
         for engine in db.engines.values():
             watch_statements(engine)
         self._pid: int | None = None
@@ -55,10 +63,7 @@ class Runtime:
         weakref.finalize(self, self.database.close).atexit = False
 
     def transaction(self, *, deferred: bool) -> ViewTransaction:
-        database = self.database
-        return ViewTransaction(
-            self.db.session, database.engine, self._watched, database.dialect, deferred=deferred
-        )
+        return ViewTransaction(self.db.session, self._site, deferred=deferred)
 
     def start(self) -> None:
         """Start the jobs, if this is the process's first protected request.
@@ -67,9 +72,9 @@ class Runtime:
         """
         if self._pid == os.getpid():
             return
-        with _starting:
+        with _start_locks.setdefault(os.getpid(), threading.Lock()):
             if self._pid != os.getpid() and not self.database.in_memory:
-                self.database.renew_pool()
+                self.database.close(inherited=True)
                 self._jobs = [Job(self.leases.renew, self.leases.seconds / 4, "renewal")]
                 if self.settings.sweep_seconds:
                     self._jobs.append(Job(self._sweep, self.settings.sweep_seconds, "sweep"))

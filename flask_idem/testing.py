@@ -42,7 +42,8 @@ def expire_keys(app: Flask) -> int:
     """
     runtime = runtime_of(app)
     with _context_of(app):
-        return runtime.inventory.expire_all(runtime.db.session())
+        runtime.db.session.commit()  # The test's open transaction could hold SQLite's one lock.
+    return runtime.inventory.expire_all()
 
 
 def check_endpoint(
@@ -190,11 +191,11 @@ class _Probe:
     def failing_completion(self) -> Iterator[list[Record]]:
         write, steps = self._runtime.records.write, []
 
-        def fail_at_the_end(connection: sa.Connection, record: Record, **how: Any) -> None:
+        def fail_at_the_end(pooled: Any, record: Record, **how: Any) -> None:
             if record.state == State.DONE:
                 raise _InjectedFailure("check_endpoint fails this request on purpose.")
             steps.append(record)
-            write(connection, record, **how)
+            write(pooled, record, **how)
 
         with patch.object(self._runtime.records, "write", fail_at_the_end):
             yield steps

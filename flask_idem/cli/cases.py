@@ -57,7 +57,7 @@ def resolve(
         raise click.ClickException("That is not an open case. `flask idem cases` lists them.")
     if entry.running:
         raise click.ClickException("That attempt is still running. Wait for it to end.")
-    seen = Record(*entry[: len(Record.__struct_fields__)])
+    seen = Record(*(getattr(entry, name) for name in Record.__struct_fields__))
     try:
         if status is None:
             if not runtime.database.run(partial(runtime.records.delete, record=seen)):
@@ -78,9 +78,7 @@ def _supply(runtime: Runtime, seen: Record, response: Response) -> None:
     done = records.build(
         seen.id, State.DONE, seen.fingerprint, seen.route, stored, response.status_code
     )
-    runtime.database.run(
-        partial(records.write, record=done, replacing=seen, retention_ms=retention_ms)
-    )
+    records.write_alone(done, replacing=seen, retention_ms=retention_ms)
 
 
 def _response(status: int, body: str | None, headers: tuple[str, ...]) -> Response:

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import scoped_session
+from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
+from .compiled import Compiled, as_sqlalchemy_error
 from .dialects import dialect_of
 from .tables import Tables
-from .transaction import ConnectionLost
+from .transaction import ConnectionLost, in_transaction
 
 T = TypeVar("T")
 
@@ -24,44 +26,66 @@ class Database:
         self.engine = engine
         self.tables = tables
         self.dialect = dialect_of(engine)
-        self._own = self.dialect.own_engine(engine)
-        self.in_memory = self._own is engine
+        self.in_memory = self.dialect.is_in_memory(engine)
+        self._writing_functions: dict[str, bool] = {}
 
-    def run(self, work: Callable[[sa.Connection], T], session: Session | None = None) -> T:
-        """Run ``work``, which must be safe to repeat, outside the transaction of ``session``."""
-        try:
-            if self.dialect.single_writer and session is not None and session.in_transaction():
-                return self._run_beside(session, work)
-            return self._run_patiently(work)
-        except sa.exc.DBAPIError as error:
-            self.explain_missing_table(error)
-            raise
+    @cached_property
+    def _own(self) -> sa.Engine:
+        """Made at first use, so that it has the pool listeners that the app adds after set-up."""
+        # In memory, a second connection would be a second database.
+        return self.engine if self.in_memory else self.dialect.own_engine(self.engine)
 
-    def execute(self, statement: sa.Executable, parameters: dict[str, Any] | None = None) -> int:
-        """Run one write, and return the number of rows that it touched."""
-        return self.run(lambda connection: connection.execute(statement, parameters).rowcount)
+    def compile(self, statement: sa.ClauseElement) -> Compiled:
+        return Compiled(statement, self.engine, lambda: self._schema)
+
+    def run(
+        self,
+        work: Callable[[PoolProxiedConnection], T],
+        sessions: scoped_session[Any] | None = None,
+    ) -> T:
+        """Run ``work``, which must be safe to repeat, outside the session's transaction."""
+        _ = self._schema  # Looked up first, since it takes a connection of its own.
+        if self.dialect.single_writer and sessions is not None and in_transaction(sessions):
+            pooled = sessions.connection(bind_arguments={"bind": self.engine}).connection
+            # The session's locks would shut a second connection out, so we join its transaction.
+            if self.dialect.in_transaction(pooled):
+                return self._persist(lambda: work(pooled), patience=0)
+        return self._persist(lambda: self._on_own_connection(work))
+
+    def execute(self, statement: sa.Executable) -> int:
+        """Run a write that is not on the path of a request, and count the rows it touched."""
+        return self._persist(lambda: self._through_sqlalchemy(statement, lambda r: r.rowcount))
 
     def rows(self, statement: sa.Executable) -> list[sa.Row[Any]]:
-        return self.run(lambda connection: list(connection.execute(statement)))
+        return self._persist(lambda: self._through_sqlalchemy(statement, list))
 
-    def _run_beside(self, session: Session, work: Callable[[sa.Connection], T]) -> T:
-        connection = session.connection(bind_arguments={"bind": self.engine})
-        # The session's locks would shut a second connection out, so we join its transaction.
-        if self.dialect.in_transaction(connection.connection):
-            return work(connection)
-        return self._run_patiently(work)
+    def _on_own_connection(self, work: Callable[[PoolProxiedConnection], T]) -> T:
+        try:
+            pooled = self._own.pool.connect()
+        except self.engine.dialect.loaded_dbapi.Error as error:
+            raise as_sqlalchemy_error(error, self.engine.dialect) from error
+        try:
+            result = work(pooled)
+            if self.in_memory:
+                pooled.commit()
+            return result
+        finally:
+            pooled.close()
 
-    def _run_patiently(self, work: Callable[[sa.Connection], T]) -> T:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    def _through_sqlalchemy(
+        self, statement: sa.Executable, read: Callable[[sa.CursorResult[Any]], T]
+    ) -> T:
+        with self._own.begin() as connection:
+            return read(connection.execute(statement))
+
+    def _persist(self, action: Callable[[], T], patience: float = _PATIENCE_SECONDS) -> T:
+        deadline = time.monotonic() + patience
         reconnected = False
         while True:
             try:
-                with self._own.connect() as connection:
-                    result = work(connection)
-                    if self.in_memory:
-                        connection.commit()
-                    return result
+                return action()
             except sa.exc.DBAPIError as error:
+                self.explain_missing_table(error)
                 if error.connection_invalidated and not reconnected:
                     reconnected = True  # The pool may date from before a restart.
                 elif self.is_contention(error) and time.monotonic() < deadline:
@@ -92,26 +116,28 @@ class Database:
                 " then run db.create_all(), or `flask db migrate` and `flask db upgrade`."
             ) from error
 
+    def function_may_write(self, name: str) -> bool:
+        query = self.dialect.function_may_write
+        if query is not None and name not in self._writing_functions:
+            self._writing_functions[name] = bool(self.rows(query.bindparams(name=name)))
+        return self._writing_functions.get(name, False)
+
     @cached_property
     def payload_limit(self) -> int | None:
         query = self.dialect.payload_limit
         return None if query is None else int(self.rows(query)[0][0])
 
     @cached_property
-    def schema(self) -> str | None:
+    def _schema(self) -> str | None:
         """Where our pool finds the tables. A request's search_path may point elsewhere."""
-        query = self.dialect.schema_of
-        if query is None or self.tables.records.schema:
-            return None
         translations = self.engine.get_execution_options().get("schema_translate_map") or {}
-        schema = translations.get(None)
-        return str(schema or self.rows(query.bindparams(name=self.tables.records.name))[0][0])
+        query, records = self.dialect.schema_of, self.tables.records
+        if None in translations or query is None or records.schema:
+            return translations.get(None)
+        return str(self.rows(query.bindparams(name=records.name))[0][0])
 
-    def renew_pool(self) -> None:
-        """Start afresh after a fork, and leave the parent's connections alone."""
-        if not self.in_memory:
-            self._own.dispose(close=False)
-
-    def close(self) -> None:
-        if not self.in_memory:
-            self._own.dispose()
+    def close(self, *, inherited: bool = False) -> None:
+        """Drop our pool. After a fork its connections are the parent's, and are left alone."""
+        own = vars(self).pop("_own", self.engine)
+        if own is not self.engine:
+            own.dispose(close=not inherited)

@@ -3,6 +3,7 @@
 import re
 import sqlite3
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,12 +22,18 @@ class Dialect(ABC):
     skip_flush: sa.ColumnElement[str] | None = None
     #: Whether the open transaction has written, even from inside a function.
     has_written: sa.TextClause | None = None
+    #: Whether ``:name``, in capitals, is a function of the app's that is allowed to write.
+    function_may_write: sa.TextClause | None = None
     #: The largest payload that one statement can carry.
     payload_limit: sa.TextClause | None = None
     #: The schema in which a connection finds the table ``:name``.
     schema_of: sa.TextClause | None = None
     #: Statements that really commit the open transaction.
-    commits = re.compile(r"(COMMIT|END|ROLLBACK|ABORT|PREPARE\s+TRANSACTION)\b", re.I)
+    commits = re.compile(r"(COMMIT|END|ROLLBACK|ABORT|PREPARE\s+TRANSACTION)\b")
+    #: Statements that run code which can end the open transaction.
+    procedure_verbs: frozenset[str] = frozenset()
+    #: Whether the driver takes several statements in one.
+    runs_scripts = False
     #: Whether one writer locks out all the others.
     single_writer = False
     #: Whether a row that has just blocked our insert can be missing from a plain read.
@@ -36,6 +43,9 @@ class Dialect(ABC):
         """Our pool. It autocommits, so a frozen worker can never be holding a lock in it."""
         return _twin(engine, isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True)
 
+    def is_in_memory(self, engine: sa.Engine) -> bool:
+        return False
+
     def autocommits(self, connection: sa.Connection) -> bool:
         return connection.dialect.detect_autocommit_setting(connection.connection)
 
@@ -44,6 +54,9 @@ class Dialect(ABC):
 
     def in_transaction(self, raw: Any) -> bool:
         return True
+
+    def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
+        return column.in_(ids)
 
     @abstractmethod
     def insert_if_absent(self, table: sa.Table) -> sa.Insert: ...
@@ -71,12 +84,22 @@ class PostgreSQL(Dialect):
         "SELECT EXISTS (SELECT FROM pg_locks JOIN pg_class ON pg_class.oid = relation"
         " WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock' AND relkind <> 'S')"
     )
+    function_may_write = sa.text(
+        "SELECT 1 FROM pg_proc WHERE upper(proname) = :name AND provolatile = 'v'"
+        " AND pronamespace <> CAST('pg_catalog' AS regnamespace)"
+    )
+    runs_scripts = True
     schema_of = sa.text(
         "SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
         " WHERE pg_class.oid = CAST(:name AS regclass)"
     )
     # A refused connection has no SQLSTATE, so only its words tell a mistake from an outage.
     _MISCONFIGURED = re.compile(r"authentication failed|does not exist|pg_hba|no password")
+
+    def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
+        # One text parameter: hundreds of them take longer to send than their rows take to delete.
+        array = "{" + ",".join(rf"\\x{id_.hex()}" for id_ in ids) + "}"
+        return column == sa.any_(sa.cast(sa.literal(array), postgresql.ARRAY(sa.LargeBinary)))
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return postgresql.insert(table).on_conflict_do_nothing()
@@ -107,11 +130,15 @@ class MySQL(Dialect):
     now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)")
     # Escaping can double a payload on its way to the server.
     payload_limit = sa.text("SELECT @@max_allowed_packet DIV 2 - 4096")
+    function_may_write = sa.text(
+        "SELECT 1 FROM information_schema.routines WHERE UPPER(routine_name) = :name"
+        " AND routine_type = 'FUNCTION' AND sql_data_access NOT IN ('NO SQL', 'READS SQL DATA')"
+    )
+    procedure_verbs = frozenset({"BEGIN", "CALL", "EXECUTE"})
     stale_reads = True
     commits = re.compile(
         r"(COMMIT|ROLLBACK|START\s+TRANSACTION|ALTER|RENAME|TRUNCATE|GRANT|REVOKE|LOCK|ANALYZE"
-        r"|OPTIMIZE|FLUSH|SET\s+\S*AUTOCOMMIT|(CREATE|DROP)(?!\s+TEMPORARY))\b",
-        re.I,
+        r"|OPTIMIZE|FLUSH|SET\s+\S*AUTOCOMMIT|(CREATE|DROP)(?!\s+TEMPORARY))\b"
     )
     # A changed row, a lock wait that timed out, a deadlock or a Galera conflict.
     _CONTENTION = frozenset({1020, 1205, 1213})
@@ -150,8 +177,6 @@ class SQLite(Dialect):
     single_writer = True
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
-        if not isinstance(engine.pool, QueuePool | sa.NullPool):
-            return engine  # In memory, a second connection would be a second database.
         own = _twin(engine, isolation_level="AUTOCOMMIT")
 
         @sa.event.listens_for(own, "connect")
@@ -163,6 +188,9 @@ class SQLite(Dialect):
             raw.execute("PRAGMA busy_timeout = 50")
 
         return own
+
+    def is_in_memory(self, engine: sa.Engine) -> bool:
+        return not isinstance(engine.pool, QueuePool | sa.NullPool)
 
     def autocommits(self, connection: sa.Connection) -> bool:
         return False  # begin() opens a transaction in any mode.

@@ -1,6 +1,7 @@
-"""What a statement does, as far as its text tells."""
+"""What a statement does, as far as its text and the database's catalog tell."""
 
 import re
+from collections.abc import Callable
 from enum import Enum, IntEnum, auto
 
 from sqlalchemy.engine.default import DefaultExecutionContext
@@ -9,12 +10,12 @@ from .dialects import Dialect
 
 
 class Effect(IntEnum):
-    #: A query that SQLAlchemy built, with no function call and no lock.
+    #: A simple query that SQLAlchemy built.
     READ = 0
     #: Changes no row, but may leave a lock or a setting behind, or is apt to fail.
     MARK = 1
-    #: Calls a function that we do not know, and which may write.
-    CALL = 2
+    #: Runs what we cannot see into: a function of the app's, or the driver's own cursor.
+    OPAQUE = 2
     WRITE = 3
 
 
@@ -23,55 +24,68 @@ class Control(Enum):
     SAVEPOINT = auto()
     ROLLBACK_TO = auto()
     END = auto()
+    #: A stored procedure, which writes, and which may commit or roll back as it pleases.
+    PROCEDURE = auto()
 
 
-_LEAD = re.compile(r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+(\w*)", re.S)
+_NOT_CODE = re.compile(r"'[^']*'|(\$\w*\$).*?\1|--[^\n]*|/\*.*?\*/", re.S)
+_NOT_A_WORD = re.compile(r"\W")
+_CALLED = re.compile(r"\b(\w++)[\"`]?\s*\(")
 _LOCK = re.compile(r" (?:FOR (?:UPDATE|SHARE|NO KEY|KEY)|LOCK IN )")
-_BEFORE_BRACKET = re.compile(r"\b(\w++)\s*\(")
-_KEYWORDS = frozenset({"AND", "AS", "EXISTS", "FROM", "IN", "JOIN", "NOT", "ON", "OR", "WHERE"})
-_PURE_FUNCTIONS = frozenset(
-    {"ANY", "CAST", "COALESCE", "COUNT", "LOWER", "MAX", "MIN", "NOW", "SET_CONFIG", "SUM"}
-)
-_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"|--[^\n]*")
 _INNER_WRITE = re.compile(
-    r"\b(?:(?:INSERT|MERGE|REPLACE)\s+INTO|INSERT\s+OR|DELETE\s+FROM|UPDATE\s[^()]*?\bSET)\b", re.I
+    r"\b(?:(?:INSERT|MERGE|REPLACE)\s+(?:INTO|OR|IGNORE)|DELETE\s+FROM|UPDATE\s[^()]*?\bSET)\b"
 )
-_ROLLBACK_TO = re.compile(r"ROLLBACK\s+(?:WORK\s+|TRANSACTION\s+)?TO\b", re.I)
-_HARMLESS = frozenset(
-    {"SET", "RESET", "SHOW", "PRAGMA", "EXPLAIN", "DESCRIBE", "LOCK", "RELEASE", "VALUES", "TABLE"}
+_MAY_MATCH_NOTHING = re.compile(
+    r"\s*(?:UPDATE|DELETE|INSERT\b.*?\b(?:IGNORE|CONFLICT|SELECT))\b", re.I | re.S
 )
+_BEGIN = re.compile(r"BEGIN(?:\s+(?:DEFERRED|IMMEDIATE|EXCLUSIVE|TRANSACTION|WORK))*[\s;]*")
+_ROLLBACK_TO = re.compile(r"ROLLBACK\s+(?:WORK\s+|TRANSACTION\s+)?TO\b")
+_QUERIES = frozenset({"SELECT", "WITH", "VALUES", "TABLE", "EXPLAIN", "DESCRIBE", "SHOW", "PRAGMA"})
+_SETTINGS = frozenset({"", "BEGIN", "SET", "RESET", "LOCK", "RELEASE"})
 
 
-def classify(
-    statement: str, context: DefaultExecutionContext, dialect: Dialect
-) -> Effect | Control:
-    if context.is_crud:
-        return Effect.WRITE
-    if not context.is_text and statement.startswith("SELECT"):
-        return _query_effect(statement)
-    lead = _LEAD.match(statement)
-    assert lead is not None
-    verb, start = lead[1].upper(), lead.start(1)
-    if verb == "BEGIN":
-        return Control.BEGIN
-    if verb == "SAVEPOINT":
-        return Control.SAVEPOINT
-    if _ROLLBACK_TO.match(statement, start):
-        return Control.ROLLBACK_TO
-    if dialect.commits.match(statement, start):
-        return Control.END
-    if verb in {"SELECT", "WITH"}:
-        return max(_query_effect(statement), Effect.MARK)
-    return Effect.MARK if verb in _HARMLESS else Effect.WRITE
+class Classifier:
+    def __init__(self, dialect: Dialect, may_write: Callable[[str], bool]) -> None:
+        self._dialect = dialect
+        self._may_write = may_write
+
+    def classify(self, statement: str, context: DefaultExecutionContext) -> Effect | Control:
+        if context.is_crud:
+            return Effect.WRITE
+        if not context.is_text and statement.startswith("SELECT") and "(" not in statement:
+            return Effect.MARK if _LOCK.search(statement) else Effect.READ
+        code = _NOT_CODE.sub(" ", statement).upper()
+        parts = code.strip("; \n").split(";") if self._dialect.runs_scripts else [code]
+        found = [self._classify_one(part.strip()) for part in parts]
+        if len(found) == 1:
+            return found[0]
+        if Control.END in found:
+            return Control.END
+        return max(effect if isinstance(effect, Effect) else Effect.MARK for effect in found)
+
+    def _classify_one(self, code: str) -> Effect | Control:
+        verb = _NOT_A_WORD.split(code.lstrip("( \n"), maxsplit=1)[0]
+        if _BEGIN.fullmatch(code):
+            return Control.BEGIN
+        if verb == "SAVEPOINT":
+            return Control.SAVEPOINT
+        if _ROLLBACK_TO.match(code):
+            return Control.ROLLBACK_TO
+        if self._dialect.commits.match(code):
+            return Control.END
+        if verb in self._dialect.procedure_verbs:
+            return Control.PROCEDURE
+        if (verb not in _QUERIES and verb not in _SETTINGS) or _INNER_WRITE.search(code):
+            return Effect.WRITE
+        return Effect.OPAQUE if any(map(self._may_write, _CALLED.findall(code))) else Effect.MARK
 
 
-def _query_effect(statement: str) -> Effect:
-    if "(" not in statement:
-        return Effect.MARK if _LOCK.search(statement) else Effect.READ
-    code = _QUOTED.sub("x", statement)
-    if _INNER_WRITE.search(code):
-        return Effect.WRITE
-    names = set(_BEFORE_BRACKET.findall(code.upper())) - _KEYWORDS
-    if not names <= _PURE_FUNCTIONS:
-        return Effect.CALL
-    return Effect.MARK if names or _LOCK.search(code) else Effect.READ
+def changed_no_row(statement: str, context: DefaultExecutionContext) -> bool:
+    cursor = context.cursor
+    # SQLite counts the rows of a RETURNING only as they are fetched. And a plain INSERT that
+    # counts none has been sent elsewhere by a trigger.
+    return (
+        cursor.rowcount == 0
+        and cursor.description is None
+        and bool(_MAY_MATCH_NOTHING.match(statement))
+    )

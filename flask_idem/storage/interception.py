@@ -10,8 +10,9 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
+from sqlalchemy.pool import PoolProxiedConnection
 
-from .transaction import ViewTransaction, current_transaction
+from .transaction import ViewTransaction, called_by_the_app, current_transaction
 
 
 def pin_sessions(session_class: type[Session]) -> None:
@@ -63,6 +64,15 @@ def watch_statements(engine: sa.Engine) -> None:
     for name, listener in _LISTENERS.items():
         if not sa.event.contains(engine, name, listener):
             sa.event.listen(engine, name, listener)
+    check_out = engine.raw_connection
+
+    def raw_connection() -> PoolProxiedConnection:
+        pooled, transaction = check_out(), current_transaction.get()
+        if transaction is not None and transaction.is_open and called_by_the_app():
+            transaction.watch_raw_connection(pooled)
+        return pooled
+
+    vars(engine)["raw_connection"] = raw_connection
 
 
 def _listener(name: str) -> Callable[..., bool]:

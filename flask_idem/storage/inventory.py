@@ -65,18 +65,13 @@ class Inventory:
         for start in range(0, len(ids), BATCH):
             batch = ids[start : start + BATCH]
             self._database.execute(self._expire().where(self._records.c.id.in_(batch)))
-            forgotten += self._expiry.purge_now(batch)
+            forgotten += self._expiry.purge(batch)
         return forgotten
 
-    def expire_all(self, session: sa.orm.Session) -> int:
+    def expire_all(self) -> int:
         """Bring forward the end of every retention and every lease."""
-
-        def expire(connection: sa.Connection) -> int:
-            connection.execute(sa.update(self._reservations).values(expires_at=0))
-            mortal = self._records.c.expires_at.is_not(None)
-            return connection.execute(self._expire().where(mortal)).rowcount
-
-        return self._database.run(expire, session)
+        self._database.execute(sa.update(self._reservations).values(expires_at=0))
+        return self._database.execute(self._expire().where(self._records.c.expires_at.is_not(None)))
 
     def pages(self) -> Iterator[list[sa.Row[Any]]]:
         """Every record, a few at a time, since each may hold megabytes."""

@@ -1,12 +1,13 @@
 """Writing records. This is the fence: of two attempts that race, only one write can commit."""
 
 from secrets import randbits
-from typing import Any
 
 import sqlalchemy as sa
 from msgspec.structs import asdict
+from sqlalchemy.pool import PoolProxiedConnection
 
 from ..records import Record, State
+from .compiled import Values
 from .database import Database
 from .payloads import Payloads
 from .tables import ROUTE_LENGTH
@@ -21,26 +22,25 @@ class Records:
         self._database = database
         self._payloads = payloads
         records = database.tables.records
-        now = database.dialect.now
-        times = {
-            "written_at": now,
-            "expires_at": now + sa.bindparam("retention_ms", type_=sa.BigInteger),
+        dialect, compile_ = database.dialect, database.compile
+        row = {
+            name: sa.bindparam(name, None, records.c[name].type)
+            for name in Record.__struct_fields__
         }
-        this_key = records.c.id == sa.bindparam("key", type_=records.c.id.type)
-        as_seen = sa.and_(this_key, records.c.revision == sa.bindparam("seen"))
+        lifetime = sa.bindparam("retention_ms", None, sa.BigInteger)
+        values = {**row, "written_at": dialect.now, "expires_at": dialect.now + lifetime}
+        this_key = records.c.id == row["id"]
+        as_seen = sa.and_(this_key, records.c.revision == sa.bindparam("seen", None, sa.BigInteger))
 
-        self._insert = sa.insert(records).values(times).inline()
-        self._insert_if_absent = (
-            database.dialect.insert_if_absent(records)
-            .values(times)
-            .inline()
-            .execution_options(preserve_rowcount=True)
+        self._insert = compile_(sa.insert(records).values(values).inline())
+        self._insert_if_absent = compile_(dialect.insert_if_absent(records).values(values).inline())
+        del values["id"]
+        self._replace = compile_(sa.update(records).where(as_seen).values(values))
+        self._delete = compile_(sa.delete(records).where(as_seen))
+        payload = sa.select(records.c.revision, records.c.payload).where(this_key)
+        self._read = compile_(
+            payload.with_for_update(read=True) if dialect.stale_reads else payload
         )
-        self._replace = sa.update(records).where(as_seen).values(times)
-        self._delete = sa.delete(records).where(as_seen)
-        self._payload = sa.select(records.c.payload).where(this_key)
-        if database.dialect.stale_reads:
-            self._payload = self._payload.with_for_update(read=True)
 
     def build(
         self,
@@ -53,7 +53,7 @@ class Records:
     ) -> Record:
         payload = self._payloads.pack(record_id, content)
         route = route[:ROUTE_LENGTH]
-        return Record(record_id, state.value, randbits(63), fingerprint, route, status, payload)
+        return Record(record_id, state.value, randbits(63), fingerprint, payload, route, status)
 
     def fits(self, record: Record) -> bool:
         """Whether the server would take a statement of this size."""
@@ -62,44 +62,48 @@ class Records:
 
     def write(
         self,
-        connection: sa.Connection,
+        pooled: PoolProxiedConnection,
         record: Record,
         *,
         replacing: Record | None,
         retention_ms: int | None,
     ) -> None:
-        values = asdict(record) | {"retention_ms": retention_ms}
-        if replacing is not None:
-            values |= {"key": values.pop("id"), "seen": replacing.revision}
-            if not self._execute(connection, self._replace, values).rowcount:
-                raise Superseded
-            return
+        values = _values(record, replacing, retention_ms)
         try:
-            self._execute(connection, self._insert, values)
+            if not (self._replace if replacing else self._insert).run(pooled, values).rowcount:
+                raise Superseded
         except sa.exc.IntegrityError as error:
             raise Superseded from error
 
-    def insert_if_absent(self, connection: sa.Connection, record: Record) -> bool:
-        """Waits for a transaction that has inserted the same id, and leaves ours usable."""
-        values = asdict(record) | {"retention_ms": None}
-        return bool(self._execute(connection, self._insert_if_absent, values).rowcount)
+    def write_alone(
+        self, record: Record, *, replacing: Record | None, retention_ms: int | None
+    ) -> None:
+        """Write and commit on our own pool."""
 
-    def delete(self, connection: sa.Connection, record: Record) -> bool:
-        values = {"key": record.id, "seen": record.revision}
-        return bool(self._execute(connection, self._delete, values).rowcount)
+        def write(pooled: PoolProxiedConnection) -> None:
+            try:
+                self.write(pooled, record, replacing=replacing, retention_ms=retention_ms)
+            except Superseded:
+                # If the reply to a first try was lost, the record in the way is our own.
+                found = self._read.run(pooled, _values(record)).fetchall()
+                if not found or found[0][0] != record.revision:
+                    raise
 
-    def payload(self, connection: sa.Connection, record_id: bytes) -> bytes:
-        payload: bytes = self._execute(connection, self._payload, {"key": record_id}).scalar_one()
-        return payload
+        self._database.run(write)
 
-    def _execute(
-        self, connection: sa.Connection, statement: sa.Executable, values: dict[str, Any]
-    ) -> sa.CursorResult[Any]:
-        schema = self._database.schema
-        options = {"schema_translate_map": {None: schema}} if schema else None
+    def delete(self, pooled: PoolProxiedConnection, record: Record) -> bool:
+        return bool(self._delete.run(pooled, _values(record, record)).rowcount)
+
+    def insert_or_read(self, connection: sa.Connection, record: Record) -> bytes | None:
+        """Insert as the view would, or return the payload of the record that is in the way."""
         try:
-            return connection.execute(statement, values, execution_options=options)
+            if self._insert_if_absent.execute(connection, _values(record)).rowcount:
+                return None
         except sa.exc.DBAPIError as error:
-            error.hide_parameters = True  # They hold a response, which has no place in a log.
             self._database.explain_missing_table(error)
             raise
+        return bytes(self._read.run(connection.connection, _values(record)).fetchall()[0][1])
+
+
+def _values(record: Record, seen: Record | None = None, retention_ms: int | None = None) -> Values:
+    return asdict(record) | {"seen": seen and seen.revision, "retention_ms": retention_ms}

@@ -4,119 +4,107 @@ from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import scoped_session
+from sqlalchemy.pool import PoolProxiedConnection
 
 from ..records import Claim, Record, State, Ticket
+from .compiled import Values
 from .database import Database
-from .expiry import Expiry
+from .expiry import purge_statements
 
 #: Each try ends in an answer unless another request got in between two of our statements.
 _TRIES = 6
-_RECORD_FIELDS = len(Record.__struct_fields__)
+_RESERVED, _IN_PROGRESS, _REUSED = Claim("reserved"), Claim("in_progress"), Claim("reused")
 
 
 class Reservations:
-    def __init__(self, database: Database, expiry: Expiry) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._expiry = expiry
         records, reservations = database.tables
-        dialect = database.dialect
+        dialect, compile_ = database.dialect, database.compile
 
         # SQLAlchemy keeps the columns' own names for itself in an INSERT or UPDATE.
-        key = sa.bindparam("key", type_=reservations.c.id.type)
-        owner = sa.bindparam("me", type_=sa.BigInteger)
-        fingerprint = sa.bindparam("request", type_=reservations.c.fingerprint.type)
-        lease_end = dialect.now + sa.bindparam("lease_ms", type_=sa.BigInteger)
+        key = sa.bindparam("key", None, records.c.id.type)
+        owner = sa.bindparam("me", None, sa.BigInteger)
+        fingerprint = sa.bindparam("request", None, records.c.fingerprint.type)
+        lease_end = dialect.now + sa.bindparam("lease_ms", None, sa.BigInteger)
         bid = {"owner": owner, "fingerprint": fingerprint, "expires_at": lease_end}
-        lapsed = reservations.c.expires_at <= dialect.now
-        mine = sa.and_(reservations.c.id == key, reservations.c.owner == owner)
+        this_key, lapsed = reservations.c.id == key, reservations.c.expires_at <= dialect.now
+        mine = sa.and_(this_key, reservations.c.owner == owner)
 
         # Outer joins give one row whatever exists, and show both tables at the same instant.
-        wanted = sa.select(key.label("id")).subquery("wanted")
-        with_record = wanted.outerjoin(records, records.c.id == wanted.c.id)
-        record = [records.c[name] for name in Record.__struct_fields__]
-        expired = (records.c.expires_at <= dialect.now).label("expired")
-        self._look = sa.select(
-            *record,
-            expired,
-            reservations.c.owner,
-            reservations.c.fingerprint.label("running"),
-            lapsed.label("lapsed"),
-        ).select_from(with_record.outerjoin(reservations, reservations.c.id == wanted.c.id))
-        insert = dialect.insert_if_absent(reservations)
-        self._insert = insert.values(id=key, **bid).execution_options(preserve_rowcount=True)
+        one_row = sa.select(sa.literal_column("1")).subquery("one")
+        with_record = one_row.outerjoin(records, records.c.id == key)
+        record = records.c.state, records.c.revision, records.c.fingerprint, records.c.payload
+        expired = records.c.expires_at <= dialect.now
+        self._look = compile_(
+            sa.select(
+                *record, expired, reservations.c.owner, reservations.c.fingerprint, lapsed
+            ).select_from(with_record.outerjoin(reservations, this_key))
+        )
+        insert = dialect.insert_if_absent(reservations).inline()
+        self._insert = compile_(insert.values(id=key, **bid))
         self._replay_or_reserve = None
         if dialect.skip_flush is not None:
-            unless_recorded = sa.select(key, *bid.values()).where(
-                ~sa.exists().where(records.c.id == key)
+            if_new = sa.select(key, *bid.values()).where(~sa.exists().where(records.c.id == key))
+            reserved = insert.from_select(["id", *bid], if_new).returning(dialect.skip_flush).cte()
+            self._replay_or_reserve = compile_(
+                sa.select(*record, expired, sa.exists().select_from(reserved)).select_from(
+                    with_record
+                )
             )
-            reserved = (
-                insert.from_select(["id", *bid], unless_recorded)
-                .returning(dialect.skip_flush)
-                .cte("reserved")
-            )
-            self._replay_or_reserve = sa.select(
-                *record, expired, sa.exists().select_from(reserved).label("reserved")
-            ).select_from(with_record)
         # The lock and the decision share a statement, so no worker can freeze between them.
-        locked = (
-            sa.select(reservations.c.id)
-            .where(reservations.c.id == key, lapsed)
-            .limit(1)
-            .with_for_update(skip_locked=True)
-            .subquery("locked")
+        lock = sa.select(reservations.c.id).where(this_key, lapsed).limit(1)
+        locked = sa.exists().select_from(lock.with_for_update(skip_locked=True).subquery())
+        self._take_over = compile_(
+            sa.update(reservations).where(this_key, lapsed, locked).values(bid)
         )
-        self._take_over = (
-            sa.update(reservations)
-            .where(reservations.c.id == key, lapsed, sa.exists().select_from(locked))
-            .values(bid)
-        )
-        self._renew = sa.update(reservations).where(mine).values(expires_at=lease_end)
-        self._release = sa.delete(reservations).where(mine)
+        self._renew = compile_(sa.update(reservations).where(mine).values(expires_at=lease_end))
+        self._release = compile_(sa.delete(reservations).where(mine))
+        self._purge = [
+            compile_(step) for step in purge_statements(database, lambda id_: id_ == key)
+        ]
 
-    def claim(self, ticket: Ticket, lease_ms: int, session: Session | None) -> Claim:
-        bid = {
-            "key": ticket.id,
-            "me": ticket.owner,
-            "request": ticket.fingerprint,
-            "lease_ms": lease_ms,
-        }
-        return self._database.run(lambda connection: self._claim(connection, ticket, bid), session)
+    def claim(self, ticket: Ticket, lease_ms: int, sessions: scoped_session[Any]) -> Claim:
+        bid = _bid(ticket, lease_ms)
+        return self._database.run(lambda pooled: self._claim(pooled, ticket, bid), sessions)
 
-    def _claim(self, connection: sa.Connection, ticket: Ticket, bid: dict[str, Any]) -> Claim:
+    def _claim(self, pooled: PoolProxiedConnection, ticket: Ticket, bid: Values) -> Claim:
         if self._replay_or_reserve is not None:
-            row = connection.execute(self._replay_or_reserve, bid).one()
-            if row[-1]:
-                return Claim("reserved")
-            if row.state == State.DONE and not row.expired:
-                return _judge(ticket, _record(row))
+            *columns, expired, reserved = self._replay_or_reserve.run(pooled, bid).fetchone()
+            if reserved:
+                return _RESERVED
+            if columns[0] == State.DONE and not expired:
+                return _judge(ticket, _record(ticket, columns))
         for _ in range(_TRIES):
-            row = connection.execute(self._look, bid).one()
-            record = _record(row) if row.id is not None else None
-            if row.expired:
-                self._expiry.purge(connection, [ticket.id])
+            *columns, expired, owner, running, lapsed = self._look.run(pooled, bid).fetchall()[0]
+            record = _record(ticket, columns) if columns[0] else None
+            is_taken = owner not in (None, ticket.owner)
+            if expired:
+                for statement in self._purge:
+                    statement.run(pooled, bid)
             elif record and (
                 record.state == State.DONE or record.fingerprint != ticket.fingerprint
             ):
                 return _judge(ticket, record)
-            elif row.owner not in (None, ticket.owner) and not row.lapsed:
-                return Claim("in_progress" if row.running == ticket.fingerprint else "reused")
-            elif record and record.state == State.UNKNOWN and row.owner in (None, ticket.owner):
-                connection.execute(self._release, bid)
-                return Claim("outcome_unknown", record)
-            elif row.owner == ticket.owner:
+            elif is_taken and not lapsed:
+                return _IN_PROGRESS if bytes(running) == ticket.fingerprint else _REUSED
+            elif is_taken:
+                if not self._try_to_take_over(pooled, bid):
+                    break
+            elif record and record.state == State.UNKNOWN:
+                self._release.run(pooled, bid)
+                return Claim("outcome_unknown")
+            elif owner == ticket.owner:
                 return Claim("reserved", record)
-            elif row.owner is None:
-                # With steps on record we look again, since more may have been committed by now.
-                if connection.execute(self._insert, bid).rowcount and record is None:
-                    return Claim("reserved")
-            elif not self._try_to_take_over(connection, bid):
-                break
-        return Claim("in_progress")
+            # With steps on record we look again, since more may have been committed by now.
+            elif self._insert.run(pooled, bid).rowcount and record is None:
+                return _RESERVED
+        return _IN_PROGRESS
 
-    def _try_to_take_over(self, connection: sa.Connection, bid: dict[str, Any]) -> bool:
+    def _try_to_take_over(self, pooled: PoolProxiedConnection, bid: Values) -> bool:
         try:
-            connection.execute(self._take_over, bid)
+            self._take_over.run(pooled, bid)
         except sa.exc.DBAPIError as error:
             # On SQLite a view that has written locks out its own renewals. It may well be alive.
             if self._database.is_contention(error):
@@ -126,24 +114,34 @@ class Reservations:
 
     def outcome(self, ticket: Ticket) -> Claim:
         """What a duplicate would be told now, for an attempt that another has beaten."""
-        (row,) = self._database.rows(self._look.params(key=ticket.id))
-        if row.id is None or row.expired:
-            return Claim("in_progress")
-        return _judge(ticket, _record(row))
+        (row,) = self._database.run(lambda pooled: self._look.run(pooled, _bid(ticket)).fetchall())
+        *columns, expired, _, _, _ = row
+        return (
+            _judge(ticket, _record(ticket, columns)) if columns[0] and not expired else _IN_PROGRESS
+        )
 
     def renew(self, ticket: Ticket, lease_ms: int) -> None:
-        lease = {"key": ticket.id, "me": ticket.owner, "lease_ms": lease_ms}
-        self._database.execute(self._renew, lease)
+        self._database.run(lambda pooled: self._renew.run(pooled, _bid(ticket, lease_ms)))
 
     def release(self, ticket: Ticket) -> None:
-        self._database.execute(self._release, {"key": ticket.id, "me": ticket.owner})
+        self._database.run(lambda pooled: self._release.run(pooled, _bid(ticket)))
 
 
-def _record(row: Sequence[Any]) -> Record:
-    return Record(*row[:_RECORD_FIELDS])
+def _bid(ticket: Ticket, lease_ms: int = 0) -> Values:
+    return {
+        "key": ticket.id,
+        "me": ticket.owner,
+        "request": ticket.fingerprint,
+        "lease_ms": lease_ms,
+    }
+
+
+def _record(ticket: Ticket, columns: Sequence[Any]) -> Record:
+    state, revision, fingerprint, payload = columns
+    return Record(ticket.id, state, revision, bytes(fingerprint), bytes(payload))
 
 
 def _judge(ticket: Ticket, record: Record) -> Claim:
     if record.fingerprint != ticket.fingerprint:
-        return Claim("reused")
-    return Claim("done", record) if record.state == State.DONE else Claim("in_progress")
+        return _REUSED
+    return Claim("done", record) if record.state == State.DONE else _IN_PROGRESS

@@ -4,10 +4,11 @@ The session is left as it is. It is pinned to one pooled connection, and ``commi
 ``rollback`` are replaced down there, so every road to a commit arrives at this class.
 """
 
+import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
@@ -15,8 +16,9 @@ from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
+from .compiled import as_sqlalchemy_error
 from .dialects import Dialect
-from .effects import Control, Effect, classify
+from .effects import Control, Effect, changed_no_row
 
 current_transaction: ContextVar["ViewTransaction | None"] = ContextVar("transaction", default=None)
 _deliberate = ContextVar("deliberate", default=False)
@@ -37,29 +39,33 @@ _ENDED = (
     " db.session.commit() and db.session.rollback(), choose an isolation level before the first"
     " commit, and on MySQL keep DDL out of protected views."
 )
+_PROCEDURE_ENDED = (
+    "A stored procedure has committed or rolled back the request's transaction, and that cannot be"
+    " undone. Take the transaction control out of it, or use atomic=False."
+)
 
 
 class ConnectionLost(Exception):
     """The view carried on after its connection, and so its transaction, was lost."""
 
 
+class Site(NamedTuple):
+    """What stays the same for all the transactions of one app."""
+
+    engine: sa.Engine
+    dialect: Dialect
+    #: SQLAlchemy's dialect objects, one for each of the app's engines.
+    watched: Collection[sa.Dialect]
+    classify: Callable[[str, DefaultExecutionContext], Effect | Control]
+
+
 class ViewTransaction:
     """With ``deferred=False`` the commits are real, and we only keep track of the writes."""
 
-    def __init__(
-        self,
-        sessions: scoped_session[Any],
-        engine: sa.Engine,
-        watched: Collection[sa.Dialect],
-        dialect: Dialect,
-        *,
-        deferred: bool,
-    ) -> None:
-        self.engine = engine
+    def __init__(self, sessions: scoped_session[Any], site: Site, *, deferred: bool) -> None:
+        self.engine, self._dialect, self._watched, self._classify = site
         self._sessions = sessions
         self._scope = sessions.registry.scopefunc()
-        self._watched = watched
-        self._dialect = dialect
         self._deferred = deferred
         #: The most that the view has done up to its last commit, and since.
         self._committed = self._pending = Effect.READ
@@ -70,10 +76,10 @@ class ViewTransaction:
         self._abort: BaseException | None = None
         #: Why this attempt must fail, even if the view has swallowed the exception.
         self._doom: Exception | None = None
-        self._finishing = False
         #: Whether nothing has happened since a real commit.
         self._settled = False
         self._guests: set[PoolProxiedConnection] = set()
+        self.has_server_side_cursor = False
         self.is_open = False
 
     def __enter__(self) -> "ViewTransaction":
@@ -88,7 +94,9 @@ class ViewTransaction:
             self.connection = self.engine.connect()
         self._pooled = self.connection.connection
         self._raw: Any = self._pooled.dbapi_connection
-        vars(self._pooled).update(commit=self._view_commits, rollback=self._view_rolls_back)
+        vars(self._pooled).update(
+            commit=self._view_commits, rollback=self._view_rolls_back, cursor=self._open_cursor
+        )
         vars(self.connection).update(close=_nothing, execution_options=self._view_sets_options)
         self._token = current_transaction.set(self)
         self.is_open = True
@@ -108,7 +116,8 @@ class ViewTransaction:
             del vars(guest)["commit"], vars(guest)["rollback"]
         # One real rollback at most: the session's and the pool's would each cost a round trip.
         vars(self._pooled).update(commit=_nothing, rollback=_nothing)
-        if not self._settled:
+        del vars(self._pooled)["cursor"]
+        if not self._settled or self._sessions().in_transaction():
             try:
                 self._undo()
             except self.engine.dialect.loaded_dbapi.Error as error:
@@ -122,28 +131,44 @@ class ViewTransaction:
         """Whether this is the request's session, or its successor after ``remove()``."""
         return self.is_open and self._sessions.registry.registry.get(self._scope) is session
 
-    @property
     def has_flushed_writes(self) -> bool:
-        return self._pending is Effect.WRITE
+        # The database cannot tell what came since the last commit from what came before it.
+        can_ask = self._pending > self._committed
+        return self._pending is Effect.WRITE or (can_ask and self._wrote(self._pending))
 
     def has_committed_writes(self) -> bool:
-        if self._committed is Effect.CALL and self._dialect.has_written is not None:
+        if self._committed is Effect.OPAQUE:
             self.discard_uncommitted()
-            with self._our_turn():
-                return bool(self.connection.scalar(self._dialect.has_written))
-        return self._committed is Effect.WRITE
+        return self._wrote(self._committed)
+
+    def _wrote(self, effect: Effect, connection: sa.Connection | None = None) -> bool:
+        if effect is not Effect.OPAQUE:
+            return effect is Effect.WRITE
+        # Where the database cannot tell us, we assume the worse.
+        if self._dialect.has_written is None or not self._deferred:
+            return self._dialect.in_transaction(self._raw)
+        return bool((connection or self.connection).scalar(self._dialect.has_written))
 
     def discard_uncommitted(self) -> None:
-        self._sessions().rollback()
+        session: Session = self._sessions()
+        if (root := session.get_transaction()) is not None:
+            only_read = self._pending < Effect.OPAQUE and not has_unflushed_changes(session)
+            if only_read and session.is_active and not session.in_nested_transaction():
+                root.close()  # Unlike a rollback, this leaves the objects that were read loaded.
+            else:
+                session.rollback()
         self.connection.rollback()
         self.check()
 
-    def commit(self, last_write: Callable[[sa.Connection], object] = lambda _: None) -> None:
+    def commit(self, last_write: Callable[[PoolProxiedConnection], object] | None = None) -> None:
         """Really commit what the view has committed, together with ``last_write``."""
         self.discard_uncommitted()
         try:
-            with self._our_turn(), self.connection.begin():
-                last_write(self.connection)
+            if last_write is not None:
+                last_write(self._pooled)
+            self._raw.commit()
+        except self.engine.dialect.loaded_dbapi.Error as error:
+            self.fail(as_sqlalchemy_error(error, self.engine.dialect, self._pooled))
         except Exception as error:
             self.fail(error)
         self._start_afresh()
@@ -169,7 +194,7 @@ class ViewTransaction:
         self.raise_if_doomed()
         if not self._pooled.is_valid:
             self.fail(ConnectionLost("The database connection was lost during the view."))
-        has_work = self.is_holding or self.has_flushed_writes
+        has_work = self.is_holding or self._pending is Effect.WRITE
         if has_work and not self._dialect.in_transaction(self._raw):
             self.fail(UsageError(_ROLLED_BACK))
 
@@ -181,41 +206,77 @@ class ViewTransaction:
         self, run: Callable[[], None], statement: str, context: DefaultExecutionContext
     ) -> None:
         """Run, or refuse, a statement that the view sent through any of the app's engines."""
-        effect = classify(statement, context, self._dialect)
-        if context.root_connection is not self.connection:
-            self._vet_other_connection(effect, context)
+        if context.dialect not in self._watched:
             run()
+            return
+        effect = self._classify(statement, context)
+        if context.root_connection is not self.connection:
+            self._run_elsewhere(run, effect, context)
         elif effect is Control.BEGIN:
             # SQLite apps send their own BEGIN, and ours may be open still.
             if not self._dialect.in_transaction(self._raw):
                 run()
-        elif self._finishing:
-            run()
         else:
-            self._settled = False
             self._prepare_for(effect)
             try:
-                run()
+                if effect is Control.PROCEDURE and self._deferred:
+                    self._run_procedure(run)
+                else:
+                    run()
             except Exception as error:
                 if self._dialect.aborts_transaction(error):
                     self._abort = error
                 raise
             self._note(effect, statement, context)
 
-    def _vet_other_connection(
-        self, effect: Effect | Control, context: DefaultExecutionContext
+    def _run_procedure(self, run: Callable[[], None]) -> None:
+        """We cannot stop a procedure from ending the transaction, but a savepoint shows it."""
+        self._send("SAVEPOINT flask_idem_procedure")
+        run()
+        try:
+            self._send("RELEASE SAVEPOINT flask_idem_procedure")
+        except self.engine.dialect.loaded_dbapi.Error:
+            self.fail(UsageError(_PROCEDURE_ENDED))
+
+    def _open_cursor(self, *args: Any, **options: Any) -> Any:
+        # What runs on a cursor that the view took for itself passes none of SQLAlchemy's events.
+        if called_by_the_app():
+            self._prepare_for(Effect.OPAQUE)
+            self._pending = max(self._pending, Effect.OPAQUE)
+        return self._raw.cursor(*args, **options)
+
+    def watch_raw_connection(self, other: PoolProxiedConnection) -> None:
+        """We cannot see its statements, so we take a commit to mean that it wrote."""
+        commit = other.commit
+
+        def vetted_commit() -> None:
+            if self.is_open and self._forbids_other_writes():
+                self.fail(UsageError(_ESCAPED))
+            commit()
+
+        vars(other)["commit"] = vetted_commit
+
+    def _forbids_other_writes(self) -> bool:
+        return self._deferred and not _deliberate.get()
+
+    def _run_elsewhere(
+        self, run: Callable[[], None], effect: Effect | Control, context: DefaultExecutionContext
     ) -> None:
-        if context.dialect not in self._watched:
-            return
-        if effect is Effect.WRITE and self._deferred and not _deliberate.get():
+        forbidden = self._forbids_other_writes()
+        if forbidden and effect in (Effect.WRITE, Control.PROCEDURE):
             self.fail(UsageError(_ESCAPED))
         other = context.root_connection.connection
         if other.dbapi_connection is self._raw:
             # SQLite in memory has one connection, and its other users must not end our work.
             vars(other).update(commit=self._view_commits_elsewhere, rollback=_nothing)
             self._guests.add(other)
+        run()
+        is_opaque = effect is Effect.OPAQUE and context.dialect is self.engine.dialect
+        if forbidden and is_opaque and self._wrote(Effect.OPAQUE, context.root_connection):
+            self.fail(UsageError(_ESCAPED))
 
     def _prepare_for(self, effect: Effect | Control) -> None:
+        self._settled = False
         self.check()
         if self._abort is not None and effect is not Control.ROLLBACK_TO:
             raise UsageError(_ROLLED_BACK) from self._abort
@@ -231,7 +292,10 @@ class ViewTransaction:
     def _note(
         self, effect: Effect | Control, statement: str, context: DefaultExecutionContext
     ) -> None:
-        if effect is Control.SAVEPOINT:
+        self.has_server_side_cursor |= bool(context.execution_options.get("stream_results"))
+        if effect is Control.PROCEDURE:
+            self._pending = Effect.WRITE
+        elif effect is Control.SAVEPOINT:
             self._pending = max(self._pending, Effect.MARK)
             self._pending_at_savepoint[statement.split()[-1]] = self._pending
         elif effect is Control.ROLLBACK_TO:
@@ -239,15 +303,12 @@ class ViewTransaction:
             self._abort = None
         elif effect is Control.END:
             self._view_commits()
-        elif effect is Effect.WRITE and _changed_no_row(statement, context):
+        elif effect is Effect.WRITE and changed_no_row(statement, context):
             self._pending = max(self._pending, Effect.MARK)
         elif isinstance(effect, Effect):
             self._pending = max(self._pending, effect)
 
     def _view_commits(self) -> None:
-        if self._finishing:
-            self._raw.commit()
-            return
         self.check()
         if self._abort is not None:
             error = UsageError(_ROLLED_BACK)
@@ -261,12 +322,10 @@ class ViewTransaction:
         self._pending, self._marked = Effect.READ, False
 
     def _view_commits_elsewhere(self) -> None:
-        if not self.is_holding and not self.has_flushed_writes:
+        if not self.is_holding and self._pending is not Effect.WRITE:
             self._raw.commit()
 
     def _view_rolls_back(self) -> None:
-        if self._finishing:
-            return  # Our own write has failed, and __exit__ undoes everything.
         abort, self._abort = self._abort, None
         pending, self._pending = self._pending, Effect.READ
         if not self.is_holding:
@@ -300,17 +359,8 @@ class ViewTransaction:
 
     def _send(self, statement: str) -> None:
         # Below SQLAlchemy, which is in the middle of a statement or a rollback of its own.
-        cursor = self._raw.cursor()
-        cursor.execute(statement)
-        cursor.close()
-
-    @contextmanager
-    def _our_turn(self) -> Iterator[None]:
-        self._finishing = True
-        try:
-            yield
-        finally:
-            self._finishing = False
+        with closing(self._raw.cursor()) as cursor:
+            cursor.execute(statement)
 
 
 @contextmanager
@@ -328,11 +378,14 @@ def has_unflushed_changes(session: Session) -> bool:
     )
 
 
-def _changed_no_row(statement: str, context: DefaultExecutionContext) -> bool:
-    cursor = context.cursor
-    # SQLite counts the rows of a RETURNING only as they are fetched, and a CALL counts none.
-    counted = context.is_crud or statement.lstrip()[:6].upper() in {"INSERT", "UPDATE", "DELETE"}
-    return counted and cursor.rowcount == 0 and cursor.description is None
+def called_by_the_app() -> bool:
+    """Whether the function that asks was called from outside SQLAlchemy."""
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith("sqlalchemy.")
+
+
+def in_transaction(sessions: scoped_session[Any]) -> bool:
+    """Without making a session, which a replay has no other need of."""
+    return sessions.registry.has() and sessions().in_transaction()
 
 
 def _nothing() -> None:

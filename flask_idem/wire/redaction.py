@@ -12,7 +12,7 @@ from .responses import with_body
 _RECOGNISABLE_LENGTH = 8
 
 
-def redact(stored: StoredResponse, secrets: Collection[str]) -> StoredResponse:
+def redact(stored: StoredResponse, secrets: Collection[str], results: list[str]) -> StoredResponse:
     """Put ``null`` in each secret's place, and refuse a success whose secrets we cannot find."""
     if stored.body is None:
         return StoredResponse(stored.status, [], None)  # Unread, so its Location is unchecked.
@@ -38,11 +38,11 @@ def redact(stored: StoredResponse, secrets: Collection[str]) -> StoredResponse:
     if not found:
         return stored
     values = {text for text in _texts(found) if len(text) >= _RECOGNISABLE_LENGTH}
-    rest = "\0".join([*_texts(document), *(value for _, value in stored.headers)])
+    rest = "\0".join([*_texts(document), *results, *(value for _, value in stored.headers)])
     if any(value in rest for value in values):
         raise UsageError(
-            "A declared secret also appears in a header or another field of the response, where"
-            " it would be stored. Remove it there, or add that field to secrets=."
+            "A declared secret also appears in a header, another field or the result of a step or"
+            " idem.once, where it is stored. Remove it there, or add that field to secrets=."
         )
     return with_body(stored, exact_json.dumps(document))
 

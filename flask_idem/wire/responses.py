@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
+from tempfile import TemporaryFile
 
 from flask import Flask, Response
 from werkzeug.datastructures import Headers
 from werkzeug.http import is_hop_by_hop_header
 from werkzeug.wrappers import Response as BaseResponse
-from werkzeug.wsgi import ClosingIterator
+from werkzeug.wsgi import ClosingIterator, FileWrapper
 
 from ..policies import Policy
 from ..records import StoredResponse
@@ -35,6 +36,15 @@ def capture(response: BaseResponse, max_bytes: int) -> StoredResponse:
     body = _read(response, max_bytes)
     stored = StoredResponse(response.status, headers, body)
     return without_body(stored) if body is None else stored
+
+
+def spool(response: BaseResponse) -> None:
+    """Run a streamed body to its end, into a temporary file."""
+    file = TemporaryFile()  # noqa: SIM115
+    file.writelines(response.iter_encoded())
+    file.seek(0)
+    response.call_on_close(getattr(response.response, "close", file.close))
+    response.response = FileWrapper(file)
 
 
 def without_body(stored: StoredResponse) -> StoredResponse:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import pytest
-from flask import request
+from flask import redirect, request
 
 from flask_idem import attempt
 from tests.support.bank import EVERYWHERE, is_replay
@@ -48,9 +48,10 @@ def test_on_commit_shares_the_fate_of_the_writes_before_it(bank, key):
         with bank.session.begin_nested():
             write_then_register("savepoint released")
         bank.session.commit()
-        attempt.on_commit(lambda: called.append("after the commit"))
+        attempt.on_commit(lambda: called.append("between a commit and a rollback"))
         write_then_register("rolled back")
         bank.session.rollback()
+        attempt.on_commit(lambda: called.append("after the commit"))
         write_then_register("closed")
         bank.session.close()
         return {}
@@ -71,6 +72,13 @@ def test_on_commit_follows_on_refusal(bank, on_refusal, calls):
 
     bank.post()
     assert called == calls
+
+
+def test_a_redirect_with_a_callback_is_an_outcome(bank):
+    called = []
+    bank.route()(lambda: attempt.on_commit(lambda: called.append(1)) and redirect("/sent"))
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+    assert called == [1]
 
 
 def test_a_failing_callback_is_logged_and_the_response_stands(bank, caplog):

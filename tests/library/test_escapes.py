@@ -1,14 +1,14 @@
 """We never guess: what would break the shared transaction is an error, with everything undone."""
 
 import threading
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 import sqlalchemy as sa
-from flask import abort, redirect
+from flask import abort
 
 from flask_idem import UsageError, attempt
-from tests.support.bank import EVERYWHERE, SERVERS, Gate, in_parallel, is_replay, problem
+from tests.support.bank import EVERYWHERE, SERVERS, Gate, in_parallel, problem
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
 
@@ -30,6 +30,11 @@ def in_own_session(bank):
         session.add(bank.Payment(amount=7))
 
 
+def on_raw_connection(bank):
+    with closing(bank.engine.raw_connection()) as raw:
+        raw.commit()
+
+
 def by_commit_statement(bank):
     bank.session.execute(sa.text("COMMIT"))
 
@@ -39,7 +44,7 @@ def assert_nothing_happened(bank):
 
 
 @pytest.mark.parametrize(
-    "escape", [on_engine, in_nested_context, in_own_session, by_commit_statement]
+    "escape", [on_engine, in_nested_context, in_own_session, on_raw_connection, by_commit_statement]
 )
 def test_an_escape_fails_the_attempt_even_if_the_view_swallows_it(bank, escape):
     @bank.route()
@@ -116,8 +121,8 @@ def test_a_swallowed_error_that_lost_the_work_on_postgresql(bank, then):
     @bank.route()
     def view():
         response = bank.pay()
-        with suppress(sa.exc.DataError):
-            bank.session.execute(sa.select(bank.Payment.amount // 0))
+        with suppress(sa.exc.ProgrammingError):
+            bank.session.execute(sa.select(sa.table("missing", sa.column("n"))))
         getattr(bank.session, then)()
         return response
 
@@ -199,29 +204,3 @@ def test_a_constraint_that_fails_at_the_real_commit_hides_the_success(make_bank)
     bank.route()(lambda: bank.pay() and bank.pay())
     assert bank.post().status_code == 500
     assert_nothing_happened(bank)
-
-
-@pytest.mark.databases("postgresql", "psycopg2")
-@pytest.mark.parametrize(
-    "query",
-    ["SELECT debit()", "WITH p AS (INSERT INTO payment (amount) VALUES (5) RETURNING 1) TABLE p"],
-)
-def test_a_write_hidden_in_a_query_is_still_a_write(bank, query):
-    bank.sql(
-        "CREATE FUNCTION debit() RETURNS void AS 'INSERT INTO payment (amount) VALUES (5)'"
-        " LANGUAGE sql"
-    )
-
-    def run(text):
-        bank.session.execute(sa.text(text))
-        bank.session.commit()
-
-    bank.route()(lambda: run(query) or redirect("/done"))
-    bank.route("/refuse")(lambda: run(query) or abort(409))
-    bank.route("/harmless")(lambda: run("SELECT now() FROM payment FOR UPDATE") or abort(409))
-    with pytest.raises(UsageError, match="on_refusal"):
-        bank.post("/refuse")
-    assert bank.post("/harmless").status_code == 409
-    bank.post()
-    assert is_replay(bank.post())
-    assert bank.amounts() == [5]

@@ -108,6 +108,18 @@ def test_a_search_path_for_each_tenant(bank):
     assert (bank.sql("SELECT amount FROM ann.payment"), bank.runs) == ([(5,)], 1)
 
 
+@pytest.mark.databases("postgresql")
+def test_our_pool_connects_as_the_apps_does_whenever_its_listeners_are_added(make_bank):
+    bank = make_bank(create_tables=False)
+    bank.sql("CREATE SCHEMA app")
+    bank.engine.dispose()
+    choose = lambda raw, _: raw.execute("SET search_path = app") and raw.commit()  # noqa: E731
+    sa.event.listen(bank.engine, "connect", choose)
+    bank.db.metadata.create_all(bank.engine)
+    bank.route()(bank.pay)
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+
+
 class RoutingSession(Session):
     def get_bind(self, mapper=None, clause=None, **options):
         writes = self._flushing or isinstance(clause, sa.UpdateBase)

@@ -73,6 +73,22 @@ def test_a_response_too_large_reaches_the_first_caller_and_never_runs_again(make
     assert (retry.location, bank.amounts()) == ("/payments/1", [5])
 
 
+@pytest.mark.databases("sqlite", *SERVERS)
+@pytest.mark.parametrize("options", [{}, {"yield_per": 2}], ids=["loaded", "server-side cursor"])
+def test_a_stream_of_rows_too_large_to_store_outlives_the_commit(make_bank, options):
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=1)
+
+    @bank.route()
+    def view():
+        for amount in range(9):
+            bank.pay(amount)
+        query = bank.db.select(bank.Payment).order_by("id")
+        payments = bank.session.scalars(query, execution_options=options)
+        return (str(payment.amount) for payment in payments)
+
+    assert bank.post().text == "012345678"
+
+
 def test_a_stream_too_slow_is_committed_before_it_ends(bank, monkeypatch):
     monkeypatch.setattr("flask_idem.wire.responses.MAX_CAPTURE_SECONDS", -1)
     bank.route()(lambda: bank.pay() and iter("abc"))

@@ -38,6 +38,15 @@ def test_a_secret_that_would_leak_fails_the_request(bank, view, cause):
     assert bank.stored_bytes() == b""
 
 
+def test_a_secret_that_a_domain_key_would_keep_fails_the_request(bank):
+    bank.route(secrets=["apiKey"], commit=True)(
+        lambda: {"apiKey": bank.idem.once("issue", 1, lambda: SECRET).value}
+    )
+    with pytest.raises(UsageError, match="also appears"):
+        bank.post()
+    assert bank.stored_bytes() == b""
+
+
 def test_an_oversized_response_stores_not_even_its_location(make_bank):
     bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=5)
     bank.route(secrets=["apiKey"])(lambda: ({"apiKey": SECRET}, 201, {"Location": f"/{SECRET}"}))

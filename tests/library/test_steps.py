@@ -60,6 +60,13 @@ def test_a_step_that_raises_is_undone_even_if_the_view_carries_on(bank):
     assert (bank.amounts(), called) == ([1], [1])
 
 
+def test_what_is_pending_after_a_step_is_undone_before_a_hook_can_commit_it(bank):
+    bank.app.after_request(lambda response: bank.session.commit() or response)
+    bank.route(commit=True)(lambda: step(bank, 1) and bank.add(2) and ("", 502))
+    bank.post()
+    assert bank.amounts() == [1]
+
+
 def test_a_refusal_keeps_the_steps_and_a_redirect_completes(bank):
     bank.route()(lambda: step(bank, 1) and (abort(409) if bank.runs == 1 else redirect("/done")))
     assert [bank.post().status_code for _ in range(3)] == [409, 302, 302]
