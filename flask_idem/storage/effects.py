@@ -30,6 +30,7 @@ class Control(Enum):
 
 _NOT_CODE = re.compile(r"'[^']*'|(\$\w*\$).*?\1|--[^\n]*|/\*.*?\*/", re.S)
 _NOT_A_WORD = re.compile(r"\W")
+_BRACKET = re.compile(r"\((?<!%\()")  # Not that of a parameter, such as %(id)s.
 _CALLED = re.compile(r"\b(\w++)[\"`]?\s*\(")
 _LOCK = re.compile(r" (?:FOR (?:UPDATE|SHARE|NO KEY|KEY)|LOCK IN )")
 _INNER_WRITE = re.compile(
@@ -52,7 +53,11 @@ class Classifier:
     def classify(self, statement: str, context: DefaultExecutionContext) -> Effect | Control:
         if context.is_crud:
             return Effect.WRITE
-        if not context.is_text and statement.startswith("SELECT") and "(" not in statement:
+        if (
+            not context.is_text
+            and statement.startswith("SELECT")
+            and not _BRACKET.search(statement)
+        ):
             return Effect.MARK if _LOCK.search(statement) else Effect.READ
         code = _NOT_CODE.sub(" ", statement).upper()
         parts = code.strip("; \n").split(";") if self._dialect.runs_scripts else [code]
