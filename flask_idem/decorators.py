@@ -5,11 +5,9 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar, Unpack, overload
 
-from flask import Flask, current_app
-
 from .attempts import current_attempt
 from .errors import UsageError
-from .hooks import current_request
+from .hooks import current_flask, current_request
 from .lifecycle import Lifecycle
 from .options import Options, check_options
 from .routes import DECORATED, EXEMPT, GUARDED_METHODS, Decoration, View
@@ -33,10 +31,12 @@ def idempotent(view: View | None = None, /, **options: Unpack[Options]) -> Any:
             " on a method or in `decorators`."
         )
 
+    is_async = inspect.iscoroutinefunction(view)
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        app: Flask = current_app._get_current_object()  # type: ignore[attr-defined]
+        app = current_flask()
         request = current_request()
-        run = partial(app.ensure_sync(view), *args, **kwargs)
+        run = partial(app.ensure_sync(view) if is_async else view, *args, **kwargs)
         route = runtime_of(app).routes.find(app, request.endpoint or "", request.method, wrapper)
         assert route is not None
         if (outer := current_attempt.get()) and outer.request is request:
@@ -53,7 +53,7 @@ def idempotent(view: View | None = None, /, **options: Unpack[Options]) -> Any:
 
         return await sync_to_async(guarded)(*args, **kwargs)
 
-    wrapper = wraps(view)(guarded_async if inspect.iscoroutinefunction(view) else guarded)
+    wrapper = wraps(view)(guarded_async if is_async else guarded)
     setattr(wrapper, DECORATED, Decoration(options, view))
     return wrapper
 

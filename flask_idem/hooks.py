@@ -9,7 +9,7 @@ from typing import Any
 
 from flask import Blueprint, Flask, Request
 from flask.blueprints import BlueprintSetupState
-from flask.globals import request
+from flask.globals import current_app, request
 
 from .lifecycle import Lifecycle
 from .options import Options, Route
@@ -17,6 +17,7 @@ from .routes import GUARDED_METHODS, PROTECTED, REGISTERED
 from .runtime import runtime_of
 from .wire.body import Body
 
+current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
 current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 
 

@@ -19,13 +19,14 @@ def digest(parts: Iterable[str | bytes]) -> bytes:
     hashed = sha256()
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
-        hashed.update(b"%d:" % len(data))
-        hashed.update(data)
+        hashed.update(b"%d:%b" % (len(data), data))
     return hashed.digest()
 
 
 def as_parts(value: object, what: str) -> tuple[str, ...]:
     """Spell a scope or a domain key as text, so that ``7`` and ``"7"`` are the same."""
+    if type(value) is str or type(value) is int:
+        return (str(value),)
     parts = value if isinstance(value, tuple) else (value,)
     for part in parts:
         if isinstance(part, bool) or not isinstance(part, Id):

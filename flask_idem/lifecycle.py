@@ -145,11 +145,11 @@ class Lifecycle:
         return Ticket(record_id, fingerprint(request, body), randbits(63), caller, key)
 
     def _caller(self) -> tuple[str, ...]:
-        scope = self._app.ensure_sync(self._route.scope)()
+        scope = self._route.scope()
         parts = scope if isinstance(scope, tuple) else (scope,)
         if not parts or None in parts or "" in parts:
             raise self._route.policy.error("unauthenticated", "Authenticate, then try again.")
-        return identity.as_parts(parts, "What scope returns")
+        return identity.as_parts(scope, "What scope returns")
 
     def _reserve(self, ticket: Ticket) -> Claim:
         self._runtime.start()

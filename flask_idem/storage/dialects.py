@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import QueuePool
+from sqlalchemy.pool.base import ResetStyle
 
 from ..errors import UsageError
 
@@ -40,8 +41,20 @@ class Dialect(ABC):
     stale_reads = False
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
-        """Our pool. It autocommits, so a frozen worker can never be holding a lock in it."""
-        return _twin(engine, isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True)
+        """An engine that connects as the app's does. Sharing its pool would deadlock when full.
+
+        It autocommits, so a frozen worker is never holding one of its locks.
+        """
+        pool = engine.pool.recreate()
+        pool._reset_on_return = ResetStyle.reset_none  # There is never anything to roll back.
+        translations = engine.get_execution_options().get("schema_translate_map")
+        return sa.create_engine(
+            engine.url,
+            pool=pool,
+            isolation_level="AUTOCOMMIT",
+            hide_parameters=True,
+            execution_options={"schema_translate_map": translations},
+        )
 
     def is_in_memory(self, engine: sa.Engine) -> bool:
         return False
@@ -177,7 +190,7 @@ class SQLite(Dialect):
     single_writer = True
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
-        own = _twin(engine, isolation_level="AUTOCOMMIT")
+        own = super().own_engine(engine)
 
         @sa.event.listens_for(own, "connect")
         def tune(raw: sqlite3.Connection, _entry: object) -> None:
@@ -238,20 +251,6 @@ def dialect_of(engine: sa.Engine) -> Dialect:
             " with postgresql+psycopg, postgresql+psycopg2, mysql+pymysql or sqlite."
         )
     return _BY_DRIVER[engine.driver]()
-
-
-def _twin(engine: sa.Engine, **options: Any) -> sa.Engine:
-    """An engine that connects as the app's does. Sharing its pool would deadlock when full."""
-    return sa.create_engine(
-        engine.url,
-        pool=engine.pool.recreate(),
-        echo=engine.echo,
-        hide_parameters=True,
-        execution_options={
-            "schema_translate_map": engine.get_execution_options().get("schema_translate_map")
-        },
-        **options,
-    )
 
 
 def _on_connect(engine: sa.Engine, statement: str) -> None:

@@ -1,6 +1,7 @@
 """The request body, kept so that the app and the fingerprint can each read all of it."""
 
 import io
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +9,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from flask import Request
-from werkzeug.exceptions import ClientDisconnected
-from werkzeug.wsgi import get_input_stream
+from werkzeug.wsgi import get_content_length
 
 from ..errors import IdempotencyError, UsageError
 from ..policies import Policy
@@ -17,6 +17,7 @@ from . import exact_json
 
 CHUNK = 256 * 1024
 _IN_MEMORY = 1024 * 1024
+_CUT_SHORT = "The body ended early. Send all of it again."
 _UNPARSED = object()
 NOT_JSON = object()
 
@@ -33,6 +34,7 @@ class Body(io.RawIOBase):
         self._request: Request = weakref.proxy(request)
         self._policy = policy
         self._max_json_bytes = max_json_bytes
+        self._is_json = request.is_json
         self.size = 0
         self._file: IO[bytes] = io.BytesIO()
         self._fetched = False
@@ -77,22 +79,26 @@ class Body(io.RawIOBase):
         finally:
             file.seek(place)
 
+    def _content(self) -> bytes:
+        if isinstance(file := self._whole(), io.BytesIO):
+            return file.getvalue()
+        with self.rewound() as file:
+            return file.read()
+
     def document(self) -> Any:
         """The parsed body, or ``NOT_JSON``."""
         if self._document is _UNPARSED:
-            self._document = self._parse() if self._request.is_json else NOT_JSON
+            self._document = self._parse() if self._is_json else NOT_JSON
         return self._document
 
     def _parse(self) -> Any:
-        with self.rewound() as file:
-            try:
-                return exact_json.loads(file.read())
-            except exact_json.TooDeep:
-                raise self._policy.error(
-                    "bad_body", f"The JSON is nested more than {exact_json.MAX_DEPTH} levels deep."
-                ) from None
-            except ValueError:
-                return NOT_JSON
+        try:
+            return exact_json.loads(self._content())
+        except exact_json.TooDeep:
+            detail = f"The JSON is nested more than {exact_json.MAX_DEPTH} levels deep."
+            raise self._policy.error("bad_body", detail) from None
+        except ValueError:
+            return NOT_JSON
 
     def _whole(self) -> IO[bytes]:
         if not self._fetched:
@@ -103,27 +109,27 @@ class Body(io.RawIOBase):
         return self._file
 
     def _fetch(self) -> IdempotencyError | None:
-        request = self._request
-        expected, limit = request.content_length, request.max_content_length
-        if request.is_json:
-            limit = min(limit or self._max_json_bytes, self._max_json_bytes)
-        # Werkzeug is given no limit, because it would silently cut a chunked body at it.
-        source = self._source or get_input_stream(request.environ)
-        chunk_size = min(CHUNK, expected + 1) if expected else CHUNK
+        environ, limit = self._request.environ, self._request.max_content_length
+        limit = sys.maxsize if limit is None else limit
+        if self._is_json:
+            limit = min(limit, self._max_json_bytes)
+        expected = get_content_length(environ) or 0
+        # Werkzeug's own stream is no help: it cuts a chunked body at the limit without a word.
+        readable = sys.maxsize if "wsgi.input_terminated" in environ else expected
+        source = self._source or environ["wsgi.input"]
         try:
-            while limit is None or max(self.size, expected or 0) <= limit:
-                if not (chunk := source.read(chunk_size)):
+            while max(self.size, expected) <= limit and self.size < readable:
+                if not (chunk := source.read(min(CHUNK, readable - self.size))):
                     break
                 self._append(chunk)
-            else:
-                return self._policy.error("body_too_large", f"The body is over {limit} bytes.")
-        except (ClientDisconnected, OSError):
-            expected = self.size + 1
-        # gunicorn hands over a body that is shorter than its Content-Length.
-        if self.size < (expected or 0):
-            return self._policy.error("bad_body", "The body ended early. Send all of it again.")
+        except (ValueError, OSError):
+            return self._policy.error("bad_body", _CUT_SHORT)
+        if max(self.size, expected) > limit:
+            return self._policy.error("body_too_large", f"The body is over {limit} bytes.")
+        if self.size < expected:
+            return self._policy.error("bad_body", _CUT_SHORT)
         self._file.seek(0)
-        request.environ["wsgi.input"] = self._file
+        environ["wsgi.input"] = self._file
         return None
 
     def _append(self, chunk: bytes) -> None:

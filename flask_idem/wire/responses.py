@@ -69,10 +69,10 @@ def replay(app: Flask, stored: StoredResponse, policy: Policy) -> Response:
         with suppress(ValueError):
             if isinstance(document := exact_json.loads(stored.body), dict):
                 stored = with_body(stored, exact_json.dumps(document | {policy.replay_field: True}))
-    response = app.response_class(status=stored.status)
-    # Replaced whole, so that the response class adds no default of its own.
-    response.headers = Headers([*stored.headers, (REPLAY_HEADER, "true")])
-    response.set_data(stored.body or b"")
+    headers = [*stored.headers, (REPLAY_HEADER, "true")]
+    response = app.response_class(stored.body, stored.status, headers)
+    if not _only(headers, "content-type"):
+        del response.headers["Content-Type"]
     return response
 
 
