@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sqlalchemy import event
 from sqlalchemy.orm import Session
 
 from . import identity
@@ -49,16 +48,16 @@ def run_once(runtime: Runtime, name: str, key: identity.Scope, function: Callabl
 def _run_under_savepoint(session: Session, function: Callable[[], Any], what: str) -> str:
     fault = f"The function of {what} must not commit or roll back. Its caller does that."
 
-    def refuse_commit(_: Session) -> None:
-        if session.get_nested_transaction() is savepoint:
-            raise UsageError(fault)
+    def refuse_commit() -> None:
+        raise UsageError(fault)
 
     with session.begin_nested() as savepoint:
-        event.listen(session, "before_commit", refuse_commit)
+        outermost = vars(session).setdefault("commit", refuse_commit) is refuse_commit
         try:
             result = encode_result(function(), what)
         finally:
-            event.remove(session, "before_commit", refuse_commit)
+            if outermost:
+                del vars(session)["commit"]
         if not savepoint.is_active:
             raise UsageError(fault)
     return result

@@ -6,6 +6,7 @@ Going through ``Connection.execute`` would take about as long again as the round
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
+from zlib import crc32
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
@@ -24,13 +25,15 @@ class Compiled:
 
     def run(self, pooled: PoolProxiedConnection, values: Values) -> Any:
         """Return the driver's cursor. Neither SQLAlchemy's events nor our watch see this."""
-        sql = self._form[0]
+        return self._send(pooled, self._form[0], self._arrange(values))
+
+    def _send(self, pooled: PoolProxiedConnection, sql: str, parameters: Any) -> Any:
         try:
             # A cursor that repeats its statement keeps psycopg's adapters, which are slow to find.
             cursor = pooled.info.get(sql)
             if cursor is None:
                 cursor = pooled.info[sql] = pooled.driver_connection.cursor()  # type: ignore[union-attr]
-            cursor.execute(sql, self._arrange(values))
+            cursor.execute(sql, parameters)
         except self._dialect.loaded_dbapi.Error as error:
             raise as_sqlalchemy_error(error, self._dialect, pooled) from error
         return cursor
@@ -59,6 +62,38 @@ class Compiled:
         assert isinstance(compiled, SQLCompiler)
         constants = {name: value for name, value in compiled.params.items() if value is not None}
         return compiled.string, constants, compiled.positiontup
+
+
+class Prepared(Compiled):
+    """Planning takes most of a statement's time, and only psycopg 3 saves plans by itself."""
+
+    _supported = True
+
+    def run(self, pooled: PoolProxiedConnection, values: Values) -> Any:
+        if self._supported:
+            prepare, execute = self._commands
+            try:
+                if self not in pooled.info:
+                    pooled.info[self] = self._send(pooled, prepare, None)
+                return self._send(pooled, execute, values)
+            except sa.exc.DBAPIError as error:
+                # Missing, or there already: a pooler is moving us from one session to another.
+                if getattr(error.orig, "pgcode", None) not in ("26000", "42P05"):
+                    raise
+                self._supported = False
+        return super().run(pooled, values)
+
+    @cached_property
+    def _commands(self) -> tuple[str, str]:
+        sql = self._form[0]
+        binds = self._statement.compile(dialect=self._dialect).binds  # type: ignore[attr-defined]
+        types = {name: bind.type.compile(self._dialect) for name, bind in binds.items()}
+        name = f"flask_idem_{crc32(sql.encode())}"
+        numbered = sql % {name: f"${number}" for number, name in enumerate(types, 1)}
+        return (
+            f"PREPARE {name} ({', '.join(types.values())}) AS {numbered}",
+            f"EXECUTE {name} ({', '.join(f'%({name})s' for name in types)})",
+        )
 
 
 def as_sqlalchemy_error(

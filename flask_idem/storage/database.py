@@ -10,7 +10,7 @@ from sqlalchemy.orm import scoped_session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from .compiled import Compiled, as_sqlalchemy_error
+from .compiled import Compiled, Prepared, as_sqlalchemy_error
 from .dialects import dialect_of
 from .tables import Tables
 from .transaction import ConnectionLost, in_transaction
@@ -35,8 +35,10 @@ class Database:
         # In memory, a second connection would be a second database.
         return self.engine if self.in_memory else self.dialect.own_engine(self.engine)
 
-    def compile(self, statement: sa.ClauseElement) -> Compiled:
-        return Compiled(statement, self.engine, lambda: self._schema)
+    def compile(self, statement: sa.ClauseElement, *, prepare: bool = False) -> Compiled:
+        """``prepare`` is only for a statement that runs on our own pool."""
+        kind = Prepared if prepare and self.engine.driver == "psycopg2" else Compiled
+        return kind(statement, self.engine, lambda: self._schema)
 
     def run(
         self,

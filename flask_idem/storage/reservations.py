@@ -44,15 +44,17 @@ class Reservations:
         )
         insert = dialect.insert_if_absent(reservations).inline()
         self._insert = compile_(insert.values(id=key, **bid))
-        self._replay_or_reserve = None
+        self._replay_or_reserve = self._reserve_if_new = None
         if dialect.skip_flush is not None:
-            if_new = sa.select(key, *bid.values()).where(~sa.exists().where(records.c.id == key))
+            found = sa.select(*record, expired.label("expired")).where(records.c.id == key).cte()
+            if_new = sa.select(key, *bid.values()).where(~sa.exists().select_from(found))
             reserved = insert.from_select(["id", *bid], if_new).returning(dialect.skip_flush).cte()
-            self._replay_or_reserve = compile_(
-                sa.select(*record, expired, sa.exists().select_from(reserved)).select_from(
-                    with_record
-                )
-            )
+            # It returns the record, a row of nulls if it has reserved, or else nothing.
+            nulls = sa.select(*(sa.null() for _ in found.c)).select_from(reserved)
+            self._replay_or_reserve = compile_(sa.select(found).union_all(nulls), prepare=True)
+        elif not dialect.single_writer:
+            if_new = sa.select(key, *bid.values()).where(~sa.exists().where(records.c.id == key))
+            self._reserve_if_new = compile_(insert.from_select(["id", *bid], if_new))
         # The lock and the decision share a statement, so no worker can freeze between them.
         lock = sa.select(reservations.c.id).where(this_key, lapsed).limit(1)
         locked = sa.exists().select_from(lock.with_for_update(skip_locked=True).subquery())
@@ -70,12 +72,14 @@ class Reservations:
         return self._database.run(lambda pooled: self._claim(pooled, ticket, bid), sessions)
 
     def _claim(self, pooled: PoolProxiedConnection, ticket: Ticket, bid: Values) -> Claim:
-        if self._replay_or_reserve is not None:
-            *columns, expired, reserved = self._replay_or_reserve.run(pooled, bid).fetchone()
-            if reserved:
+        if self._replay_or_reserve and (row := self._replay_or_reserve.run(pooled, bid).fetchone()):
+            *columns, expired = row
+            if columns[0] is None:
                 return _RESERVED
             if columns[0] == State.DONE and not expired:
                 return _judge(ticket, _record(ticket, columns))
+        elif self._reserve_if_new and self._reserve_if_new.run(pooled, bid).rowcount:
+            return _RESERVED
         for _ in range(_TRIES):
             *columns, expired, owner, running, lapsed = self._look.run(pooled, bid).fetchall()[0]
             record = _record(ticket, columns) if columns[0] else None

@@ -50,6 +50,7 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
         sa.Column("fingerprint", _HASH, nullable=False),
         sa.Column("expires_at", sa.BigInteger, nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_idempotency_reservations"),
+        sqlite_with_rowid=False,
         mysql_engine="InnoDB",
         mariadb_engine="InnoDB",
     )

@@ -60,6 +60,17 @@ def test_an_overtaken_attempt_that_fails_does_not_free_its_successors_key(bank):
             assert problem(bank.post()) == IN_PROGRESS
 
 
+@pytest.mark.databases(*SERVERS)
+def test_a_duplicate_does_not_wait_for_a_record_that_is_not_yet_committed(bank, monkeypatch):
+    gate, records = Gate(), bank.app.extensions["idempotency"].records
+    write = records.write
+    monkeypatch.setattr(records, "write", lambda *a, **k: write(*a, **k) or gate.wait())
+    bank.route()(bank.pay)
+    with gate.holding(bank.post) as first:
+        assert problem(bank.post()) == IN_PROGRESS
+    assert first.result().status_code == 201
+
+
 def test_an_attempt_is_abandoned_after_the_longest_time_allowed(make_bank):
     bank = make_bank(IDEMPOTENCY_LEASE_SECONDS=0.3, IDEMPOTENCY_MAX_ATTEMPT_SECONDS=0.6)
     gate = Gate()
