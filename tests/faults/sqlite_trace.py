@@ -20,9 +20,9 @@ def install(record):
         elif request.headers.get("Kill") == f"after {position}":
             sys.setprofile(_die_at_the_next_call)
 
-    @sa.event.listens_for(sa.Engine, "engine_connect")
-    def watch(connection):
-        connection.connection.set_trace_callback(trace)
+    @sa.event.listens_for(sa.Pool, "checkout")
+    def watch(connection, *_):
+        connection.set_trace_callback(trace)
 
 
 def _die_at_the_next_call(frame, event, argument):

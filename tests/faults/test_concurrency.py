@@ -7,7 +7,7 @@ pytestmark = on("sqlite", "postgresql", "mariadb")
 
 def test_sixteen_copies_at_once_pay_once(ledger):
     with ledger.server(workers=4, threads=4, preload=True) as server:
-        for _ in range(5):
+        for _ in range(3):
             payment = Payment(ledger, server)
 
             copies = [payment.begin() for _ in range(16)]

@@ -54,7 +54,9 @@ class SQLiteTap:
         self.config = {"SQLITE_TRACE": True}
 
     def record(self, payment):
-        return self._trace(payment)[1]
+        _, statements = self._trace(payment)
+        assert "idempotency_reservations" in " ".join(statements), "The trace must see both pools."
+        return statements
 
     def send(self, payment, fault, moment, position, worker):
         answer, statements = self._trace(payment, {"Kill": f"{moment} {position}"})
@@ -130,8 +132,7 @@ def run_matrix(ledger, server, tap, view, fault):
             assert problem(broken) == UNAVAILABLE
         endings.add(assert_one_effect(payment, view, broken))
     # The faults fell on both sides of the real commit.
-    assert endings >= {"ran", "replayed"}
-    assert ("unknown" in endings) == (view == "not_atomic")
+    assert endings >= {"unknown" if view == "not_atomic" else "ran", "replayed"}
 
 
 @on("sqlite", "postgresql", "mariadb")

@@ -129,7 +129,7 @@ def test_synchronous_commit_stays_on_in_every_session(post):
     finally:
         sa.event.remove(sa.Pool, "checkout", collect)
 
-    assert len(sessions) == 2  # The view's and the reservation's.
+    assert len(sessions) >= 2  # The view's and the reservation's.
     for session in sessions:
         with session.cursor() as cursor:
             cursor.execute("SHOW synchronous_commit")

@@ -3,8 +3,10 @@
 import hashlib
 import http.client
 import json
+import os
+import signal
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 import sqlalchemy as sa
@@ -89,10 +91,29 @@ def status_after_cutting_short(payment, headers, body):
         return connection.getresponse().status
 
 
+@contextmanager
+def frozen(server):
+    os.killpg(server.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.killpg(server.process.pid, signal.SIGCONT)
+
+
 def assert_key_is_unbound(upload):
     assert upload.runs == 0
     answer = upload.send(data=b"another body")
     assert (answer.status_code, is_replay(answer)) == (201, False)
+
+
+def test_requests_that_arrive_together_are_all_served(ledger, server):
+    """First in this module, so that they race to start a new worker's background jobs."""
+    payments = [Payment(ledger, server) for _ in range(8)]
+    with ExitStack() as stack:
+        with frozen(server):
+            sent = [stack.enter_context(closing(send_raw(payment, {}))) for payment in payments]
+
+        assert [connection.getresponse().status for connection in sent] == [201] * 8
 
 
 def test_lease_is_renewed(payment):
@@ -113,7 +134,7 @@ def test_expired_rows_are_swept(ledger, server, payment):
 
 
 def test_outcome_is_stored_when_the_client_hangs_up(payment):
-    with closing(send_raw(payment, {"At-Start": "hold", "Content-Length": 0})):
+    with closing(send_raw(payment, {"At-Start": "hold"})):
         payment.wait_for("hold")
     payment.release()
 
@@ -125,7 +146,7 @@ def test_outcome_is_stored_when_the_client_hangs_up(payment):
 
 
 def test_two_key_headers_are_malformed(payment):
-    with closing(send_raw(payment, {"Idempotency-Key": "another", "Content-Length": 0})) as sent:
+    with closing(send_raw(payment, {"Idempotency-Key": "another"})) as sent:
         answer = sent.getresponse()
         assert (answer.status, json.load(answer)["code"]) == (400, "IDEMPOTENCY_KEY_INVALID")
     assert payment.runs == 0
