@@ -16,7 +16,8 @@ from .callbacks import Callbacks
 from .errors import UsageError
 from .options import Route
 from .runtime import Runtime
-from .storage.transaction import deliberate_writes, has_unflushed_changes
+from .storage.escapes import deliberate_writes
+from .storage.transaction import has_unflushed_changes
 from .wire.redaction import refuse_secrets
 
 current_attempt: ContextVar["BaseAttempt | None"] = ContextVar("attempt", default=None)
@@ -94,9 +95,8 @@ def encode_result(value: object, what: str) -> str:
 
 def follow_sessions(session_class: type[Session]) -> None:
     """Tell the running attempt's callbacks what becomes of the session's transactions."""
-    for name, listener in _LISTENERS.items():
-        if not event.contains(session_class, name, listener):
-            event.listen(session_class, name, listener)
+    for name in ("after_flush", "after_commit", "after_soft_rollback"):
+        event.listen(session_class, name, _forward(name))
 
 
 def _forward(name: str) -> Callable[..., None]:
@@ -106,11 +106,6 @@ def _forward(name: str) -> Callable[..., None]:
             getattr(running.callbacks, name)(session, *details)
 
     return listener
-
-
-_LISTENERS = {
-    name: _forward(name) for name in ("after_flush", "after_commit", "after_soft_rollback")
-}
 
 
 def _find_attempt() -> BaseAttempt:

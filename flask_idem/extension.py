@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack
+from weakref import WeakSet
 
 from flask import Blueprint, Flask, current_app
 from flask_sqlalchemy import SQLAlchemy
@@ -21,6 +22,8 @@ from .storage.tables import declare_tables
 
 Target = TypeVar("Target", Flask, Blueprint)
 
+_adapted: WeakSet[type] = WeakSet()
+
 
 class Idempotency:
     """Declares our tables on ``db.metadata``, so create it before ``db.create_all()``.
@@ -36,8 +39,12 @@ class Idempotency:
         self._db = db
         self._defaults = check_options({"scope": scope})
         self._tables = declare_tables(db.metadata)
-        pin_sessions(db.session.session_factory.class_)
-        follow_sessions(db.session.session_factory.class_)
+        session_class = db.session.session_factory.class_
+        # A factory may make an extension for each app, all on one db.
+        if session_class not in _adapted:
+            _adapted.add(session_class)
+            pin_sessions(session_class)
+            follow_sessions(session_class)
         if app is not None:
             self.init_app(app)
 

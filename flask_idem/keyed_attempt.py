@@ -62,7 +62,7 @@ class KeyedAttempt(BaseAttempt):
 
     def step(self, name: str, function: Callable[[], Any], /) -> Any:
         if fault := self._step_fault(name):
-            self.transaction.fail(UsageError(fault))
+            self.transaction.commits.fail(UsageError(fault))
         if name not in self._steps:
             earlier_callbacks = len(self.callbacks)
             self._in_step = True
@@ -132,7 +132,7 @@ class KeyedAttempt(BaseAttempt):
         if not self._route.atomic:
             assert self._record is not None
             self.transaction.commit(partial(self._runtime.records.delete, record=self._record))
-        elif self.transaction.is_holding and self._route.on_refusal != "undo":
+        elif self.transaction.commits.is_holding and self._route.on_refusal != "undo":
             self.transaction.commit()
         else:
             self.transaction.discard_uncommitted()

@@ -20,8 +20,9 @@ from .records import Claim, StoredResponse, Ticket
 from .routes import describe
 from .runtime import runtime_of
 from .signals import Kind, Outcome, announce, has_audience, log
+from .storage.escapes import deliberate_writes
 from .storage.records import Superseded
-from .storage.transaction import deliberate_writes, in_transaction
+from .storage.transaction import in_transaction
 from .wire.body import Body
 from .wire.fingerprint import fingerprint
 from .wire.keys import read_key
@@ -86,7 +87,7 @@ class Lifecycle:
         status = response.status_code
         if status >= 500:
             return "failed"
-        attempt.transaction.raise_if_doomed()
+        attempt.transaction.commits.raise_if_doomed()
         if status < 400 and self._route.commit:
             attempt.require_commit()
         if (
@@ -105,7 +106,7 @@ class Lifecycle:
         except Exception as error:
             if self._runtime.database.is_transient(error):
                 raise
-            attempt.transaction.raise_if_doomed()
+            attempt.transaction.commits.raise_if_doomed()
             if not self._status_matters(attempt, error):
                 raise
             with deliberate_writes():
@@ -121,7 +122,7 @@ class Lifecycle:
             return False
         route = self._route
         return (
-            attempt.transaction.is_holding
+            attempt.transaction.commits.is_holding
             or bool(route.policy.stored_refusals)
             or route.commit
             or not route.atomic

@@ -36,6 +36,9 @@ class Compiled:
             cursor.execute(sql, parameters)
         except self._dialect.loaded_dbapi.Error as error:
             raise as_sqlalchemy_error(error, self._dialect, pooled) from error
+        except BaseException as error:
+            pooled.invalidate(error)  # Interrupted, as by gevent.Timeout, with a reply on its way.
+            raise
         return cursor
 
     def execute(self, connection: sa.Connection, values: Values) -> sa.CursorResult[Any]:

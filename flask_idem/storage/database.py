@@ -10,10 +10,11 @@ from sqlalchemy.orm import scoped_session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
+from .commits import ConnectionLost
 from .compiled import Compiled, Prepared, as_sqlalchemy_error
 from .dialects import dialect_of
 from .tables import Tables
-from .transaction import ConnectionLost, in_transaction
+from .transaction import in_transaction
 
 T = TypeVar("T")
 

@@ -18,8 +18,6 @@ from .transaction import ViewTransaction, called_by_the_app, current_transaction
 def pin_sessions(session_class: type[Session]) -> None:
     """Make the request's session use its attempt's connection."""
     choose_bind = session_class.get_bind
-    if hasattr(choose_bind, "pins_attempts"):
-        return
 
     @wraps(choose_bind)
     def get_bind(session: Session, *args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
@@ -33,7 +31,6 @@ def pin_sessions(session_class: type[Session]) -> None:
             return transaction.connection
         return bind
 
-    vars(get_bind)["pins_attempts"] = True
     session_class.get_bind = get_bind  # type: ignore[method-assign, assignment]
 
 
@@ -61,15 +58,14 @@ def _is_replica_read(
 
 
 def watch_statements(engine: sa.Engine) -> None:
-    for name, listener in _LISTENERS.items():
-        if not sa.event.contains(engine, name, listener):
-            sa.event.listen(engine, name, listener)
+    for name in ("do_execute", "do_executemany", "do_execute_no_params"):
+        sa.event.listen(engine, name, _listener(name))
     check_out = engine.raw_connection
 
     def raw_connection() -> PoolProxiedConnection:
         pooled, transaction = check_out(), current_transaction.get()
         if transaction is not None and transaction.is_open and called_by_the_app():
-            transaction.watch_raw_connection(pooled)
+            transaction.others.watch_raw(pooled)
         return pooled
 
     vars(engine)["raw_connection"] = raw_connection
@@ -86,8 +82,3 @@ def _listener(name: str) -> Callable[..., bool]:
         return True
 
     return intercept
-
-
-_LISTENERS = {
-    name: _listener(name) for name in ("do_execute", "do_executemany", "do_execute_no_params")
-}

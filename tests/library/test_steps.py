@@ -99,6 +99,17 @@ def test_an_overtaken_attempt_cannot_commit_a_step(bank, steps_before):
     assert bank.amounts() == [*range(steps_before), 7]
 
 
+@pytest.mark.databases("sqlite")
+def test_a_completion_that_loses_straight_after_a_step_leaves_no_lock(bank):
+    gate = Gate()
+    bank.route()(lambda: step(bank, 1) and (gate.wait() or {}))
+    with gate.holding(bank.post) as overtaken:
+        bank.lapse_reservations()
+        bank.post()
+    assert is_replay(overtaken.result())
+    assert bank.post(key="another").status_code == 200
+
+
 @pytest.mark.databases("memory")
 @pytest.mark.parametrize(
     ("misuse", "cause"),
