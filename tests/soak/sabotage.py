@@ -22,7 +22,7 @@ def remove_fence(session):
     """
     trigger = """
         CREATE TRIGGER make_way BEFORE INSERT ON idempotency_records
-        FOR EACH ROW EXECUTE FUNCTION make_way()
+        FOR EACH ROW WHEN (NEW.state <> 'domain') EXECUTE FUNCTION make_way()
     """
     session.execute(sa.text(function))
     session.execute(sa.text(trigger))
