@@ -14,7 +14,7 @@ from werkzeug.local import LocalProxy
 from . import identity
 from .callbacks import Callbacks
 from .errors import UsageError
-from .options import Route
+from .options import Options, Route
 from .runtime import Runtime
 from .storage.escapes import deliberate_writes
 from .storage.transaction import has_unflushed_changes
@@ -61,13 +61,27 @@ class BaseAttempt:
         return identity.derived_key(self._seed, name)
 
     def step(self, name: str, function: Callable[[], Any], /) -> Any:
-        result = encode_result(function(), f"step {name!r}")
+        try:
+            result = encode_result(function(), f"step {name!r}")
+        except Exception:
+            self._sessions.rollback()
+            raise
         # The view may count on this commit, and without a key its writes must not be lost.
         self._sessions.commit()
         return json.loads(result)
 
     def outside_transaction(self) -> AbstractContextManager[None]:
         return deliberate_writes()
+
+    def absorb(self, options: Options) -> None:
+        """Take on an inner ``@idempotent``. It is too late for any option but ``secrets``."""
+        route = self._route
+        if Route.resolve(route.options | options, self._runtime.settings, []) != route:
+            raise UsageError(
+                f"An inner @idempotent sets {', '.join(options)}, but this request is already"
+                " guarded with other options. Give the outer guard the same ones."
+            )
+        self.secrets |= frozenset(options.get("secrets", ()))
 
     def has_uncommitted_writes(self) -> bool:
         return has_unflushed_changes(self._sessions())

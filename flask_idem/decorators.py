@@ -10,8 +10,9 @@ from .errors import UsageError
 from .hooks import current_flask, current_request
 from .lifecycle import Lifecycle
 from .options import Options, check_options
-from .routes import DECORATED, EXEMPT, GUARDED_METHODS, Decoration, View
+from .routes import GUARDED_METHODS
 from .runtime import runtime_of
+from .views import DECORATED, EXEMPT, Decoration, View
 
 T = TypeVar("T")
 
@@ -31,17 +32,17 @@ def idempotent(view: View | None = None, /, **options: Unpack[Options]) -> Any:
             " on a method or in `decorators`."
         )
 
+    decoration = Decoration(options, view)
     is_async = inspect.iscoroutinefunction(view)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         app = current_flask()
         request = current_request()
         run = partial(app.ensure_sync(view) if is_async else view, *args, **kwargs)
-        route = runtime_of(app).routes.find(app, request.endpoint or "", request.method, wrapper)
-        assert route is not None
         if (outer := current_attempt.get()) and outer.request is request:
-            outer.secrets |= route.secrets  # One guarded view has called another.
+            outer.absorb(options)  # One guarded view has called another.
             return run()
+        route = runtime_of(app).routes.of_decorator(app, request, decoration)
         lifecycle = Lifecycle(app, request, route)
         if request.method in GUARDED_METHODS:
             return lifecycle.guard(run)
@@ -54,7 +55,7 @@ def idempotent(view: View | None = None, /, **options: Unpack[Options]) -> Any:
         return await sync_to_async(guarded)(*args, **kwargs)
 
     wrapper = wraps(view)(guarded_async if is_async else guarded)
-    setattr(wrapper, DECORATED, Decoration(options, view))
+    setattr(wrapper, DECORATED, decoration)
     return wrapper
 
 

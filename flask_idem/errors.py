@@ -63,8 +63,8 @@ class IdempotencyError(HTTPException):
             self.headers[error_format.retry_header] = str(self.retryable).lower()
         if location:
             self.headers["Location"] = location
-        # flask-smorest's error handler looks here, and nowhere else.
-        self.data = {"message": detail, "headers": self.headers}
+        # The error handlers of flask-smorest and Flask-RESTful look here, and nowhere else.
+        self.data = {**error_format.body(self), "message": detail, "headers": self.headers}
         self._format = error_format
 
     def get_body(self, environ: Any = None, scope: Any = None) -> str:

@@ -15,6 +15,7 @@ from .errors import UsageError
 from .identity import Scope
 from .openapi import document_apis
 from .options import Options, check_options
+from .routes import Protection
 from .runtime import EXTENSION, Runtime, runtime_of
 from .settings import load_settings
 from .storage.interception import pin_sessions
@@ -67,7 +68,7 @@ class Idempotency:
         """Guard every POST, PUT, PATCH and DELETE of an app or a blueprint."""
         if not isinstance(target, Flask | Blueprint):
             raise UsageError("protect() takes an app or a blueprint. For a view, use @idempotent.")
-        hooks.protect(target, check_options(options))
+        hooks.protect(target, Protection(self._defaults, check_options(options)))
         return target
 
     def once(self, name: str, key: Scope, function: Callable[[], Any], /) -> Once:

@@ -12,8 +12,8 @@ from flask.blueprints import BlueprintSetupState
 from flask.globals import current_app, request
 
 from .lifecycle import Lifecycle
-from .options import Options, Route
-from .routes import GUARDED_METHODS, PROTECTED, REGISTERED
+from .options import Route
+from .routes import GUARDED_METHODS, PROTECTED, REGISTERED, Protection
 from .runtime import runtime_of
 from .wire.body import Body
 
@@ -21,8 +21,8 @@ current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ig
 current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 
 
-def protect(target: Flask | Blueprint, options: Options) -> None:
-    setattr(target, PROTECTED, options)
+def protect(target: Flask | Blueprint, protection: Protection) -> None:
+    setattr(target, PROTECTED, protection)
     if isinstance(target, Flask):
         install_hooks(target)
     elif _join_app not in target.deferred_functions:
@@ -77,4 +77,4 @@ def _keep_body(app: Flask, request: Request, route: Route, proceed: Callable[[],
 
 
 def _dispatch(app: Flask, request: Request, route: Route, view: Callable[[], Any]) -> Any:
-    return Lifecycle(app, request, route).guard(view) if route.entrance == "hooks" else view()
+    return view() if route.decorations else Lifecycle(app, request, route).guard(view)

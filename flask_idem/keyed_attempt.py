@@ -47,7 +47,14 @@ class KeyedAttempt(BaseAttempt):
             return True
         return self.transaction.has_committed_writes()
 
-    def open_case(self) -> None:
+    def begin(self) -> None:
+        if self._route.commit and self._route.atomic and self._sessions().in_transaction():
+            # The app's later hook would commit what its earlier ones wrote, whatever the view does.
+            self.transaction.commits.commit()
+        if not self._route.atomic:
+            self._open_case()
+
+    def _open_case(self) -> None:
         """Commit "outcome unknown", which stands unless this attempt lives to replace it."""
         ticket, runtime = self._ticket, self._runtime
         case = self._build(State.UNKNOWN, Case(ticket.caller, ticket.key, self._route.retention_ms))
@@ -102,6 +109,8 @@ class KeyedAttempt(BaseAttempt):
         # A streamed body has run only now, and may have written.
         if response.status_code < 400:
             self.require_commit()
+        elif self.has_uncommitted_writes():
+            self._sessions.rollback()  # Takes their on_commit functions along.
         if self.secrets:
             stored = redact(stored, self.secrets, self.stored_results)
         record = self._build(State.DONE, stored, response.status_code)
@@ -116,7 +125,7 @@ class KeyedAttempt(BaseAttempt):
         if not self._route.commit:
             raise UsageError(
                 "The view reported success but left writes uncommitted. Call db.session.commit()"
-                " in it, or pass commit=True if the app commits in a later hook."
+                " or rollback() in it, or pass commit=True if the app commits in a later hook."
             )
         self._sessions.commit()
 
@@ -132,7 +141,9 @@ class KeyedAttempt(BaseAttempt):
         if not self._route.atomic:
             assert self._record is not None
             self.transaction.commit(partial(self._runtime.records.delete, record=self._record))
-        elif self.transaction.commits.is_holding and self._route.on_refusal != "undo":
+        elif self.transaction.commits.is_holding and not (
+            wrote and self._route.on_refusal == "undo"
+        ):
             self.transaction.commit()
         else:
             self.transaction.discard_uncommitted()

@@ -26,7 +26,7 @@ from .storage.transaction import in_transaction
 from .wire.body import Body
 from .wire.fingerprint import fingerprint
 from .wire.keys import read_key
-from .wire.responses import replay
+from .wire.responses import closed_unless_sent, replay
 
 _DUPLICATE_DETAILS = {
     "in_progress": "A request with this key is still running. Retry shortly.",
@@ -74,10 +74,10 @@ class Lifecycle:
             attempt = KeyedAttempt(self._runtime, self._request, self._route, ticket, claim.record)
             # Leaving the transaction undoes whatever _settle has not really committed.
             with attempt.transaction, attempt.running():
-                if not self._route.atomic:
-                    attempt.open_case()
+                attempt.begin()
                 response = self._call(view, attempt)
-                return self._settle(attempt, response), response
+                with closed_unless_sent(response):
+                    return self._settle(attempt, response), response
         finally:
             self._runtime.leases.end(ticket, release=not (attempt and attempt.completed))
             if attempt:
@@ -88,7 +88,7 @@ class Lifecycle:
         if status >= 500:
             return "failed"
         attempt.transaction.commits.raise_if_doomed()
-        if status < 400 and self._route.commit:
+        if status < 400:
             attempt.require_commit()
         if (
             status < 300
@@ -116,8 +116,8 @@ class Lifecycle:
     def _status_matters(self, attempt: KeyedAttempt, error: Exception) -> bool:
         """If not, the app's error handler runs as usual, after the attempt and outside it."""
         if isinstance(error, HTTPException):
-            if (error.code or 0) >= 500:
-                return False
+            if (error.code or 0) not in range(400, 500):
+                return (error.code or 0) < 400
         elif not self._route.atomic or isinstance(error, UsageError):
             return False
         route = self._route
@@ -132,7 +132,7 @@ class Lifecycle:
         """Check the caller, the key and the body. ``None`` means that there is no key to keep."""
         request, route, policy = self._request, self._route, self._route.policy
         # Under the hooks, scope may be all that authenticates, so it runs with no key too.
-        caller = self._caller() if route.required or route.entrance == "hooks" else None
+        caller = self._caller() if route.required or not route.decorations else None
         if not route.reads_key:
             return None
         body = Body.of(request, policy, self._runtime.settings.max_json_bytes)
@@ -193,7 +193,9 @@ class Lifecycle:
             return response
         finally:
             if succeeded or attempt.callbacks.has_seen_commit:
-                attempt.callbacks.confirm(attempt.callbacks.take())
+                attempt.callbacks.confirm(due := attempt.callbacks.take())
+                if due and not succeeded:
+                    sessions.rollback()  # Or a callback's commit would save what was half done.
                 attempt.callbacks.run(sessions)
 
     def fail(self, error: Exception) -> NoReturn:
@@ -212,11 +214,15 @@ class Lifecycle:
             self._announce(error.reason, error.code)
         elif isinstance(error, HTTPException):
             self._announce("refused" if (error.code or 0) < 500 else "failed", error.code)
+        elif isinstance(error, UsageError):
+            # An error handler for Exception would keep Flask from logging it.
+            log.error("%s: %s", describe(self._request), error)
+            self._announce("failed", None, str(error))
         else:
             self._announce("failed", None)
         raise error
 
-    def _announce(self, kind: Kind, status: int | None) -> None:
+    def _announce(self, kind: Kind, status: int | None, mistake: str | None = None) -> None:
         if has_audience():
             outcome = Outcome(
                 kind=kind,
@@ -225,5 +231,6 @@ class Lifecycle:
                 status=status,
                 record_id=self._ticket.id.hex() if self._ticket else None,
                 seconds=perf_counter() - self._started,
+                mistake=mistake,
             )
             announce(self._app, outcome)

@@ -85,8 +85,17 @@ class _OpenApi:
                     {"description": "Present if this is an earlier request's stored answer."},
                     {"type": "string", "enum": ["true"]},
                 )
+            if route.policy.replay_field and str(status).startswith("2"):
+                self._describe_replay_field(responses[status], route.policy.replay_field)
         self._describe_key(operation, route)
         self._describe_errors(responses, route)
+
+    def _describe_replay_field(self, response: Node, name: str) -> None:
+        for holder in response.get("content", {"": response}).values():
+            schema = self._own_copy(holder.get("schema", {}))
+            if "properties" in schema and name not in schema["properties"]:
+                schema["properties"][name] = {"type": "boolean", "description": "True in a replay."}
+                holder["schema"] = schema
 
     def _describe_key(self, operation: Node, route: Route) -> None:
         policy = route.policy

@@ -1,7 +1,7 @@
 """The options of ``@idempotent`` and ``protect``, and what they come to for one route."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Literal, TypedDict
 
@@ -45,7 +45,8 @@ class _OptionsSchema(Schema):
     policy = _must_be("a Policy, such as policies.OPERATOR", lambda v: isinstance(v, Policy))
     required = _flag()
     retention = _must_be(
-        "a positive timedelta", lambda v: isinstance(v, timedelta) and v > timedelta(0)
+        "a positive timedelta of at most 100 years",
+        lambda v: isinstance(v, timedelta) and timedelta(0) < v <= timedelta(days=36_525),
     )
     secrets = fields.List(fields.String())
     wait = _must_be("a timedelta", lambda v: isinstance(v, timedelta) and v >= timedelta(0))
@@ -57,7 +58,7 @@ class _OptionsSchema(Schema):
 
 
 def check_options(options: Options) -> Options:
-    if faults := _OptionsSchema().validate(options):
+    if options and (faults := _OptionsSchema().validate(options)):
         raise UsageError(
             f"Correct these options. {describe_faults(faults, str)}"
             f" The options are {', '.join(Options.__annotations__)}."
@@ -69,7 +70,6 @@ def check_options(options: Options) -> Options:
 class Route:
     """How one method of one endpoint is guarded."""
 
-    entrance: Literal["decorator", "hooks"]
     scope: Callable[[], Scope | None]
     policy: Policy
     required: bool
@@ -77,16 +77,19 @@ class Route:
     reads_key: bool
     stores: bool
     retention_ms: int | None
-    secrets: frozenset[str]
+    secrets: frozenset[str] = field(compare=False)
     wait_seconds: float
     on_refusal: Literal["undo", "keep"] | None
     commit: bool
     atomic: bool
-    document_as_optional: bool
+    document_as_optional: bool = field(compare=False)
+    #: What it was resolved from. With no decorations, the hook pair guards it.
+    options: Options = field(compare=False)
+    decorations: Collection[object] = field(compare=False)
 
     @classmethod
     def resolve(
-        cls, entrance: Literal["decorator", "hooks"], options: Options, settings: Settings
+        cls, options: Options, settings: Settings, decorations: Collection[object]
     ) -> "Route":
         policy = options.get("policy", settings.policy)
         required = options.get("required", policy.required)
@@ -96,7 +99,6 @@ class Route:
                 "With atomic=False commits are real, so on_refusal can only be 'keep'."
             )
         return cls(
-            entrance=entrance,
             scope=options["scope"],
             policy=policy,
             required=required,
@@ -109,6 +111,8 @@ class Route:
             commit=options.get("commit", False),
             atomic=atomic,
             document_as_optional=options.get("document_as_optional", False),
+            options=options,
+            decorations=decorations,
         )
 
 

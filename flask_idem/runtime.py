@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-import weakref
 from itertools import chain
 
 from flask import Flask
@@ -60,7 +59,6 @@ class Runtime:
             watch_statements(engine)
         self._pid: int | None = None
         self._jobs: list[Job] = []
-        weakref.finalize(self, self.database.close).atexit = False
 
     def transaction(self, *, deferred: bool) -> ViewTransaction:
         return ViewTransaction(self.db.session, self._site, deferred=deferred)

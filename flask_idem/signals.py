@@ -30,6 +30,8 @@ class Outcome:
     #: The id that ``flask idem show --id`` takes, once the key has been read.
     record_id: str | None
     seconds: float
+    #: The message of the ``UsageError`` that failed the request, if one did.
+    mistake: str | None = None
 
 
 def has_audience() -> bool:

@@ -9,10 +9,10 @@ from unittest.mock import patch
 from uuid import uuid4
 
 import sqlalchemy as sa
-from flask import Flask, current_app, got_request_exception, has_app_context
+from flask import Flask, current_app, has_app_context
 from flask.testing import FlaskClient
 from werkzeug.datastructures import Headers
-from werkzeug.test import TestResponse
+from werkzeug.test import EnvironBuilder, TestResponse
 
 from .errors import UsageError
 from .options import Route
@@ -65,9 +65,8 @@ def check_endpoint(
     findings = [_check_failure(probe)]
 
     first = probe.send()
-    if first.kind != "completed":
+    if first.kind != "completed" or first.response is None or first.response.status_code >= 400:
         probe.fail(f"the request should succeed, but {first}. Send one that is valid.")
-    assert first.response is not None
     findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
 
     duplicate = probe.send()
@@ -80,8 +79,7 @@ def check_endpoint(
         )
     findings.append("A duplicate was replayed, and wrote nothing.")
 
-    separator = "&" if "?" in path else "?"
-    other = probe.send(**(changed or {"path": f"{path}{separator}changed"}))
+    other = probe.send(changed or {"environ_overrides": {"QUERY_STRING": "changed"}})
     if other.kind != "reused":
         probe.fail(f"a changed request should be refused, but {other}. Try passing changed=.")
     findings.append("A changed request with the same key was refused.")
@@ -134,11 +132,16 @@ class _Probe:
         self._client, self._app = client, client.application
         self._runtime = runtime_of(self._app)
         self._request = {"path": path, "method": method, **request}
+        if isinstance(request.get("data"), Mapping):
+            # Encoded once, since sending a file uses it up.
+            form = EnvironBuilder(data=request["data"], content_type=request.get("content_type"))
+            encoded = form.get_request()
+            self._request |= {"data": encoded.get_data(), "content_type": encoded.content_type}
         self._ignored = {*ignore_tables, *(table.name for table in self._runtime.database.tables)}
         with _context_of(self._app):
             self._runtime.db.session.commit()  # A fixture's rows would go with the failure.
         self.route = self._find_route()
-        self._add_key()
+        self._key = str(uuid4())
 
     def _find_route(self) -> Route:
         where = {"path", "method", "base_url", "subdomain"}.intersection(self._request)
@@ -158,31 +161,29 @@ class _Probe:
             )
         return route
 
-    def _add_key(self) -> None:
-        source, key = self.route.policy.key, str(uuid4())
+    def _with_key(self, request: dict[str, Any]) -> dict[str, Any]:
+        source = self.route.policy.key
         if not isinstance(source, BodyField):
-            self._request["headers"] = Headers(self._request.get("headers"))
-            self._request["headers"].setdefault(source.name, key)
-        elif "json" in self._request:
-            self._request["json"] = {source.name: key, **self._request["json"]}
+            request["headers"] = Headers(request.get("headers"))
+            self._key = request["headers"].setdefault(source.name, self._key)
+        elif "json" in request:
+            request["json"] = {source.name: self._key, **request["json"]}
+            self._key = request["json"][source.name]
+        return request
 
-    def send(self, **changes: Any) -> _Exchange:
+    def send(self, changes: Mapping[str, Any] | None = None) -> _Exchange:
         exchange, before = _Exchange(), self._contents()
-
-        def note(_: Flask, outcome: Outcome | None = None, exception: Any = None) -> None:
-            exchange.kind = outcome.kind if outcome else exchange.kind
-            exchange.error = exception or exchange.error
-
-        with (
-            outcome_reached.connected_to(note, self._app),
-            got_request_exception.connected_to(note, self._app),
-        ):
+        outcomes: list[Outcome] = []
+        with outcome_reached.connected_to(lambda _, outcome: outcomes.append(outcome), self._app):
             try:
-                exchange.response = self._client.open(**self._request | changes)
+                request = self._with_key({**self._request, **(changes or {})})
+                exchange.response = self._client.open(**request)
             except (_InjectedFailure, UsageError) as error:
                 exchange.error = error
-        if isinstance(exchange.error, UsageError):
-            self.fail(str(exchange.error))
+        for outcome in outcomes:
+            exchange.kind = outcome.kind
+            if outcome.mistake:
+                self.fail(outcome.mistake)
         after = self._contents()
         exchange.tables = ", ".join(name for name in after if after[name] != before[name])
         return exchange

@@ -19,7 +19,7 @@ SWEEP_SECONDS = 2
 
 
 def run(quick):
-    expired, longest_seconds = (20_000, 20) if quick else (1_000_000, 200)
+    expired, longest_seconds = (20_000, 20) if quick else (1_000_000, 400)
     with PostgreSQL(durable=True) as database:
         records = Records(database)
         records.fill(expired, expired=True)

@@ -7,6 +7,7 @@ from functools import partial
 import click
 from werkzeug.wrappers import Response
 
+from ..errors import UsageError
 from ..records import Case, Record, State
 from ..runtime import Runtime
 from ..storage.records import Superseded
@@ -21,7 +22,10 @@ def cases(runtime: Runtime, as_json: bool) -> None:
     """List the open recovery cases, oldest first."""
     rows = []
     for entry in runtime.inventory.cases():
-        case = runtime.payloads.unpack(entry.id, entry.payload, Case)
+        try:
+            case = runtime.payloads.unpack(entry.id, entry.payload, Case)
+        except UsageError:
+            case = Case((), "(cannot be read)", None)
         rows.append(
             {
                 "id": entry.id.hex(),

@@ -1,6 +1,7 @@
 """``flask idem show`` and ``forget``."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -13,7 +14,7 @@ from ..policies import BUILT_IN
 from ..records import State, StoredResponse
 from ..routes import write_routes
 from ..runtime import Runtime
-from .shell import command, print_fields, printable, record_id, timestamp
+from .shell import command, print_fields, print_rows, printable, record_id, timestamp
 
 _NEXT_RETRY = {
     "completed": "gets the stored response",
@@ -46,8 +47,9 @@ def _ids(
         raise click.UsageError("Give --caller and --key, or --id.")
     policies = [*BUILT_IN.values()]
     for rule, method in write_routes(current_app):
-        if route := runtime.routes.find(current_app, rule.endpoint, method):
-            policies.append(route.policy)
+        with suppress(UsageError):  # A misconfigured route has stored nothing.
+            if route := runtime.routes.find(current_app, rule.endpoint, method):
+                policies.append(route.policy)
     sources = sorted({policy.key.source for policy in policies})
     return [identity.request_id(caller, source, key) for source in sources]
 
@@ -65,8 +67,12 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
             "There is no trace of that key: it was never sent, it failed and was freed, or it has"
             " expired. A request with it would run."
         )
-    for report in reports:
-        print_fields(report, as_json)
+    # There are several only if the caller has used one key both in a header and in a body.
+    if as_json and len(reports) > 1:
+        print_rows(reports, as_json, "")
+    else:
+        for report in reports:
+            print_fields(report, as_json)
 
 
 def _report(runtime: Runtime, id_: bytes, with_response: bool) -> dict[str, Any] | None:

@@ -14,13 +14,18 @@ from .shell import command, print_fields, print_rows
 
 
 @command
-@click.option("--strict", is_flag=True, help="Exit with 1 if a write route is unprotected.")
+@click.option(
+    "--strict", is_flag=True, help="Exit with 1 if a write route is unprotected and not exempt."
+)
 def routes(runtime: Runtime, strict: bool, as_json: bool) -> None:
     """List each write route and what protects it."""
     rows, faults = [], []
     for rule, method in sorted(write_routes(current_app), key=lambda pair: (pair[0].rule, pair[1])):
         try:
-            guard = _describe(runtime.routes.find(current_app, rule.endpoint, method))
+            route = runtime.routes.find(current_app, rule.endpoint, method)
+            guard = _describe(route)
+            if route is None and runtime.routes.is_exempt(current_app, rule.endpoint, method):
+                guard["guard"] = "exempt"
         except UsageError as error:
             guard = _describe(None) | {"guard": "misconfigured"}
             faults.append(str(error))
@@ -39,9 +44,10 @@ def _describe(route: Route | None) -> dict[str, Any]:
     retention = (
         str(timedelta(milliseconds=route.retention_ms)) if route.retention_ms else "for ever"
     )
+    entrance = "decorator" if route.decorations else "hooks"
     protects = route.reads_key and route.stores
     return {
-        "guard": route.entrance if protects else "unprotected",
+        "guard": entrance if protects else "unprotected",
         "policy": route.policy.name,
         "key": key,
         "retention": retention.removesuffix(", 0:00:00") if protects else None,

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from ..errors import UsageError
 from ..runtime import Runtime
 from ..storage.expiry import BATCH
 from .shell import command, print_fields
@@ -33,9 +34,15 @@ def rekey(runtime: Runtime, as_json: bool) -> None:
     """Encrypt every record with the first of IDEMPOTENCY_ENCRYPTION_KEYS."""
     if not runtime.settings.encryption_keys:
         raise click.ClickException("IDEMPOTENCY_ENCRYPTION_KEYS is not set.")
-    payloads, rewritten = runtime.payloads, 0
+    payloads, encrypted, unreadable = runtime.payloads, 0, 0
     for page in runtime.inventory.pages():
         for row in page:
-            payload = payloads.pack(row.id, payloads.unpack(row.id, row.payload, object))
-            rewritten += runtime.inventory.rewrite_payload(row, payload)
-    print_fields({"records_encrypted": rewritten}, as_json)
+            try:
+                content = payloads.unpack(row.id, row.payload, object)
+            except UsageError:
+                unreadable += 1
+            else:
+                encrypted += runtime.inventory.rewrite_payload(row, payloads.pack(row.id, content))
+    print_fields({"records_encrypted": encrypted, "records_unreadable": unreadable}, as_json)
+    if unreadable:
+        raise click.ClickException("Some records need a key that is not set. Add it and run again.")

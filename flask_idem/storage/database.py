@@ -96,6 +96,12 @@ class Database:
                 else:
                     raise
 
+    def begin(self, connection: sa.Connection) -> None:
+        try:
+            self.dialect.begin(connection.connection)
+        except self.engine.dialect.loaded_dbapi.Error as error:
+            raise as_sqlalchemy_error(error, self.engine.dialect) from error
+
     def is_contention(self, error: sa.exc.DBAPIError) -> bool:
         return error.orig is not None and self.dialect.is_contention(error.orig)
 

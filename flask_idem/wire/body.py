@@ -2,7 +2,6 @@
 
 import io
 import sys
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
@@ -30,14 +29,12 @@ class Body(io.RawIOBase):
     """
 
     def __init__(self, request: Request, policy: Policy, max_json_bytes: int) -> None:
-        # A cycle would keep a large body alive until the next garbage collection.
-        self._request: Request = weakref.proxy(request)
+        self._request: Request | None = request
         self._policy = policy
         self._max_json_bytes = max_json_bytes
         self._is_json = request.is_json
         self.size = 0
         self._file: IO[bytes] = io.BytesIO()
-        self._fetched = False
         self._error: IdempotencyError | None = None
         self._document = _UNPARSED
         self._source = _what_is_left(request) if "stream" in vars(request) else None
@@ -101,15 +98,16 @@ class Body(io.RawIOBase):
             return NOT_JSON
 
     def _whole(self) -> IO[bytes]:
-        if not self._fetched:
-            self._fetched = True
-            self._error = self._fetch()
+        if self._request is not None:
+            # Let go of, since the cycle would keep a large body until the next collection.
+            request, self._request = self._request, None
+            self._error = self._fetch(request)
         if self._error is not None:
             raise self._error
         return self._file
 
-    def _fetch(self) -> IdempotencyError | None:
-        environ, limit = self._request.environ, self._request.max_content_length
+    def _fetch(self, request: Request) -> IdempotencyError | None:
+        environ, limit = request.environ, request.max_content_length
         limit = sys.maxsize if limit is None else limit
         if self._is_json:
             limit = min(limit, self._max_json_bytes)

@@ -24,7 +24,7 @@ def loads(data: bytes) -> Any:
     """Decode JSON in any encoding that Flask accepts. Anything else is a ``ValueError``."""
     encoding = json.detect_encoding(data)
     if encoding != "utf-8" or not data.isascii():
-        data = data.decode(encoding).encode()
+        data = data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
     if _is_too_deep(data):
         raise TooDeep
     try:

@@ -23,7 +23,7 @@ def fingerprint(request: Request, body: Body) -> bytes:
     # The path and the host stand for the route's parameters, since apps pop view_args.
     host = request.host.partition(":")[0].lower() if rule and (rule.subdomain or rule.host) else ""
     query = _fields(_parse_query(request.query_string)) if request.query_string else b""
-    path = request.environ.get("PATH_INFO", "")
+    path = request.environ.get("SCRIPT_NAME", "") + request.environ.get("PATH_INFO", "")
     return digest((request.method, host, path, query, *_content(request, body)))
 
 

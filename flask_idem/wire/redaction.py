@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from ..errors import UsageError
 from ..records import StoredResponse
@@ -37,9 +38,13 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
         )
     if not found:
         return stored
-    values = {text for text in _texts(found) if len(text) >= _RECOGNISABLE_LENGTH}
+    values = {
+        text
+        for text in _texts(list(found.values()), names=False)
+        if len(text) >= _RECOGNISABLE_LENGTH
+    }
     rest = "\0".join([*_texts(document), *results, *(value for _, value in stored.headers)])
-    if any(value in rest for value in values):
+    if _holds_any(rest + unquote(rest) if "%" in rest else rest, values):
         raise UsageError(
             "A declared secret also appears in a header, another field or the result of a step or"
             " idem.once, where it is stored. Remove it there, or add that field to secrets=."
@@ -70,9 +75,21 @@ def _locate(
             yield from _locate(value, secrets, here)
 
 
-def _texts(node: Any) -> Iterator[str]:
-    if isinstance(node, str):
-        yield node
+def _texts(node: Any, names: bool = True) -> Iterator[str]:
+    if isinstance(node, str | int):
+        yield str(node)
     elif isinstance(node, list | dict):
+        if names and isinstance(node, dict):
+            yield from node
         for item in node.values() if isinstance(node, dict) else node:
-            yield from _texts(item)
+            yield from _texts(item, names)
+
+
+def _holds_any(text: str, values: set[str]) -> bool:
+    if len(values) > 100:
+        # One pass over the text, in place of one for each value.
+        size = _RECOGNISABLE_LENGTH
+        ends = {value[-size:] for value in values}
+        seen = ends.intersection(text[at : at + size] for at in range(len(text)))
+        values = {value for value in values if value[-size:] in seen}
+    return any(value in text for value in values)

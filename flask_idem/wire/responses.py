@@ -1,12 +1,12 @@
 """Capturing the view's response, and building a replay from it."""
 
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain
 from tempfile import TemporaryFile
 
-from flask import Flask, Response
+from flask import Flask, Response, got_request_exception, request, request_finished
 from werkzeug.datastructures import Headers
 from werkzeug.http import is_hop_by_hop_header
 from werkzeug.wrappers import Response as BaseResponse
@@ -20,6 +20,7 @@ REPLAY_HEADER = "Idempotent-Replayed"
 #: How long a streamed body may keep the transaction open.
 MAX_CAPTURE_SECONDS = 2.0
 
+_STREAM = "flask_idem.stream"
 _NEVER_STORED = frozenset(
     {"authorization", "content-length", "date", "set-cookie", "set-cookie2", "trailer"}
 )
@@ -36,6 +37,28 @@ def capture(response: BaseResponse, max_bytes: int) -> StoredResponse:
     body = _read(response, max_bytes)
     stored = StoredResponse(response.status, headers, body)
     return without_body(stored) if body is None else stored
+
+
+@contextmanager
+def closed_unless_sent(response: Response) -> Iterator[None]:
+    """A half-read ``stream_with_context`` would leave its request on the thread, for the next."""
+    try:
+        yield
+    except BaseException:
+        response.close()
+        raise
+    if response.is_streamed:
+        request.environ[_STREAM] = response
+        got_request_exception.connect(_close_stream)
+        request_finished.connect(_close_stream)
+
+
+def _close_stream(_app: Flask, response: Response | None = None, **_: object) -> None:
+    stream = request.environ.pop(_STREAM, None)
+    if stream is not None and response is None:
+        stream.close()
+    elif stream is not None and response is not None and response is not stream:
+        response.call_on_close(stream.close)
 
 
 def spool(response: BaseResponse) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 from flask import redirect, request
 
-from flask_idem import attempt
+from flask_idem import attempt, policies
 from tests.support.bank import EVERYWHERE, is_replay
 
 pytestmark = pytest.mark.databases("sqlite")
@@ -72,6 +72,31 @@ def test_on_commit_follows_on_refusal(bank, on_refusal, calls):
 
     bank.post()
     assert called == calls
+
+
+def test_a_stored_refusal_drops_the_callbacks_of_its_discarded_writes(bank):
+    called = []
+
+    @bank.route(policy=policies.WALLET)
+    def view():
+        attempt.on_commit(lambda: called.append(1))
+        bank.add()
+        bank.session.flush()
+        return "", 402
+
+    assert (bank.post(json={"operationId": 1}).status_code, called) == (402, [])
+
+
+def test_with_no_key_a_callback_does_not_commit_half_done_work(bank):
+    @bank.route(required=False)
+    def view():
+        bank.pay(1)
+        attempt.on_commit(lambda: bank.pay(2))
+        bank.add(3)
+        return "", 500
+
+    bank.post(key=None)
+    assert bank.amounts() == [1, 2]
 
 
 def test_a_redirect_with_a_callback_is_an_outcome(bank):

@@ -34,8 +34,10 @@ def test_routes(bank):
     assert rows == [
         *[("/debit", "decorator", "WALLET", "for ever")] * 2,
         ("/hooked", "hooks", "DEFAULT", "1 day"),
-        ("/open", "unprotected", None, None),
+        ("/open", "exempt", None, None),
     ]
+    assert bank.cli("routes", "--strict").exit_code == 0
+    bank.route("/ignored", policy=policies.TANITAR, required=False)(dict)
     strict = bank.cli("routes", "--strict")
     assert (strict.exit_code, strict.stdout.split()[:2]) == (1, ["Method", "Rule"])
 

@@ -9,7 +9,7 @@ import pytest
 from flask import Blueprint, abort, request
 from flask.views import MethodView
 
-from flask_idem import UsageError, attempt, exempt, idempotent, policies
+from flask_idem import Idempotency, UsageError, attempt, exempt, idempotent, policies
 from tests.support.bank import EVERYWHERE, ignoring_result, is_replay, problem
 
 pytestmark = pytest.mark.databases("memory")
@@ -168,6 +168,53 @@ def test_a_guarded_view_may_call_another_whose_secrets_still_count(bank):
     inner = idempotent(secrets=["apiKey"])(lambda: bank.pay() and {"apiKey": "secret"})
     bank.route()(lambda: inner())
     assert [bank.post().json["apiKey"] for _ in range(2)] == ["secret", None]
+
+
+def test_a_methods_options_win_over_its_classs(bank):
+    class Pay(MethodView):
+        decorators = (idempotent,)
+        post = idempotent(atomic=False)(lambda self: abort(500))
+
+    bank.app.add_url_rule("/pay", view_func=Pay.as_view("pay"))
+    assert [bank.post().status_code for _ in range(2)] == [500, 409]
+
+
+def test_an_inner_guards_options_are_never_ignored(bank):
+    inner = idempotent(atomic=False)(lambda: {})
+    bank.route()(lambda: inner())
+    with pytest.raises(UsageError, match="inner @idempotent sets atomic"):
+        bank.post()
+
+
+def test_a_permission_without_wraps_is_not_skipped_either(bank):
+    def pay():
+        return {}
+
+    def check():
+        return pay()
+
+    check.__name__ = "pay"
+    bank.app.post("/pay")(check)
+    bank.idem.protect(bank.app)
+    with pytest.raises(UsageError, match="would skip"):
+        bank.post()
+
+
+@idempotent
+def decorated_last():
+    return {}
+
+
+def test_the_decorator_above_the_route_is_refused(bank):
+    bank.app.post("/pay")(decorated_last.__wrapped__)
+    with pytest.raises(UsageError, match="beneath the route decorator"):
+        bank.post()
+
+
+def test_a_second_extension_brings_its_own_scope(bank):
+    bank.app.post("/pay")(lambda: {})
+    Idempotency(bank.db, scope=lambda: None).protect(bank.app)
+    assert bank.post().status_code == 401
 
 
 def test_a_decorator_without_wraps_hides_nothing(bank):

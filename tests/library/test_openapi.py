@@ -82,6 +82,7 @@ def test_the_document_is_valid_and_shows_each_key(version, api_first):
     for plain in (paths["/exempt"]["post"], paths["/orders/{order}"]["get"]):
         assert "Idempoten" not in str(plain)
     assert key_of(paths["/debit"]["post"]) is None
+    assert "alreadyProcessed" in str(paths["/debit"]["post"]["responses"]["201"])
     assert "'required': ['operationId']" in str(paths["/debit"]["post"])
 
 

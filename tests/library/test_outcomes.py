@@ -1,10 +1,10 @@
 """What each way of ending a view does to its writes and to its key."""
 
 import pytest
-from flask import abort, redirect, request
+from flask import abort, make_response, redirect, request
 
 from flask_idem import UsageError
-from tests.support.bank import EVERYWHERE, is_replay, problem
+from tests.support.bank import EVERYWHERE, ignoring_result, is_replay, problem
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
 
@@ -34,6 +34,7 @@ def test_a_key_is_bound_to_its_request(bank):
         bank.post("/orders/1/void", data=b"", method="PUT"),
         bank.post("/orders/1/void?notify=1", data=b""),
         bank.post("/orders/1/void"),
+        bank.post("/orders/1/void", data=b"", base_url="http://localhost/mounted"),
     ):
         assert problem(other) == (422, "IDEMPOTENCY_KEY_REUSED")
     assert bank.amounts() == [5]
@@ -125,14 +126,16 @@ def test_an_error_handler_can_write_after_a_failed_attempt(bank):
 
 
 @pytest.mark.parametrize("flush", [False, True])
-def test_a_success_with_uncommitted_writes_is_an_error(bank, flush):
+@pytest.mark.parametrize("status", [200, 303])
+def test_a_success_with_uncommitted_writes_is_an_error(bank, flush, status):
     @bank.route()
     def view():
-        bank.pay()
+        if status == 200:
+            bank.pay()
         bank.add(6)
         if flush:
             bank.session.flush()
-        return {}
+        return {}, status
 
     with pytest.raises(UsageError, match="commit=True"):
         bank.post()
@@ -145,6 +148,20 @@ def test_commit_true_commits_a_success_and_nothing_else(bank):
     for status in (400, 500, 303, 303):
         assert bank.post(json={"status": status}).status_code == status
     assert (bank.runs, bank.amounts()) == (3, [5])
+
+
+def test_commit_true_keeps_what_an_earlier_hook_wrote(bank):
+    bank.app.before_request(ignoring_result(lambda: bank.add(1)))
+    bank.app.after_request(lambda response: bank.session.commit() or response)
+    bank.route("/read", commit=True)(dict)
+    bank.route(commit=True)(lambda: bank.add() and (bank.session.flush() or abort(409)))
+    assert [bank.post().status_code, bank.post("/read").status_code] == [409, 200]
+    assert bank.amounts() == [1, 1]
+
+
+def test_a_success_that_is_raised_is_stored(bank):
+    bank.route()(lambda: abort(make_response("queued", 202)))
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
 
 
 def test_an_expired_record_starts_a_new_operation_before_any_sweep(bank):

@@ -3,7 +3,7 @@
 import io
 
 import pytest
-from flask import Response, request, send_file, stream_with_context
+from flask import Response, has_request_context, request, send_file, stream_with_context
 
 from flask_idem import UsageError
 from tests.support.bank import SERVERS, is_replay, problem
@@ -120,6 +120,23 @@ def test_a_stream_runs_inside_the_transaction(bank):
     bank.post().close()
     assert is_replay(bank.post())
     assert bank.amounts() == [5]
+
+
+@pytest.mark.parametrize("mishap", ["completion fails", "hook raises", "hook replaces"])
+def test_a_half_read_stream_that_is_not_sent_leaves_no_context_behind(make_bank, mishap):
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=1, TESTING=False)
+
+    @bank.route()
+    @stream_with_context
+    def view():
+        if mishap == "completion fails":
+            bank.add()
+        yield from "abc"
+
+    if mishap != "completion fails":
+        bank.app.after_request(lambda _: 1 / 0 if mishap == "hook raises" else Response())
+    bank.post().close()
+    assert not has_request_context()
 
 
 def test_a_captured_file_is_closed(bank):

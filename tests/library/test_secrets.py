@@ -27,6 +27,9 @@ def test_a_secret_is_shown_once(bank, caplog):
         (lambda: f"Your key is {SECRET}", "not JSON"),
         (lambda: {"apiKey": SECRET, "curl": f"curl -u {SECRET}"}, "also appears"),
         (lambda: ({"apiKey": SECRET}, 201, {"Location": f"/keys/{SECRET}"}), "also appears"),
+        (lambda: {"apiKey": SECRET, "limits": {SECRET: 5}}, "also appears"),
+        (lambda: {"apiKey": f"{SECRET}/", "url": f"/?k={SECRET}%2F"}, "also appears"),
+        (lambda: {"apiKey": [f"{SECRET}{n}" for n in range(200)], "x": f"{SECRET}7"}, "also"),
         (lambda: attempt.step("issue", lambda: {"apiKey": SECRET}), "holds the secret"),
     ],
 )

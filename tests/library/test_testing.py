@@ -1,5 +1,6 @@
 """`flask_idem.testing`, used as an app's own tests would use it: under pytest-flask."""
 
+import io
 import threading
 
 import pytest
@@ -28,6 +29,22 @@ def test_a_sound_endpoint(bank, client, policy):
     report = check(client)
     assert "wrote to: payment" in str(report)
     assert (report.response.status_code, bank.amounts()) == (201, [1, 5])
+
+
+def test_uploads_queries_and_a_changed_request_of_ones_own(bank, client):
+    bank.route()(bank.pay)
+    upload = {"data": {"file": (io.BytesIO(b"text"), "a.txt")}, "query_string": {"a": 1}}
+    check_endpoint(client, "/pay", headers={"Caller": "ann"}, **upload)
+    check(client, changed={"json": {}, "headers": {"Caller": "ann"}})
+    assert bank.amounts() == [5, 5]
+
+
+def test_a_catch_all_handler_does_not_hide_a_mistake(bank, client, caplog):
+    bank.app.register_error_handler(Exception, lambda _: ("", 500))
+    bank.route()(lambda: bank.add() and {})
+    with pytest.raises(AssertionError, match="uncommitted"):
+        check(client)
+    assert "uncommitted" in caplog.text
 
 
 def test_steps_and_atomic_false_are_explained(bank, client):
