@@ -87,11 +87,14 @@ class Runtime:
 
     def _sweep(self) -> None:
         started = time.monotonic()
+        # A long backlog of records waits for the next run, so that reservations get their turn.
+        deadline = started + 0.9 * self.settings.sweep_seconds
         for deleted in chain(self.expiry.sweep_reservations(), self.expiry.sweep_records()):
+            now = time.monotonic()
             # With nothing deleted, another process is at the same rows and can carry on alone.
-            if not deleted or not self._jobs or not threading.main_thread().is_alive():
+            if not deleted or now > deadline or not threading.main_thread().is_alive():
                 return
-            time.sleep(min(_SWEEP_REST * (time.monotonic() - started), 1))
+            time.sleep(min(_SWEEP_REST * (now - started), deadline - now))
             started = time.monotonic()
 
 

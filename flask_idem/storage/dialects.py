@@ -110,9 +110,11 @@ class PostgreSQL(Dialect):
     _MISCONFIGURED = re.compile(r"authentication failed|does not exist|pg_hba|no password")
 
     def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
-        # One text parameter: hundreds of them take longer to send than their rows take to delete.
+        # One constant. Hundreds of parameters take longer to send than their rows take to delete,
+        # and a text parameter would be cast anew for each row, under a plan that may be stale.
         array = "{" + ",".join(rf"\\x{id_.hex()}" for id_ in ids) + "}"
-        return column == sa.any_(sa.cast(sa.literal(array), postgresql.ARRAY(sa.LargeBinary)))
+        constant = sa.literal(array, literal_execute=True)
+        return column == sa.any_(sa.cast(constant, postgresql.ARRAY(sa.LargeBinary)))
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return postgresql.insert(table).on_conflict_do_nothing()

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from .database import Database
 
-BATCH = 500
+BATCH = 250
 
 
 def purge_statements(
