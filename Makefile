@@ -19,7 +19,7 @@ lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	.venv/bin/lint-imports
+	.venv/bin/lint-imports --no-logo
 
 bench: .venv/.bench
 	.venv/bin/python -m benchmarks $(ARGS)

@@ -13,6 +13,7 @@ from flask.globals import current_app, request
 
 from .lifecycle import Lifecycle
 from .options import Route
+from .reporting import Reporter
 from .routes import GUARDED_METHODS, PROTECTED, REGISTERED, Protection
 from .runtime import runtime_of
 from .wire.body import Body
@@ -54,16 +55,15 @@ def _on_guarded_routes(
         request = current_request()
         if request.method not in GUARDED_METHODS or request.url_rule is None:
             return method(*args)
-        runtime = runtime_of(app)
-        route = runtime.routes.find(app, request.url_rule.endpoint, request.method)
+        route = runtime_of(app).routes.find(app, request.url_rule.endpoint, request.method)
         if route is None:
             return method(*args)
         try:
             return around(app, request, route, partial(method, *args))
         except Exception as error:
             # Authentication often reads the database, and so meets an outage before we do.
-            if runtime.database.is_transient(error):
-                Lifecycle(app, request, route).fail(error)
+            if (reporter := Reporter(app, request, route)).calls_for_retry(error):
+                reporter.fail(error)
             raise
 
     return wrapper

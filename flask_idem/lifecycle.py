@@ -2,30 +2,24 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from secrets import randbits
-from time import monotonic, perf_counter, sleep
-from typing import Any, NoReturn
+from time import monotonic, sleep
+from typing import Any
 
 from flask import Flask, Request, Response
-from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException
 
-from . import identity
+from .admission import admit
 from .attempts import BaseAttempt
-from .errors import IdempotencyError, UsageError
+from .errors import UsageError
 from .keyed_attempt import KeyedAttempt
 from .options import Route
 from .records import Claim, StoredResponse, Ticket
-from .routes import describe
+from .reporting import UNPROTECTED, Reporter
 from .runtime import runtime_of
-from .signals import Kind, Outcome, announce, has_audience, log
+from .signals import Kind
 from .storage.escapes import deliberate_writes
 from .storage.records import Superseded
 from .storage.transaction import in_transaction
-from .wire.body import Body
-from .wire.fingerprint import fingerprint
-from .wire.keys import read_key
 from .wire.responses import closed_unless_sent, replay
 
 _DUPLICATE_DETAILS = {
@@ -45,19 +39,19 @@ class Lifecycle:
         self._request = request
         self._route = route
         self._runtime = runtime_of(app)
-        self._ticket: Ticket | None = None
-        self._started = perf_counter()
 
     def guard(self, view: Callable[[], Any]) -> Response:
+        reporter = Reporter(self._app, self._request, self._route)
         try:
-            kind, response = self._answer(view)
+            ticket = admit(self._request, self._route, self._runtime.settings)
+            reporter.record_id = ticket.id if ticket else None
+            kind, response = self._answer(view, ticket)
         except Exception as error:
-            self.fail(error)
-        self._announce(kind, response.status_code)
+            reporter.fail(error)
+        reporter.announce(kind, response.status_code)
         return response
 
-    def _answer(self, view: Callable[[], Any]) -> tuple[Kind, Response]:
-        ticket = self._ticket = self._admit()
+    def _answer(self, view: Callable[[], Any], ticket: Ticket | None) -> tuple[Kind, Response]:
         if ticket is None:
             return "unprotected", self.run_without_key(view)
         claim = self._reserve(ticket)
@@ -128,30 +122,6 @@ class Lifecycle:
             or not route.atomic
         )
 
-    def _admit(self) -> Ticket | None:
-        """Check the caller, the key and the body. ``None`` means that there is no key to keep."""
-        request, route, policy = self._request, self._route, self._route.policy
-        # Under the hooks, scope may be all that authenticates, so it runs with no key too.
-        caller = self._caller() if route.required or not route.decorations else None
-        if not route.reads_key:
-            return None
-        body = Body.of(request, policy, self._runtime.settings.max_json_bytes)
-        key = read_key(request, body, policy)
-        if key is None and route.required:
-            raise policy.error("missing", f"Send a key in {policy.key}: {policy.key_format}.")
-        if key is None or not route.stores:
-            return None
-        caller = caller or self._caller()
-        record_id = identity.request_id(caller, policy.key.source, key)
-        return Ticket(record_id, fingerprint(request, body), randbits(63), caller, key)
-
-    def _caller(self) -> tuple[str, ...]:
-        scope = self._route.scope()
-        parts = scope if isinstance(scope, tuple) else (scope,)
-        if not parts or None in parts or "" in parts:
-            raise self._route.policy.error("unauthenticated", "Authenticate, then try again.")
-        return identity.as_parts(scope, "What scope returns")
-
     def _reserve(self, ticket: Ticket) -> Claim:
         self._runtime.start()
         leases, sessions = self._runtime.leases, self._runtime.db.session
@@ -183,6 +153,7 @@ class Lifecycle:
     def run_without_key(self, view: Callable[[], Any]) -> Response:
         sessions = self._runtime.db.session
         attempt = BaseAttempt(self._runtime, self._request, self._route, os.urandom(16))
+        self._request.environ[UNPROTECTED] = True
         succeeded = False
         try:
             with attempt.running():
@@ -197,40 +168,3 @@ class Lifecycle:
                 if due and not succeeded:
                     sessions.rollback()  # Or a callback's commit would save what was half done.
                 attempt.callbacks.run(sessions)
-
-    def fail(self, error: Exception) -> NoReturn:
-        """Announce ``error`` and raise it, or the policy's 503 if a retry may get past it."""
-        if self._runtime.database.is_transient(error):
-            # Only the driver's first line: SQLAlchemy's text would add the statement's parameters.
-            cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            log.warning("%s: the database is unavailable: %r", describe(self._request), cause)
-            # Left to teardown, the rollback of a dead connection would raise over our answer.
-            with suppress(DBAPIError):
-                self._runtime.db.session.rollback()
-            detail = "The database is unavailable. Retry with the same key."
-            unavailable = self._route.policy.error("unavailable", detail)
-            unavailable.__cause__, error = error, unavailable
-        if isinstance(error, IdempotencyError):
-            self._announce(error.reason, error.code)
-        elif isinstance(error, HTTPException):
-            self._announce("refused" if (error.code or 0) < 500 else "failed", error.code)
-        elif isinstance(error, UsageError):
-            # An error handler for Exception would keep Flask from logging it.
-            log.error("%s: %s", describe(self._request), error)
-            self._announce("failed", None, str(error))
-        else:
-            self._announce("failed", None)
-        raise error
-
-    def _announce(self, kind: Kind, status: int | None, mistake: str | None = None) -> None:
-        if has_audience():
-            outcome = Outcome(
-                kind=kind,
-                route=describe(self._request),
-                policy=self._route.policy.name,
-                status=status,
-                record_id=self._ticket.id.hex() if self._ticket else None,
-                seconds=perf_counter() - self._started,
-                mistake=mistake,
-            )
-            announce(self._app, outcome)

@@ -5,6 +5,7 @@ import uuid
 from datetime import timedelta
 
 import pytest
+import sqlalchemy as sa
 from flask import abort, request
 
 from flask_idem import IdempotencyError, policies
@@ -82,6 +83,17 @@ def test_where_the_key_is_optional_keyless_requests_each_run(bank, options):
     bank.route(**options)(bank.pay)
     assert [bank.post(key=None).json for _ in range(2)] == [{"id": 1}, {"id": 2}]
     assert [bank.post().json for _ in range(2)] == [{"id": 3}, {"id": 3}]
+
+
+def test_with_no_key_an_outage_does_not_invite_a_retry(make_bank):
+    bank = make_bank(TESTING=False)
+
+    @bank.route(policy=STRIPE)
+    def view():
+        bank.pay()
+        raise sa.exc.TimeoutError
+
+    assert [bank.post(key=key).status_code for key in (KEY, None)] == [503, 500]
 
 
 def test_quoting_spacing_and_header_case_do_not_change_a_key(bank):
