@@ -9,6 +9,7 @@ from benchmarks.sections import run_section
 
 SECTIONS = (
     "peers",
+    "profile",
     "throughput",
     "databases",
     "unprotected",

@@ -46,11 +46,11 @@ class Expiry:
 
     def sweep_records(self) -> Iterator[int]:
         """Delete expired records, and yield the count after each batch."""
-        while ids := self._batch(self._oldest):
+        for ids in self._batches(self._oldest):
             yield self.purge(ids)
 
     def sweep_reservations(self) -> Iterator[int]:
-        while ids := self._batch(self._lapsed):
+        for ids in self._batches(self._lapsed):
             chosen = self._database.dialect.among(self._reservations.c.id, ids)
             yield self._database.execute(
                 sa.delete(self._reservations).where(chosen, self._is_lapsed)
@@ -64,5 +64,9 @@ class Expiry:
         )
         return sum(self._database.rows(count)[0][0] for count in counts)
 
-    def _batch(self, query: sa.Select[Any]) -> list[bytes]:
-        return [row.id for row in self._database.rows(query.limit(BATCH))]
+    def _batches(self, query: sa.Select[Any]) -> Iterator[list[bytes]]:
+        while ids := [row.id for row in self._database.rows(query.limit(BATCH))]:
+            yield ids
+            # Under load a few more are always due, so waiting for an empty batch would never end.
+            if len(ids) < BATCH:
+                return

@@ -132,12 +132,14 @@ def test_a_swallowed_error_that_lost_the_work_on_postgresql(bank, then):
 
 
 @pytest.mark.databases("memory", "sqlite")
-def test_a_swallowed_error_that_lost_the_work_on_sqlite(bank):
+@pytest.mark.parametrize("then", ["commit", "rollback"])
+def test_a_swallowed_error_that_lost_the_work_on_sqlite(bank, then):
     @bank.route()
     def view():
         response = bank.pay()
         with suppress(sa.exc.IntegrityError):
             bank.session.execute(sa.text("INSERT OR ROLLBACK INTO payment VALUES (1, 1, 1)"))
+        getattr(bank.session, then)()
         return response
 
     with pytest.raises(UsageError, match="already rolled back"):

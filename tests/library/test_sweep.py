@@ -1,6 +1,7 @@
 import gc
 import json
 import sys
+from itertools import islice
 
 import pytest
 
@@ -36,6 +37,19 @@ def test_a_leftover_reservation_does_not_block_a_swept_key(bank):
     bank.sql("UPDATE idempotency_records SET expires_at = 0")
     bank.cli("sweep")
     assert bank.post().json == {"id": 2}
+
+
+@pytest.mark.databases("sqlite")
+def test_a_sweep_ends_although_reservations_keep_lapsing(bank):
+    bank.route()(dict)
+    bank.post()
+    bank.lapse_reservations()
+    batches = 0
+    for _ in islice(bank.app.extensions["idempotency"].expiry.sweep_reservations(), 5):
+        batches += 1
+        bank.post(key=str(batches))
+        bank.lapse_reservations()
+    assert batches == 1
 
 
 def test_several_apps_sweep_in_the_background_at_once(make_bank):
