@@ -106,11 +106,11 @@ class KeyedAttempt(BaseAttempt):
         stored = capture(response, self._runtime.settings.max_response_bytes)
         if stored.body is None and self.transaction.has_server_side_cursor:
             spool(response)  # The rest of the stream may need a cursor that our commit will close.
-        # A streamed body has run only now, and may have written.
-        if response.status_code < 400:
-            self.require_commit()
-        elif self.has_uncommitted_writes():
-            self._sessions.rollback()  # Takes their on_commit functions along.
+        if response.status_code >= 400:
+            if self.has_uncommitted_writes():
+                self._sessions.rollback()  # Takes their on_commit functions along.
+        elif response.is_streamed:
+            self.require_commit()  # Again, since the body has run only now and may have written.
         if self.secrets:
             stored = redact(stored, self.secrets, self.stored_results)
         record = self._build(State.DONE, stored, response.status_code)

@@ -110,8 +110,9 @@ class Lifecycle:
     def _status_matters(self, attempt: KeyedAttempt, error: Exception) -> bool:
         """If not, the app's error handler runs as usual, after the attempt and outside it."""
         if isinstance(error, HTTPException):
-            if (error.code or 0) not in range(400, 500):
-                return (error.code or 0) < 400
+            status = error.code or 0  # None if abort() was given a response.
+            if not 400 <= status < 500:
+                return status < 400
         elif not self._route.atomic or isinstance(error, UsageError):
             return False
         route = self._route
@@ -143,12 +144,13 @@ class Lifecycle:
         return claim
 
     def _answer_duplicate(self, claim: Claim) -> Response:
-        if claim.verdict == "done" or claim.verdict == "reserved":
-            assert claim.record is not None
-            record = claim.record
-            stored = self._runtime.payloads.unpack(record.id, record.payload, StoredResponse)
-            return replay(self._app, stored, self._route.policy)
-        raise self._route.policy.error(claim.verdict, _DUPLICATE_DETAILS[claim.verdict])
+        assert claim.verdict != "reserved"
+        if claim.verdict != "done":
+            raise self._route.policy.error(claim.verdict, _DUPLICATE_DETAILS[claim.verdict])
+        record = claim.record
+        assert record is not None
+        stored = self._runtime.payloads.unpack(record.id, record.payload, StoredResponse)
+        return replay(self._app, stored, self._route.policy)
 
     def run_without_key(self, view: Callable[[], Any]) -> Response:
         sessions = self._runtime.db.session

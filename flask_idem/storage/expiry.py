@@ -39,10 +39,12 @@ class Expiry:
 
     def purge(self, ids: Sequence[bytes]) -> int:
         """Delete those of these records that have expired, and return how many there were."""
-        statements = purge_statements(
-            self._database, lambda column: self._database.dialect.among(column, ids)
+        database = self._database
+        leftovers, records = purge_statements(
+            database, lambda id_: database.dialect.among(id_, ids)
         )
-        return [self._database.execute(statement) for statement in statements][-1]
+        database.execute(leftovers)
+        return database.execute(records)
 
     def sweep_records(self) -> Iterator[int]:
         """Delete expired records, and yield the count after each batch."""

@@ -55,9 +55,11 @@ def closed_unless_sent(response: Response) -> Iterator[None]:
 
 def _close_stream(_app: Flask, response: Response | None = None, **_: object) -> None:
     stream = request.environ.pop(_STREAM, None)
-    if stream is not None and response is None:
+    if stream is None or stream is response:
+        return
+    if response is None:
         stream.close()
-    elif stream is not None and response is not None and response is not stream:
+    else:
         response.call_on_close(stream.close)
 
 
