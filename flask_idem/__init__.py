@@ -1,11 +1,11 @@
-"""Retry-safe writes for Flask and SQLAlchemy: the write and its response commit together."""
+"""Retry-safe writes for Flask and SQLAlchemy."""
 
 from . import policies
-from .attempts import attempt
 from .decorators import exempt, idempotent
-from .domain_keys import Once
 from .errors import IdempotencyError, UsageError
 from .extension import Idempotency
+from .lifecycle.domain_keys import Once
+from .lifecycle.handle import attempt
 from .signals import Outcome, outcome_reached
 
 __all__ = [

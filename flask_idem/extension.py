@@ -1,29 +1,25 @@
 """The extension object, which is shared by apps and keeps none of them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, Unpack
-from weakref import WeakSet
 
 from flask import Blueprint, Flask, current_app
 from flask_sqlalchemy import SQLAlchemy
 
-from . import hooks
-from .attempts import follow_sessions
 from .cli import commands
-from .domain_keys import Once, run_once
+from .config.options import Options, Scope, check_options
+from .config.settings import load_settings
+from .contrib.smorest import document_apis
 from .errors import UsageError
-from .identity import Scope
-from .openapi import document_apis
-from .options import Options, check_options
-from .routes import Protection
-from .runtime import EXTENSION, Runtime, runtime_of
-from .settings import load_settings
-from .storage.interception import pin_sessions
+from .lifecycle.domain_keys import Once, run_once
+from .lifecycle.runtime import EXTENSION, Runtime, runtime_of
+from .routing import hooks
+from .routing.gate import enter_placed_gate
+from .routing.routes import ROUTES, Protection, Routes
 from .storage.tables import declare_tables
 
 Target = TypeVar("Target", Flask, Blueprint)
-
-_adapted: WeakSet[type] = WeakSet()
 
 
 class Idempotency:
@@ -40,17 +36,11 @@ class Idempotency:
         self._db = db
         self._defaults = check_options({"scope": scope})
         self._tables = declare_tables(db.metadata)
-        session_class = db.session.session_factory.class_
-        # A factory may make an extension for each app, all on one db.
-        if session_class not in _adapted:
-            _adapted.add(session_class)
-            pin_sessions(session_class)
-            follow_sessions(session_class)
         if app is not None:
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
-        """Check the app's settings and attach to it. Nothing connects or starts yet."""
+        """Check the app's settings and routes, and attach to it. Nothing connects or starts yet."""
         if app.extensions.get("sqlalchemy") is not self._db:
             raise UsageError("Call db.init_app(app) before idem.init_app(app), with the same db.")
         if EXTENSION in app.extensions:
@@ -59,9 +49,11 @@ class Idempotency:
         with app.app_context():
             if None not in self._db.engines:
                 raise UsageError("Set SQLALCHEMY_DATABASE_URI: our tables are in that database.")
-            app.extensions[EXTENSION] = Runtime(self._db, self._tables, self._defaults, settings)
+            app.extensions[EXTENSION] = Runtime(self._db, self._tables, settings)
+        app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
         hooks.install_hooks(app)
-        document_apis(app)
+        hooks.after_each_route(app, partial(_take_stock, app))
+        _take_stock(app)
         app.cli.add_command(commands)
 
     def protect(self, target: Target, **options: Unpack[Options]) -> Target:
@@ -78,3 +70,8 @@ class Idempotency:
     def close(self, app: Flask) -> None:
         """Stop the app's background jobs and close our connections, until its next request."""
         runtime_of(app).close()
+
+
+def _take_stock(app: Flask, endpoint: str | None = None) -> None:
+    hooks.check_routes(app, endpoint)
+    document_apis(app)

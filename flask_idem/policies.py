@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from .error_formats import PROBLEM_JSON, STRIPE_JSON
-from .errors import ErrorFormat, IdempotencyError, Reason, UsageError
+from .errors import PROBLEM_JSON, STRIPE_JSON, ErrorFormat, IdempotencyError, Reason, UsageError
 
 __all__ = [
     "DEFAULT",

@@ -1,29 +1,43 @@
-"""``flask idem cases`` and ``resolve``: ``atomic=False`` attempts whose outcome is unknown."""
+"""``flask idem cases`` and ``resolve``: attempts whose outcome is unknown."""
 
 import json
 import re
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import click
+from sqlalchemy import Row
 from werkzeug.wrappers import Response
 
 from ..errors import UsageError
-from ..records import Case, Record, State
-from ..runtime import Runtime
-from ..storage.records import Superseded
-from ..wire.responses import capture
-from .shell import command, print_fields, print_rows, record_id, timestamp
+from ..lifecycle.cases import close_case
+from ..lifecycle.runtime import Runtime
+from ..storage.inventory import as_record
+from ..storage.records import Case, State
+from ..wire.responses import completed, copy_head
+from .shell import command, moment, print_fields, print_rows, record_id, timestamp
 
 _HEADER = re.compile(r"([\w-]+): *([ -~]*)", re.ASCII)
 
 
+def _chooses_cases(function: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--until", "until_ms", type=moment, metavar="TIME", help="Before this time."),
+        click.option("--since", "since_ms", type=moment, metavar="TIME", help="From this time on."),
+        click.option("--route", help="As `cases` prints it, such as 'POST /payments'."),
+    ):
+        function = option(function)
+    return function
+
+
 @command
-def cases(runtime: Runtime, as_json: bool) -> None:
-    """List the open recovery cases, oldest first."""
+@_chooses_cases
+def cases(runtime: Runtime, as_json: bool, **which: Any) -> None:
+    """List the open recovery cases, oldest first. Times are ISO 8601, and UTC by default."""
     rows = []
-    for entry in runtime.inventory.cases():
+    for entry in runtime.store.inventory.cases(**which):
         try:
-            case = runtime.payloads.unpack(entry.id, entry.payload, Case)
+            case = runtime.store.payloads.unpack(entry.id, entry.payload, Case)
         except UsageError:
             case = Case((), "(cannot be read)", None)
         rows.append(
@@ -33,56 +47,63 @@ def cases(runtime: Runtime, as_json: bool) -> None:
                 "route": entry.route,
                 "caller": case.caller,
                 "key": case.key,
+                "commits": case.commits,
             }
         )
     print_rows(rows, as_json, "No open cases.")
 
 
 @command
-@click.argument("case_id", metavar="ID", type=record_id)
+@click.argument("case_id", metavar="[ID]", type=record_id, required=False)
+@_chooses_cases
 @click.option("--free", is_flag=True, help="It did not take effect: let a retry run.")
 @click.option("--status", type=click.IntRange(200, 499), help="It did: the status to replay.")
 @click.option("--body", help="The JSON body to replay.")
 @click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="A header to replay.")
+@click.option("--yes", is_flag=True, help="Do not ask before resolving many.")
 def resolve(
     runtime: Runtime,
-    case_id: bytes,
+    case_id: bytes | None,
     free: bool,
     status: int | None,
     body: str | None,
     header: tuple[str, ...],
+    yes: bool,
     as_json: bool,
+    **which: Any,
 ) -> None:
-    """Close a case, by freeing its key or by supplying its outcome."""
+    """Close one case, or all those of a route or a time, by freeing keys or giving an outcome."""
     if free == (status is not None) or (free and (body or header)):
         raise click.UsageError("Give either --free, or --status with any --body and --header.")
-    entry = runtime.inventory.entry(case_id)
+    if (case_id is None) == all(value is None for value in which.values()):
+        raise click.UsageError("Give either an ID, or any of --route, --since and --until.")
+    outcome = None
+    if status is not None:
+        response = _response(status, body, header)
+        outcome = completed(copy_head(response), response.get_data())
+    retry = "runs" if free else f"gets {status}"
+    if case_id is not None:
+        if not close_case(runtime.store, as_record(_open_case(runtime, case_id)), outcome):
+            raise click.ClickException("The case has just been closed. See `flask idem show`.")
+        print_fields({"id": case_id.hex(), "a_retry": retry}, as_json)
+        return
+    if not (entries := runtime.store.inventory.cases(**which)):
+        raise click.ClickException("No open case matches. `flask idem cases` lists them.")
+    if not yes:
+        click.confirm(
+            f"Resolve {len(entries)} case(s), so that a retry {retry}?", abort=True, err=True
+        )
+    resolved = sum(close_case(runtime.store, as_record(entry), outcome) for entry in entries)
+    print_fields({"resolved": resolved, "a_retry": retry}, as_json)
+
+
+def _open_case(runtime: Runtime, case_id: bytes) -> Row[Any]:
+    entry = runtime.store.inventory.entry(case_id)
     if entry is None or entry.state != State.UNKNOWN:
         raise click.ClickException("That is not an open case. `flask idem cases` lists them.")
     if entry.running:
         raise click.ClickException("That attempt is still running. Wait for it to end.")
-    seen = Record(*(getattr(entry, name) for name in Record.__struct_fields__))
-    try:
-        if status is None:
-            if not runtime.database.run(partial(runtime.records.delete, record=seen)):
-                raise Superseded
-        else:
-            _supply(runtime, seen, _response(status, body, header))
-    except Superseded:
-        raise click.ClickException(
-            "The case has just been closed. See `flask idem show`."
-        ) from None
-    print_fields({"id": case_id.hex(), "a_retry": "runs" if free else f"gets {status}"}, as_json)
-
-
-def _supply(runtime: Runtime, seen: Record, response: Response) -> None:
-    retention_ms = runtime.payloads.unpack(seen.id, seen.payload, Case).retention_ms
-    stored = capture(response, runtime.settings.max_response_bytes)
-    records = runtime.records
-    done = records.build(
-        seen.id, State.DONE, seen.fingerprint, seen.route, stored, response.status_code
-    )
-    records.write_alone(done, replacing=seen, retention_ms=retention_ms)
+    return entry
 
 
 def _response(status: int, body: str | None, headers: tuple[str, ...]) -> Response:

@@ -1,19 +1,19 @@
 """``flask idem show`` and ``forget``."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import click
 from flask import current_app
 from sqlalchemy import Row
 
-from .. import identity
 from ..errors import UsageError
+from ..lifecycle.runtime import Runtime
 from ..policies import BUILT_IN
-from ..records import State, StoredResponse
-from ..routes import write_routes
-from ..runtime import Runtime
+from ..routing.routes import routes_of, write_routes
+from ..storage import identity
+from ..storage.inventory import as_record
+from ..storage.records import Case, State
 from .shell import command, print_fields, print_rows, printable, record_id, timestamp
 
 _NEXT_RETRY = {
@@ -21,10 +21,12 @@ _NEXT_RETRY = {
     "running": "is told that the request is in progress",
     "partly done": "resumes after the committed steps",
     "outcome unknown": "is refused until `flask idem resolve`",
+    "bound": "runs, if it is the same request; a derived key has been handed out",
     "expired": "runs as a new operation",
     "abandoned": "runs; the earlier attempt committed nothing",
     "domain key": "gets the stored result",
 }
+_UNFINISHED = {State.STEPS: "partly done", State.BOUND: "bound", State.UNKNOWN: "outcome unknown"}
 
 
 def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
@@ -38,20 +40,22 @@ def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _ids(
-    runtime: Runtime, caller: tuple[str, ...], key: str | None, given_id: bytes | None
-) -> list[bytes]:
-    """The ids that a key can have: one for each place in which the app reads keys."""
+    caller: tuple[str, ...], key: str | None, given_id: bytes | None
+) -> dict[bytes, bytes | None]:
+    """The ids that a key can have, one for each place that the app reads keys in, with secrets."""
     if given_id is not None and not caller and key is None:
-        return [given_id]
+        return {given_id: None}
     if given_id is not None or not caller or key is None:
         raise click.UsageError("Give --caller and --key, or --id.")
     policies = [*BUILT_IN.values()]
     for rule, method in write_routes(current_app):
-        with suppress(UsageError):  # A misconfigured route has stored nothing.
-            if route := runtime.routes.find(current_app, rule.endpoint, method):
-                policies.append(route.policy)
+        if route := routes_of(current_app).find(current_app, rule.endpoint, method):
+            policies.append(route.terms.policy)
     sources = sorted({policy.key.source for policy in policies})
-    return [identity.request_id(caller, source, key) for source in sources]
+    return {
+        identity.request_id(caller, source, key): identity.request_secret(caller, source, key)
+        for source in sources
+    }
 
 
 @command
@@ -59,9 +63,8 @@ def _ids(
 @click.option("--response", is_flag=True, help="Print the stored headers and body too.")
 def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
     """Tell what happened to one caller's key. Exits with 1 if there is no trace of it."""
-    reports = list(
-        filter(None, (_report(runtime, id_, response) for id_ in _ids(runtime, **which)))
-    )
+    found = (_report(runtime, id_, secret, response) for id_, secret in _ids(**which).items())
+    reports = list(filter(None, found))
     if not reports:
         raise click.ClickException(
             "There is no trace of that key: it was never sent, it failed and was freed, or it has"
@@ -75,10 +78,14 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
             print_fields(report, as_json)
 
 
-def _report(runtime: Runtime, id_: bytes, with_response: bool) -> dict[str, Any] | None:
-    entry = runtime.inventory.entry(id_)
+def _report(
+    runtime: Runtime, id_: bytes, secret: bytes | None, with_response: bool
+) -> dict[str, Any] | None:
+    entry = runtime.store.inventory.entry(id_) or runtime.store.inventory.entry(
+        identity.binding_id(id_)
+    )
     if entry is None:
-        lease = runtime.inventory.reservation(id_)
+        lease = runtime.store.inventory.reservation(id_)
         if lease is None:
             return None
         state = "running" if lease.live else "abandoned"
@@ -90,7 +97,7 @@ def _report(runtime: Runtime, id_: bytes, with_response: bool) -> dict[str, Any]
             "status": entry.status,
             "written": timestamp(entry.written_at),
             "expires": timestamp(entry.expires_at),
-        } | _content(runtime, entry, with_response)
+        } | _content(runtime, entry, secret, with_response)
     return {"id": id_.hex(), "state": state, "a_retry": _NEXT_RETRY[state]} | details
 
 
@@ -101,20 +108,27 @@ def _state(entry: Row[Any]) -> str:
         return "completed" if entry.state == State.DONE else "domain key"
     if entry.running:
         return "running"
-    return "partly done" if entry.state == State.STEPS else "outcome unknown"
+    return _UNFINISHED[entry.state]
 
 
-def _content(runtime: Runtime, entry: Row[Any], with_response: bool) -> dict[str, Any]:
+def _content(
+    runtime: Runtime, entry: Row[Any], secret: bytes | None, with_response: bool
+) -> dict[str, Any]:
+    payloads = runtime.store.payloads
     try:
+        if entry.state == State.UNKNOWN:
+            return {"commits": payloads.unpack(entry.id, entry.payload, Case).commits}
         if entry.state == State.STEPS:
-            return {"steps": list(runtime.payloads.unpack(entry.id, entry.payload, dict[str, str]))}
+            return {"steps": list(payloads.unpack(entry.id, entry.payload, dict[str, str]))}
         if entry.state != State.DONE:
             return {}
-        stored = runtime.payloads.unpack(entry.id, entry.payload, StoredResponse)
+        stored = payloads.response(as_record(entry), secret)
     except UsageError as error:
         return {"a_retry": "gets a 500", "error": str(error)}
+    if stored is None:
+        return {"body": "(sealed: give --caller and --key to open it)"} if with_response else {}
     if stored.body is None:
-        return {"a_retry": "is told that the response was too large or too slow to store"}
+        return {"a_retry": "is told that the response could not be stored"}
     if not with_response:
         return {}
     return {
@@ -129,12 +143,13 @@ def _content(runtime: Runtime, entry: Row[Any], with_response: bool) -> dict[str
 def forget(runtime: Runtime, yes: bool, as_json: bool, **which: Any) -> None:
     """Delete one key's record or, given only --caller, all of that caller's stored responses."""
     if which["caller"] and which["key"] is None and which["given_id"] is None:
-        ids = runtime.inventory.outcomes_of(identity.caller_prefix(which["caller"]))
+        ids = runtime.store.inventory.outcomes_of(identity.caller_prefix(which["caller"]))
         subject = f"{len(ids)} completed request(s) of caller {printable(which['caller'])}"
     else:
-        entries = list(filter(None, map(runtime.inventory.entry, _ids(runtime, **which))))
+        ids = [id_ for key_id in _ids(**which) for id_ in (key_id, identity.binding_id(key_id))]
+        entries = list(filter(None, map(runtime.store.inventory.entry, ids)))
         for entry in entries:
-            if (state := _state(entry)) not in ("completed", "partly done", "expired"):
+            if (state := _state(entry)) not in ("completed", "partly done", "bound", "expired"):
                 raise click.ClickException(
                     f"Record {entry.id.hex()} is {state!r}: a retry {_NEXT_RETRY[state]}."
                 )
@@ -145,4 +160,4 @@ def forget(runtime: Runtime, yes: bool, as_json: bool, **which: Any) -> None:
     click.echo(f"Once forgotten, a retry runs again and repeats its writes: {subject}.", err=True)
     if not yes:
         click.confirm("Forget?", abort=True, err=True)
-    print_fields({"forgotten": runtime.inventory.forget(ids)}, as_json)
+    print_fields({"forgotten": runtime.store.inventory.forget(ids)}, as_json)

@@ -6,10 +6,9 @@ from typing import Any
 import click
 from flask import current_app
 
-from ..errors import UsageError
-from ..options import Route
-from ..routes import write_routes
-from ..runtime import Runtime
+from ..config.terms import Mode, Terms
+from ..lifecycle.runtime import Runtime
+from ..routing.routes import Route, routes_of, write_routes
 from .shell import command, print_fields, print_rows
 
 
@@ -19,42 +18,47 @@ from .shell import command, print_fields, print_rows
 )
 def routes(runtime: Runtime, strict: bool, as_json: bool) -> None:
     """List each write route and what protects it."""
-    rows, faults = [], []
+    rows, faults, known = [], [], routes_of(current_app)
     for rule, method in sorted(write_routes(current_app), key=lambda pair: (pair[0].rule, pair[1])):
-        try:
-            route = runtime.routes.find(current_app, rule.endpoint, method)
-            guard = _describe(route)
-            if route is None and runtime.routes.is_exempt(current_app, rule.endpoint, method):
-                guard["guard"] = "exempt"
-        except UsageError as error:
-            guard = _describe(None) | {"guard": "misconfigured"}
-            faults.append(str(error))
+        route = known.find(current_app, rule.endpoint, method)
+        guard = _describe(route)
+        if route is None and known.is_exempt(current_app, rule.endpoint, method):
+            guard["guard"] = "exempt"
+        elif route and route.fault:
+            guard["guard"] = "misconfigured"
+            faults.append(route.fault)
         rows.append({"method": method, "rule": rule.rule, "endpoint": rule.endpoint} | guard)
     print_rows(rows, as_json, "The app has no write routes.")
     if strict and any(row["guard"] == "unprotected" for row in rows):
         faults.append("Some write routes are unprotected.")
     if faults:
-        raise click.ClickException("\n".join(faults))
+        raise click.ClickException("\n".join(dict.fromkeys(faults)))
 
 
 def _describe(route: Route | None) -> dict[str, Any]:
     if route is None:
-        return {"guard": "unprotected", "policy": None, "key": None, "retention": None}
-    key = "required" if route.required else "optional" if route.reads_key else "ignored"
+        return {"guard": "unprotected"} | dict.fromkeys(("policy", "key", "mode", "retention"))
+    terms = route.terms
     retention = (
-        str(timedelta(milliseconds=route.retention_ms)) if route.retention_ms else "for ever"
+        str(timedelta(milliseconds=terms.retention_ms)) if terms.retention_ms else "for ever"
     )
     entrance = "decorator" if route.decorations else "hooks"
-    protects = route.reads_key and route.stores
     return {
-        "guard": entrance if protects else "unprotected",
-        "policy": route.policy.name,
-        "key": key,
-        "retention": retention.removesuffix(", 0:00:00") if protects else None,
+        "guard": entrance if terms.stores else "unprotected",
+        "policy": terms.policy.name,
+        "key": "required" if terms.required else "optional" if terms.reads_key else "ignored",
+        "mode": _mode(terms) if terms.stores else None,
+        "retention": retention.removesuffix(", 0:00:00") if terms.stores else None,
     }
+
+
+def _mode(terms: Terms) -> str:
+    options = [] if terms.mode is Mode.DEFAULT else [f"atomic={terms.mode.value}"]
+    options += ["commit=True"] if terms.options.get("commit") else []
+    return ", ".join(options) or "default"
 
 
 @command
 def stats(runtime: Runtime, as_json: bool) -> None:
     """Count records and reservations. This reads both tables in full."""
-    print_fields(runtime.inventory.counts(), as_json)
+    print_fields(runtime.store.inventory.counts(), as_json)

@@ -13,8 +13,8 @@ from sqlalchemy.exc import DBAPIError
 from tabulate import tabulate
 
 from ..errors import UsageError
-from ..identity import ID_BYTES
-from ..runtime import runtime_of
+from ..lifecycle.runtime import runtime_of
+from ..storage.identity import ID_BYTES
 
 Fields = Mapping[str, Any]
 
@@ -40,6 +40,12 @@ def record_id(text: str) -> bytes:
     if len(parsed) != ID_BYTES:
         raise ValueError(f"a record id is {2 * ID_BYTES} hexadecimal digits")
     return parsed
+
+
+def moment(text: str) -> int:
+    """Milliseconds since 1970. A time with no offset is in UTC, as all those that we print are."""
+    parsed = datetime.fromisoformat(text)
+    return int(parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp() * 1000)
 
 
 def timestamp(milliseconds: int | None) -> str | None:
@@ -70,6 +76,9 @@ def printable(value: object) -> str:
     """Callers choose keys and bodies, and must not get to steer the operator's terminal."""
     if isinstance(value, list | tuple):
         return ", ".join(map(printable, value))
+    if isinstance(value, dict):
+        parts = (f"{name} [{printable(item)}]" if item else name for name, item in value.items())
+        return printable(" + ".join(parts) or "(unknown)")
     text = "-" if value is None else str(value)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 

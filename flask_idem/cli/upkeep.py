@@ -5,7 +5,7 @@ import sys
 import click
 
 from ..errors import UsageError
-from ..runtime import Runtime
+from ..lifecycle.runtime import Runtime
 from ..storage.expiry import BATCH
 from .shell import command, print_fields
 
@@ -13,7 +13,7 @@ from .shell import command, print_fields
 @command
 def sweep(runtime: Runtime, as_json: bool) -> None:
     """Delete expired records and lapsed reservations."""
-    expiry = runtime.expiry
+    expiry = runtime.store.expiry
     # Counting first is worth its cost only if someone is watching.
     backlog = expiry.backlog() if sys.stderr.isatty() else 0
     deleted = {"reservations": 0, "records": 0}
@@ -34,15 +34,17 @@ def rekey(runtime: Runtime, as_json: bool) -> None:
     """Encrypt every record with the first of IDEMPOTENCY_ENCRYPTION_KEYS."""
     if not runtime.settings.encryption_keys:
         raise click.ClickException("IDEMPOTENCY_ENCRYPTION_KEYS is not set.")
-    payloads, encrypted, unreadable = runtime.payloads, 0, 0
-    for page in runtime.inventory.pages():
+    payloads, encrypted, unreadable = runtime.store.payloads, 0, 0
+    for page in runtime.store.inventory.pages():
         for row in page:
             try:
                 content = payloads.unpack(row.id, row.payload, object)
             except UsageError:
                 unreadable += 1
             else:
-                encrypted += runtime.inventory.rewrite_payload(row, payloads.pack(row.id, content))
+                encrypted += runtime.store.inventory.rewrite_payload(
+                    row, payloads.pack(row.id, content)
+                )
     print_fields({"records_encrypted": encrypted, "records_unreadable": unreadable}, as_json)
     if unreadable:
         raise click.ClickException("Some records need a key that is not set. Add it and run again.")

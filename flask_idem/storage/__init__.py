@@ -1,1 +1,1 @@
-"""The tables, all SQL and the deferred transaction. Nothing here imports Flask."""
+"""The tables, the statements and the dialects. Nothing here imports Flask."""

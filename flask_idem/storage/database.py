@@ -2,33 +2,43 @@
 
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.orm import scoped_session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from .commits import ConnectionLost
 from .compiled import Compiled, Prepared, as_sqlalchemy_error
 from .dialects import dialect_of
+from .drivers import DRIVERS
 from .tables import Tables
-from .transaction import in_transaction
 
 T = TypeVar("T")
 
 #: How long we try again while other writers are in the way.
 _PATIENCE_SECONDS = 5.0
 
+#: Our pool has the app's listeners, the watch's among them, and this tells it to look away.
+is_own_work = ContextVar("is_own_work", default=False)
+
+
+class ConnectionLost(Exception):
+    """The view carried on after its connection, and so its held commits, were lost."""
+
 
 class Database:
     def __init__(self, engine: sa.Engine, tables: Tables) -> None:
+        if engine.driver not in DRIVERS:
+            raise UsageError(
+                f"flask_idem does not support {engine.name}+{engine.driver}. Name one of these"
+                f" drivers in the database URL: {', '.join(DRIVERS)}."
+            )
         self.engine = engine
         self.tables = tables
         self.dialect = dialect_of(engine)
         self.in_memory = self.dialect.is_in_memory(engine)
-        self._writing_functions: dict[str, bool] = {}
 
     @cached_property
     def _own(self) -> sa.Engine:
@@ -42,17 +52,12 @@ class Database:
         return kind(statement, self.engine, lambda: self._schema)
 
     def run(
-        self,
-        work: Callable[[PoolProxiedConnection], T],
-        sessions: scoped_session[Any] | None = None,
+        self, work: Callable[[PoolProxiedConnection], T], via: PoolProxiedConnection | None = None
     ) -> T:
-        """Run ``work``, which must be safe to repeat, outside the session's transaction."""
+        """Run ``work``, which must be safe to repeat, on our own pool or on ``via``."""
+        if via is not None:
+            return self._persist(lambda: work(via), patience=0)
         _ = self._schema  # Looked up first, since it takes a connection of its own.
-        if self.dialect.single_writer and sessions is not None and in_transaction(sessions):
-            pooled = sessions.connection(bind_arguments={"bind": self.engine}).connection
-            # The session's locks would shut a second connection out, so we join its transaction.
-            if self.dialect.in_transaction(pooled):
-                return self._persist(lambda: work(pooled), patience=0)
         return self._persist(lambda: self._on_own_connection(work))
 
     def execute(self, statement: sa.Executable) -> int:
@@ -83,22 +88,25 @@ class Database:
 
     def _persist(self, action: Callable[[], T], patience: float = _PATIENCE_SECONDS) -> T:
         deadline = time.monotonic() + patience
-        reconnected = False
+        may_reconnect = bool(patience)
         while True:
+            token = is_own_work.set(True)
             try:
                 return action()
             except sa.exc.DBAPIError as error:
                 self.explain_missing_table(error)
-                if error.connection_invalidated and not reconnected:
-                    reconnected = True  # The pool may date from before a restart.
+                if error.connection_invalidated and may_reconnect:
+                    may_reconnect = False  # The pool may date from before a restart.
                 elif self.is_contention(error) and time.monotonic() < deadline:
                     time.sleep(0.002)
                 else:
                     raise
+            finally:
+                is_own_work.reset(token)
 
     def begin(self, connection: sa.Connection) -> None:
         try:
-            self.dialect.begin(connection.connection)
+            self.dialect.begin(connection.connection.dbapi_connection)
         except self.engine.dialect.loaded_dbapi.Error as error:
             raise as_sqlalchemy_error(error, self.engine.dialect) from error
 
@@ -125,12 +133,6 @@ class Database:
                 " then run db.create_all(), or `flask db migrate` and `flask db upgrade`."
             ) from error
 
-    def function_may_write(self, name: str) -> bool:
-        query = self.dialect.function_may_write
-        if query is not None and name not in self._writing_functions:
-            self._writing_functions[name] = bool(self.rows(query.bindparams(name=name)))
-        return self._writing_functions.get(name, False)
-
     @cached_property
     def payload_limit(self) -> int | None:
         query = self.dialect.payload_limit
@@ -143,10 +145,15 @@ class Database:
         query, records = self.dialect.schema_of, self.tables.records
         if None in translations or query is None or records.schema:
             return translations.get(None)
-        return str(self.rows(query.bindparams(name=records.name))[0][0])
+        return str(self.rows(query.params(name=records.name))[0][0])
 
     def close(self, *, inherited: bool = False) -> None:
         """Drop our pool. After a fork its connections are the parent's, and are left alone."""
         own = vars(self).pop("_own", self.engine)
         if own is not self.engine:
             own.dispose(close=not inherited)
+
+
+def first_line(error: BaseException) -> str:
+    """For the log. SQLAlchemy's own text would add the statement's parameters."""
+    return str(getattr(error, "orig", error)).partition("\n")[0]

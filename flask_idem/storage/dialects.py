@@ -1,9 +1,9 @@
-"""Everything that differs between PostgreSQL, MySQL and SQLite."""
+"""What differs between PostgreSQL, MySQL and SQLite."""
 
 import re
 import sqlite3
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,34 +11,53 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import QueuePool
 from sqlalchemy.pool.base import ResetStyle
 
-from ..errors import UsageError
+from .drivers import DRIVERS, Driver
+
+#: Tells whether a connection has written since the detector was made.
+Detector = Callable[[], bool]
 
 
-class Dialect(ABC):
-    """``error`` is always the driver's own exception, and ``raw`` the driver's connection."""
+def send(raw: Any, sql: str) -> Any:
+    """Run a statement beneath SQLAlchemy, which may be in the middle of one of its own."""
+    with closing(raw.cursor()) as cursor:
+        cursor.execute(sql)
+        return cursor.fetchall() if cursor.description else None
+
+
+def _changes_in(read: Callable[[], object]) -> Detector:
+    before = read()
+    return lambda: read() != before
+
+
+class Dialect:
+    """By itself, stands for a database that we do not know, on one of the app's other binds.
+
+    ``error`` is always the driver's own exception, and ``raw`` the driver's connection.
+    """
 
     #: Milliseconds since 1970.
     now: sa.ColumnElement[int]
     #: Evaluated in a statement, lets that statement commit without waiting for the disk.
     skip_flush: sa.ColumnElement[str] | None = None
-    #: Whether the open transaction has written, even from inside a function.
-    has_written: sa.TextClause | None = None
-    #: Whether ``:name``, in capitals, is a function of the app's that is allowed to write.
-    function_may_write: sa.TextClause | None = None
     #: The largest payload that one statement can carry.
     payload_limit: sa.TextClause | None = None
     #: The schema in which a connection finds the table ``:name``.
     schema_of: sa.TextClause | None = None
-    #: Statements that really commit the open transaction.
-    commits = re.compile(r"(COMMIT|END|ROLLBACK|ABORT|PREPARE\s+TRANSACTION)\b")
-    #: Statements that run code which can end the open transaction.
-    procedure_verbs: frozenset[str] = frozenset()
+    #: Lists the tables that ignore a rollback.
+    tables_without_transactions: str | None = None
+    #: Whether any statement beyond plain queries and DML may commit by itself.
+    commits_implicitly = True
     #: Whether the driver takes several statements in one.
-    runs_scripts = False
+    runs_scripts = True
+    #: Whether making a detector takes a round trip.
+    detection_is_costly = False
     #: Whether one writer locks out all the others.
     single_writer = False
     #: Whether a row that has just blocked our insert can be missing from a plain read.
     stale_reads = False
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
         """An engine that connects as the app's does. Sharing its pool would deadlock when full.
@@ -59,33 +78,42 @@ class Dialect(ABC):
     def is_in_memory(self, engine: sa.Engine) -> bool:
         return False
 
-    def autocommits(self, connection: sa.Connection) -> bool:
-        return connection.dialect.detect_autocommit_setting(connection.connection)
-
-    def begin(self, raw: Any) -> None:  # noqa: B027
+    def begin(self, raw: Any) -> None:
         """Open a transaction, where the driver would not."""
 
-    def in_transaction(self, raw: Any) -> bool:
-        return True
+    @contextmanager
+    def flushing(self, raw: Any) -> Iterator[None]:
+        """Make one of our own connections wait for the disk, if it does not as a rule."""
+        yield
+
+    def commits_at_once(self, raw: Any, verb: str) -> bool:
+        """Whether a statement that starts with ``verb`` would run outside any transaction."""
+        return self.driver.autocommits(raw) and not self.driver.in_transaction(raw)
+
+    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+        return lambda: True
+
+    def rollback_left_writes(self, raw: Any) -> bool:
+        return False
 
     def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
         return column.in_(ids)
 
-    @abstractmethod
-    def insert_if_absent(self, table: sa.Table) -> sa.Insert: ...
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        raise NotImplementedError
 
-    @abstractmethod
     def aborts_transaction(self, error: BaseException) -> bool:
         """Whether, after this error, work is lost unless a savepoint proves otherwise."""
+        return False
 
-    @abstractmethod
-    def is_contention(self, error: BaseException) -> bool: ...
+    def is_contention(self, error: BaseException) -> bool:
+        return False
 
-    @abstractmethod
-    def is_outage(self, error: BaseException) -> bool: ...
+    def is_outage(self, error: BaseException) -> bool:
+        return False
 
-    @abstractmethod
-    def is_missing_table(self, error: BaseException) -> bool: ...
+    def is_missing_table(self, error: BaseException) -> bool:
+        return False
 
 
 class PostgreSQL(Dialect):
@@ -93,21 +121,33 @@ class PostgreSQL(Dialect):
     now = sa.literal_column("(date_part('epoch', statement_timestamp()) * 1000)::bigint")
     # Local to the statement: behind PgBouncer, a plain SET would reach other people's commits.
     skip_flush = sa.literal_column("set_config('synchronous_commit', 'off', true)")
-    has_written = sa.text(
-        "SELECT EXISTS (SELECT FROM pg_locks JOIN pg_class ON pg_class.oid = relation"
-        " WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock' AND relkind <> 'S')"
-    )
-    function_may_write = sa.text(
-        "SELECT 1 FROM pg_proc WHERE upper(proname) = :name AND provolatile = 'v'"
-        " AND pronamespace <> CAST('pg_catalog' AS regnamespace)"
-    )
-    runs_scripts = True
     schema_of = sa.text(
         "SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
         " WHERE pg_class.oid = CAST(:name AS regclass)"
     )
+    commits_implicitly = False
+    # A write takes a transaction id. So does a row lock, which locks no table for writing.
+    _HAS_WRITTEN = (
+        "SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE ("
+        "SELECT max(mode) IS DISTINCT FROM 'RowShareLock' OR min(mode) <> max(mode) FROM pg_locks"
+        " WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode <> 'AccessShareLock') END"
+    )
+    _ROWS_WRITTEN = (
+        "SELECT CASE WHEN current_setting('track_counts')::bool"
+        " THEN sum(n_tup_ins + n_tup_upd + n_tup_del) ELSE random() END"
+        " FROM pg_stat_xact_all_tables"
+    )
+    # With no transaction to ask, all that shows is whether anybody at all has written.
+    _LAST_WRITER = "SELECT txid_snapshot_xmax(txid_current_snapshot())"
     # A refused connection has no SQLSTATE, so only its words tell a mistake from an outage.
     _MISCONFIGURED = re.compile(r"authentication failed|does not exist|pg_hba|no password")
+
+    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+        if self.commits_at_once(raw, "SELECT"):
+            return _changes_in(lambda: send(raw, self._LAST_WRITER))
+        if has_earlier_writes:
+            return _changes_in(lambda: send(raw, self._ROWS_WRITTEN))
+        return lambda: self.driver.in_transaction(raw) and send(raw, self._HAS_WRITTEN)[0][0]
 
     def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
         # One constant. Hundreds of parameters take longer to send than their rows take to delete,
@@ -120,24 +160,20 @@ class PostgreSQL(Dialect):
         return postgresql.insert(table).on_conflict_do_nothing()
 
     def aborts_transaction(self, error: BaseException) -> bool:
-        return bool(self._sqlstate(error))
+        return bool(self.driver.code(error))
 
     def is_contention(self, error: BaseException) -> bool:
-        return self._sqlstate(error) in {"40001", "40P01", "55P03"}
+        return self.driver.code(error) in {"40001", "40P01", "55P03"}
 
     def is_outage(self, error: BaseException) -> bool:
-        if sqlstate := self._sqlstate(error):
+        if sqlstate := self.driver.code(error):
             # Connection, resources, shutdown, a demoted primary, the idle-in-transaction timeout.
-            return sqlstate.startswith(("08", "53", "57P", "25006", "25P03"))
+            return str(sqlstate).startswith(("08", "53", "57P", "25006", "25P03"))
         refused = type(error).__name__ in {"OperationalError", "ConnectionTimeout"}
         return refused and not self._MISCONFIGURED.search(str(error))
 
     def is_missing_table(self, error: BaseException) -> bool:
-        return self._sqlstate(error) in {"42P01", "42703"}
-
-    @staticmethod
-    def _sqlstate(error: BaseException) -> str | None:
-        return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        return self.driver.code(error) in {"42P01", "42703"}
 
 
 class MySQL(Dialect):
@@ -145,118 +181,124 @@ class MySQL(Dialect):
     now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)")
     # Escaping can double a payload on its way to the server.
     payload_limit = sa.text("SELECT @@max_allowed_packet DIV 2 - 4096")
-    function_may_write = sa.text(
-        "SELECT 1 FROM information_schema.routines WHERE UPPER(routine_name) = :name"
-        " AND routine_type = 'FUNCTION' AND sql_data_access NOT IN ('NO SQL', 'READS SQL DATA')"
+    schema_of = sa.text("SELECT DATABASE()")
+    tables_without_transactions = (
+        "SELECT table_name FROM information_schema.tables"
+        " JOIN information_schema.engines USING (engine)"
+        " WHERE table_schema = DATABASE() AND transactions = 'NO'"
     )
-    procedure_verbs = frozenset({"BEGIN", "CALL", "EXECUTE"})
-    stale_reads = True
-    commits = re.compile(
-        r"(COMMIT|ROLLBACK|START\s+TRANSACTION|ALTER|RENAME|TRUNCATE|GRANT|REVOKE|LOCK|ANALYZE"
-        r"|OPTIMIZE|FLUSH|SET\s+\S*AUTOCOMMIT|(CREATE|DROP)(?!\s+TEMPORARY))\b"
+    detection_is_costly = stale_reads = True
+    runs_scripts = False
+    _ROWS_WRITTEN = (
+        "SHOW SESSION STATUS"
+        " WHERE Variable_name IN ('Handler_write', 'Handler_update', 'Handler_delete')"
     )
     # A changed row, a lock wait that timed out, a deadlock or a Galera conflict.
     _CONTENTION = frozenset({1020, 1205, 1213})
-    _NO_SUCH_SAVEPOINT = 1305
+    _NO_SUCH_SAVEPOINT, _INCOMPLETE_ROLLBACK = 1305, 1196
     # Too many connections, a node out of service, shutdown, read-only, killed, unreachable.
     _OUTAGES = frozenset({1040, 1047, 1053, 1180, 1290, 1317, 1927, 2002, 2003, 2006, 2013})
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
         own = super().own_engine(engine)
-        # At REPEATABLE READ, gap locks make even different keys deadlock.
-        _on_connect(own, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
+        @sa.event.listens_for(own, "connect")
+        def tune(raw: Any, _entry: object) -> None:
+            # At REPEATABLE READ, gap locks make even different keys deadlock.
+            send(raw, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
         return own
+
+    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+        return _changes_in(lambda: send(raw, self._ROWS_WRITTEN))
+
+    def rollback_left_writes(self, raw: Any) -> bool:
+        return any(code == self._INCOMPLETE_ROLLBACK for _, code, _ in send(raw, "SHOW WARNINGS"))
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return sa.insert(table).prefix_with("IGNORE")
 
     def aborts_transaction(self, error: BaseException) -> bool:
-        return self.is_contention(error) or self._number(error) == self._NO_SUCH_SAVEPOINT
+        return self.is_contention(error) or self.driver.code(error) == self._NO_SUCH_SAVEPOINT
 
     def is_contention(self, error: BaseException) -> bool:
-        return self._number(error) in self._CONTENTION
+        return self.driver.code(error) in self._CONTENTION
 
     def is_outage(self, error: BaseException) -> bool:
-        return self._number(error) in self._OUTAGES
+        return self.driver.code(error) in self._OUTAGES
 
     def is_missing_table(self, error: BaseException) -> bool:
-        return self._number(error) in {1054, 1146}
-
-    @staticmethod
-    def _number(error: BaseException) -> object:
-        return next(iter(error.args), None)
+        return self.driver.code(error) in {1054, 1146}
 
 
 class SQLite(Dialect):
     now = sa.literal_column("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
+    commits_implicitly = runs_scripts = False
     single_writer = True
+    _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
         own = super().own_engine(engine)
 
         @sa.event.listens_for(own, "connect")
         def tune(raw: sqlite3.Connection, _entry: object) -> None:
-            # Only in WAL mode can a commit skip the flush with no risk to the file.
-            if raw.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
-                raw.execute("PRAGMA synchronous = NORMAL")
+            self._skip_flushes(raw)
             # We wait in a loop of our own, which notices when a duplicate has taken the key.
             raw.execute("PRAGMA busy_timeout = 50")
 
         return own
 
+    @contextmanager
+    def flushing(self, raw: Any) -> Iterator[None]:
+        raw.execute("PRAGMA synchronous = FULL")
+        try:
+            yield
+        finally:
+            self._skip_flushes(raw)
+
+    def _skip_flushes(self, raw: sqlite3.Connection) -> None:
+        # Only in WAL mode can a commit skip the flush with no risk to the file.
+        if raw.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
+            raw.execute("PRAGMA synchronous = NORMAL")
+
     def is_in_memory(self, engine: sa.Engine) -> bool:
         return not isinstance(engine.pool, QueuePool | sa.NullPool)
-
-    def autocommits(self, connection: sa.Connection) -> bool:
-        return False  # begin() opens a transaction in any mode.
 
     def begin(self, raw: Any) -> None:
         # Outside a transaction, releasing a savepoint would really commit.
         if not raw.in_transaction:
             raw.execute("BEGIN IMMEDIATE")
 
-    def in_transaction(self, raw: Any) -> bool:
-        return bool(raw.in_transaction)
+    def commits_at_once(self, raw: Any, verb: str) -> bool:
+        if raw.in_transaction or verb == "SELECT":
+            return False
+        return self.driver.autocommits(raw) or verb not in self._BEGIN_BY_THEMSELVES
+
+    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+        return _changes_in(lambda: raw.total_changes)
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
 
-    def aborts_transaction(self, error: BaseException) -> bool:
-        return False  # in_transaction() tells.
-
     def is_contention(self, error: BaseException) -> bool:
-        return self._name(error).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+        return str(self.driver.code(error)).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
 
     def is_outage(self, error: BaseException) -> bool:
-        return self._name(error).startswith(("SQLITE_IOERR", "SQLITE_FULL"))
+        return str(self.driver.code(error)).startswith(("SQLITE_IOERR", "SQLITE_FULL"))
 
     def is_missing_table(self, error: BaseException) -> bool:
         return str(error).startswith(("no such table", "no such column"))
 
-    @staticmethod
-    def _name(error: BaseException) -> str:
-        return getattr(error, "sqlite_errorname", "")
 
-
-_BY_DRIVER: dict[str, type[Dialect]] = {
-    "psycopg": PostgreSQL,
-    "psycopg2": PostgreSQL,
-    "pymysql": MySQL,
-    "pysqlite": SQLite,
+_DIALECTS: dict[str, type[Dialect]] = {
+    "postgresql": PostgreSQL,
+    "mysql": MySQL,
+    "mariadb": MySQL,
+    "sqlite": SQLite,
 }
 
 
 def dialect_of(engine: sa.Engine) -> Dialect:
-    if engine.driver not in _BY_DRIVER:
-        raise UsageError(
-            f"flask_idem does not support {engine.name}+{engine.driver}. Start the database URL"
-            " with postgresql+psycopg, postgresql+psycopg2, mysql+pymysql or sqlite."
-        )
-    return _BY_DRIVER[engine.driver]()
-
-
-def _on_connect(engine: sa.Engine, statement: str) -> None:
-    @sa.event.listens_for(engine, "connect")
-    def run(raw: Any, _entry: object) -> None:
-        with raw.cursor() as cursor:
-            cursor.execute(statement)
+    if engine.driver in DRIVERS:
+        return _DIALECTS[engine.name](DRIVERS[engine.driver])
+    return Dialect(Driver())

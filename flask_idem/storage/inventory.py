@@ -5,10 +5,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..identity import ID_BYTES
-from ..records import State
 from .database import Database
 from .expiry import BATCH, Expiry
+from .identity import ID_BYTES
+from .records import Record, State
+
+
+def as_record(entry: sa.Row[Any]) -> Record:
+    return Record(*(getattr(entry, name) for name in Record.__struct_fields__))
 
 
 class Inventory:
@@ -34,8 +38,17 @@ class Inventory:
         rows = self._database.rows(query.where(self._reservations.c.id == record_id))
         return rows[0] if rows else None
 
-    def cases(self) -> list[sa.Row[Any]]:
-        query = self._entries.where(self._is_case()).order_by(self._records.c.written_at)
+    def cases(
+        self, route: str | None = None, since_ms: int | None = None, until_ms: int | None = None
+    ) -> list[sa.Row[Any]]:
+        columns = self._records.c
+        query = self._entries.where(self._is_case()).order_by(columns.written_at)
+        if route is not None:
+            query = query.where(columns.route == route)
+        if since_ms is not None:
+            query = query.where(columns.written_at >= since_ms)
+        if until_ms is not None:
+            query = query.where(columns.written_at < until_ms)
         return self._database.rows(query)
 
     def counts(self) -> dict[str, int]:
@@ -44,6 +57,7 @@ class Inventory:
         kinds = {
             "outcomes": sa.and_(records.c.state == State.DONE.value, current),
             "unfinished_steps": sa.and_(records.c.state == State.STEPS.value, current),
+            "bindings": sa.and_(records.c.state == State.BOUND.value, current),
             "domain_keys": records.c.state == State.DOMAIN.value,
             "cases": self._is_case(),
             "expired": self._expired,
@@ -96,7 +110,7 @@ class Inventory:
         return sa.and_(unknown, ~self._running)
 
     def _expire(self) -> sa.Update:
-        expirable = self._records.c.state.in_([State.DONE.value, State.STEPS.value])
+        expirable = self._records.c.state.not_in([State.UNKNOWN.value, State.DOMAIN.value])
         return sa.update(self._records).where(expirable).values(expires_at=0)
 
     def _count(self, table: sa.Table, kinds: dict[str, Any]) -> dict[str, int]:

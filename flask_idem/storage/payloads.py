@@ -1,23 +1,44 @@
-"""The payload column: a format byte, then MessagePack, encrypted if there are keys."""
+"""The payload column: a format byte, then MessagePack, encrypted if the app has keys."""
 
+import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import msgpack
 
 from ..errors import UsageError
-
-if TYPE_CHECKING:
-    from cryptography.fernet import MultiFernet
+from .records import Record, StoredResponse
 
 T = TypeVar("T")
 
-_PLAIN, _ENCRYPTED = b"\x01", b"\x02"
+_PLAIN, _ENCRYPTED = b"\x03", b"\x04"
+#: By first byte, whether a payload is encrypted. The first two are format 1's.
+_IS_ENCRYPTED = {b"\x01": False, b"\x02": True, _PLAIN: False, _ENCRYPTED: True}
+_NONCE_BYTES = 12
+_OUTCOME: Any = bytes | StoredResponse
+
+
+def is_known_format(payload: bytes) -> bool:
+    return payload[:1] in _IS_ENCRYPTED
+
+
+def seal(secret: bytes, response: StoredResponse) -> bytes:
+    """Encrypt a response so that only its caller's own key opens it."""
+    nonce = os.urandom(_NONCE_BYTES)
+    return nonce + AESGCM(secret).encrypt(nonce, msgpack.encode(response), None)
 
 
 class Payloads:
     def __init__(self, keys: Sequence[str]) -> None:
-        self._cipher = _cipher(keys) if keys else None
+        try:
+            self._cipher = MultiFernet([Fernet(key) for key in keys]) if keys else None
+        except ValueError:
+            raise UsageError(
+                "Each of IDEMPOTENCY_ENCRYPTION_KEYS must be a key from"
+                " cryptography.fernet.Fernet.generate_key()."
+            ) from None
 
     def pack(self, record_id: bytes, value: object) -> bytes:
         if self._cipher is None:
@@ -26,43 +47,34 @@ class Payloads:
         return _ENCRYPTED + self._cipher.encrypt(record_id + msgpack.encode(value))
 
     def unpack(self, record_id: bytes, payload: bytes, shape: type[T]) -> T:
-        content = payload[1:]
-        if payload.startswith(_ENCRYPTED):
-            content = self._decrypt(record_id, content)
-        elif not payload.startswith(_PLAIN):
+        if not is_known_format(payload):
             raise UsageError(
                 f"Record {record_id.hex()} is in a format that this version of flask_idem"
                 " does not know. Upgrade to the version that wrote it."
             )
+        content = payload[1:]
+        if _IS_ENCRYPTED[payload[:1]]:
+            content = self._decrypt(record_id, content)
         return msgpack.decode(content, type=shape)
 
-    def _decrypt(self, record_id: bytes, token: bytes) -> bytes:
-        if self._cipher is not None:
-            from cryptography.fernet import InvalidToken
+    def response(self, record: Record, secret: bytes | None) -> StoredResponse | None:
+        """An outcome's response, or ``None`` if it is sealed and there is no ``secret``."""
+        content: bytes | StoredResponse = self.unpack(record.id, record.payload, _OUTCOME)
+        if isinstance(content, StoredResponse):
+            return content
+        if secret is None:
+            return None
+        nonce, sealed = content[:_NONCE_BYTES], content[_NONCE_BYTES:]
+        return msgpack.decode(AESGCM(secret).decrypt(nonce, sealed, None), type=StoredResponse)
 
-            try:
-                content = self._cipher.decrypt(token)
-            except InvalidToken:
-                content = b""
-            if content.startswith(record_id):
-                return content.removeprefix(record_id)
+    def _decrypt(self, record_id: bytes, token: bytes) -> bytes:
+        try:
+            content = self._cipher.decrypt(token) if self._cipher else b""
+        except InvalidToken:
+            content = b""
+        if content.startswith(record_id):
+            return content.removeprefix(record_id)
         raise UsageError(
             f"Record {record_id.hex()} cannot be decrypted, and its request will not run again."
             " Put the key that encrypted it back in IDEMPOTENCY_ENCRYPTION_KEYS."
         )
-
-
-def _cipher(keys: Sequence[str]) -> "MultiFernet":
-    try:
-        from cryptography.fernet import Fernet, MultiFernet
-
-        return MultiFernet([Fernet(key) for key in keys])
-    except ImportError as error:
-        raise UsageError(
-            "IDEMPOTENCY_ENCRYPTION_KEYS needs cryptography: install the 'encryption' extra."
-        ) from error
-    except ValueError:
-        raise UsageError(
-            "Each of IDEMPOTENCY_ENCRYPTION_KEYS must be a key from"
-            " cryptography.fernet.Fernet.generate_key()."
-        ) from None

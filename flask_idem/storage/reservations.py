@@ -1,20 +1,59 @@
 """Who may run now. A reservation spares duplicate work; safety rests on the record alone."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.orm import scoped_session
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..records import Claim, Record, State, Ticket
 from .compiled import Values
 from .database import Database
 from .expiry import purge_statements
+from .identity import binding_id
+from .payloads import is_known_format
+from .records import Finding, Operation, Record, State
 
 #: Each try ends in an answer unless another request got in between two of our statements.
 _TRIES = 6
-_RESERVED, _IN_PROGRESS, _REUSED = Claim("reserved"), Claim("in_progress"), Claim("reused")
+_RESERVED, _IN_PROGRESS, _REUSED = Finding("reserved"), Finding("in_progress"), Finding("reused")
+
+Via = PoolProxiedConnection | None
+
+
+class _Look(NamedTuple):
+    """A key's record, binding and reservation at one instant. What is absent is ``None``."""
+
+    state: Any
+    revision: Any
+    fingerprint: Any
+    payload: Any
+    age_ms: Any
+    expired: Any
+    bound_to: Any = None
+    owner: Any = None
+    reserved_for: Any = None
+    lapsed: Any = None
+
+    def record(self, record_id: bytes) -> Record | None:
+        if self.state is None:
+            return None
+        fingerprint, payload = bytes(self.fingerprint), bytes(self.payload)
+        return Record(record_id, self.state, self.revision, fingerprint, payload)
+
+    def judge(self, operation: Operation) -> Finding | None:
+        """What turns ``operation`` away, if anything does, short of an open case."""
+        if record := self.record(operation.id):
+            # A newer format may compute its fingerprints another way.
+            if not is_known_format(record.payload):
+                return Finding("unavailable")
+            if not operation.matches(record.fingerprint):
+                return _REUSED
+            if record.state == State.DONE:
+                return Finding("done", record, self.age_ms)
+        elif self.bound_to is not None and not operation.matches(self.bound_to):
+            return _REUSED
+        if self.owner not in (None, operation.owner) and not self.lapsed:
+            return _IN_PROGRESS if operation.matches(self.reserved_for) else _REUSED
+        return None
 
 
 class Reservations:
@@ -24,42 +63,50 @@ class Reservations:
         dialect, compile_ = database.dialect, database.compile
 
         # SQLAlchemy keeps the columns' own names for itself in an INSERT or UPDATE.
-        key = sa.bindparam("key", None, records.c.id.type)
+        key, binding = (sa.bindparam(name, None, records.c.id.type) for name in ("key", "binding"))
         owner = sa.bindparam("me", None, sa.BigInteger)
         fingerprint = sa.bindparam("request", None, records.c.fingerprint.type)
         lease_end = dialect.now + sa.bindparam("lease_ms", None, sa.BigInteger)
-        bid = {"owner": owner, "fingerprint": fingerprint, "expires_at": lease_end}
+        row = {"owner": owner, "fingerprint": fingerprint, "expires_at": lease_end}
         this_key, lapsed = reservations.c.id == key, reservations.c.expires_at <= dialect.now
         mine = sa.and_(this_key, reservations.c.owner == owner)
 
+        record = [records.c[name] for name in _Look._fields[:4]]
+        age = (dialect.now - records.c.written_at).label("age")
+        expired = (records.c.expires_at <= dialect.now).label("expired")
+        bound = records.alias("bound")
+        holds = sa.or_(bound.c.expires_at.is_(None), bound.c.expires_at > dialect.now)
         # Outer joins give one row whatever exists, and show both tables at the same instant.
-        one_row = sa.select(sa.literal_column("1")).subquery("one")
-        with_record = one_row.outerjoin(records, records.c.id == key)
-        record = records.c.state, records.c.revision, records.c.fingerprint, records.c.payload
-        expired = records.c.expires_at <= dialect.now
-        self._look = compile_(
-            sa.select(
-                *record, expired, reservations.c.owner, reservations.c.fingerprint, lapsed
-            ).select_from(with_record.outerjoin(reservations, this_key))
+        everything = (
+            sa.select(sa.literal_column("1"))
+            .subquery("one")
+            .outerjoin(records, records.c.id == key)
+            .outerjoin(bound, sa.and_(bound.c.id == binding, holds))
+            .outerjoin(reservations, this_key)
         )
+        reservation = reservations.c.owner, reservations.c.fingerprint, lapsed
+        look = sa.select(*record, age, expired, bound.c.fingerprint, *reservation)
+        self._look = compile_(look.select_from(everything))
+
         insert = dialect.insert_if_absent(reservations).inline()
-        self._insert = compile_(insert.values(id=key, **bid))
+        self._insert = compile_(insert.values(id=key, **row))
+        if_unbound = sa.select(key, *row.values()).where(~sa.exists().where(bound.c.id == binding))
         self._replay_or_reserve = self._reserve_if_new = None
         if dialect.skip_flush is not None:
-            found = sa.select(*record, expired.label("expired")).where(records.c.id == key).cte()
-            if_new = sa.select(key, *bid.values()).where(~sa.exists().select_from(found))
-            reserved = insert.from_select(["id", *bid], if_new).returning(dialect.skip_flush).cte()
+            found = sa.select(*record, age, expired).where(records.c.id == key).cte()
+            if_new = if_unbound.where(~sa.exists().select_from(found))
+            reserved = insert.from_select(["id", *row], if_new).returning(dialect.skip_flush).cte()
             # It returns the record, a row of nulls if it has reserved, or else nothing.
             nulls = sa.select(*(sa.null() for _ in found.c)).select_from(reserved)
             self._replay_or_reserve = compile_(sa.select(found).union_all(nulls), prepare=True)
         elif not dialect.single_writer:
-            if_new = sa.select(key, *bid.values()).where(~sa.exists().where(records.c.id == key))
-            self._reserve_if_new = compile_(insert.from_select(["id", *bid], if_new))
+            if_new = if_unbound.where(~sa.exists().where(records.c.id == key))
+            self._reserve_if_new = compile_(insert.from_select(["id", *row], if_new))
         # The lock and the decision share a statement, so no worker can freeze between them.
         lock = sa.select(reservations.c.id).where(this_key, lapsed).limit(1)
         locked = sa.exists().select_from(lock.with_for_update(skip_locked=True).subquery())
         self._take_over = compile_(
-            sa.update(reservations).where(this_key, lapsed, locked).values(bid)
+            sa.update(reservations).where(this_key, lapsed, locked).values(row)
         )
         self._renew = compile_(sa.update(reservations).where(mine).values(expires_at=lease_end))
         self._release = compile_(sa.delete(reservations).where(mine))
@@ -67,48 +114,50 @@ class Reservations:
             compile_(step) for step in purge_statements(database, lambda id_: id_ == key)
         ]
 
-    def claim(self, ticket: Ticket, lease_ms: int, sessions: scoped_session[Any]) -> Claim:
-        bid = _bid(ticket, lease_ms)
-        return self._database.run(lambda pooled: self._claim(pooled, ticket, bid), sessions)
+    def reserve(self, operation: Operation, lease_ms: int, via: Via) -> Finding:
+        values = _values(operation, lease_ms)
+        return self._database.run(lambda pooled: self._reserve(pooled, operation, values), via)
 
-    def _claim(self, pooled: PoolProxiedConnection, ticket: Ticket, bid: Values) -> Claim:
-        if self._replay_or_reserve and (row := self._replay_or_reserve.run(pooled, bid).fetchone()):
-            *columns, expired = row
-            if columns[0] is None:
+    def _reserve(
+        self, pooled: PoolProxiedConnection, operation: Operation, values: Values
+    ) -> Finding:
+        if self._replay_or_reserve and (
+            row := self._replay_or_reserve.run(pooled, values).fetchone()
+        ):
+            look = _Look(*row)
+            if look.state is None:
                 return _RESERVED
-            if columns[0] == State.DONE and not expired:
-                return _judge(ticket, _record(ticket, columns))
-        elif self._reserve_if_new and self._reserve_if_new.run(pooled, bid).rowcount:
+            if not look.expired and (finding := look.judge(operation)):
+                return finding
+        elif self._reserve_if_new and self._reserve_if_new.run(pooled, values).rowcount:
             return _RESERVED
         for _ in range(_TRIES):
-            *columns, expired, owner, running, lapsed = self._look.run(pooled, bid).fetchall()[0]
-            record = _record(ticket, columns) if columns[0] else None
-            is_taken = owner not in (None, ticket.owner)
-            if expired:
+            look = self._look_at(pooled, values)
+            if look.expired:
                 for statement in self._purge:
-                    statement.run(pooled, bid)
-            elif record and (
-                record.state == State.DONE or record.fingerprint != ticket.fingerprint
-            ):
-                return _judge(ticket, record)
-            elif is_taken and not lapsed:
-                return _IN_PROGRESS if bytes(running) == ticket.fingerprint else _REUSED
-            elif is_taken:
-                if not self._try_to_take_over(pooled, bid):
+                    statement.run(pooled, values)
+            elif finding := look.judge(operation):
+                return finding
+            elif look.owner not in (None, operation.owner):
+                if not self._try_to_take_over(pooled, values):
                     break
-            elif record and record.state == State.UNKNOWN:
-                self._release.run(pooled, bid)
-                return Claim("outcome_unknown")
-            elif owner == ticket.owner:
-                return Claim("reserved", record)
-            # With steps on record we look again, since more may have been committed by now.
-            elif self._insert.run(pooled, bid).rowcount and record is None:
+            elif look.state == State.UNKNOWN:
+                self._release.run(pooled, values)
+                return Finding("outcome_unknown")
+            elif look.owner == operation.owner:
+                is_bound = look.bound_to is not None
+                return Finding("reserved", look.record(operation.id), is_bound=is_bound)
+            # With an earlier attempt on record we look again, since it may have done more by now.
+            elif self._insert.run(pooled, values).rowcount and not (look.state or look.bound_to):
                 return _RESERVED
         return _IN_PROGRESS
 
-    def _try_to_take_over(self, pooled: PoolProxiedConnection, bid: Values) -> bool:
+    def _look_at(self, pooled: PoolProxiedConnection, values: Values) -> _Look:
+        return _Look(*self._look.run(pooled, values).fetchall()[0])
+
+    def _try_to_take_over(self, pooled: PoolProxiedConnection, values: Values) -> bool:
         try:
-            self._take_over.run(pooled, bid)
+            self._take_over.run(pooled, values)
         except sa.exc.DBAPIError as error:
             # On SQLite a view that has written locks out its own renewals. It may well be alive.
             if self._database.is_contention(error):
@@ -116,36 +165,26 @@ class Reservations:
             raise
         return True
 
-    def outcome(self, ticket: Ticket) -> Claim:
-        """What a duplicate would be told now, for an attempt that another has beaten."""
-        (row,) = self._database.run(lambda pooled: self._look.run(pooled, _bid(ticket)).fetchall())
-        *columns, expired, _, _, _ = row
-        return (
-            _judge(ticket, _record(ticket, columns)) if columns[0] and not expired else _IN_PROGRESS
-        )
+    def find(self, operation: Operation, via: Via) -> Finding | None:
+        """What ``reserve`` would say, or ``None`` if it would let the operation run."""
+        look = self._database.run(lambda pooled: self._look_at(pooled, _values(operation)), via)
+        if look.expired:
+            return None
+        case = Finding("outcome_unknown") if look.state == State.UNKNOWN else None
+        return look.judge(operation) or case
 
-    def renew(self, ticket: Ticket, lease_ms: int) -> None:
-        self._database.run(lambda pooled: self._renew.run(pooled, _bid(ticket, lease_ms)))
+    def renew(self, operation: Operation, lease_ms: int) -> None:
+        self._database.run(lambda pooled: self._renew.run(pooled, _values(operation, lease_ms)))
 
-    def release(self, ticket: Ticket) -> None:
-        self._database.run(lambda pooled: self._release.run(pooled, _bid(ticket)))
+    def release(self, operation: Operation, via: Via) -> None:
+        self._database.run(lambda pooled: self._release.run(pooled, _values(operation)), via)
 
 
-def _bid(ticket: Ticket, lease_ms: int = 0) -> Values:
+def _values(operation: Operation, lease_ms: int = 0) -> Values:
     return {
-        "key": ticket.id,
-        "me": ticket.owner,
-        "request": ticket.fingerprint,
+        "key": operation.id,
+        "binding": binding_id(operation.id),
+        "me": operation.owner,
+        "request": operation.fingerprint,
         "lease_ms": lease_ms,
     }
-
-
-def _record(ticket: Ticket, columns: Sequence[Any]) -> Record:
-    state, revision, fingerprint, payload = columns
-    return Record(ticket.id, state, revision, bytes(fingerprint), bytes(payload))
-
-
-def _judge(ticket: Ticket, record: Record) -> Claim:
-    if record.fingerprint != ticket.fingerprint:
-        return _REUSED
-    return Claim("done", record) if record.state == State.DONE else _IN_PROGRESS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects.mysql import LONGBLOB
 
-from ..identity import ID_BYTES
+from .identity import ID_BYTES
 
 ROUTE_LENGTH = 255
 

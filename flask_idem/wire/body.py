@@ -88,6 +88,10 @@ class Body(io.RawIOBase):
             self._document = self._parse() if self._is_json else NOT_JSON
         return self._document
 
+    def forget_document(self) -> None:
+        """The view parses a copy of its own, and two would double the peak memory."""
+        self._document = _UNPARSED
+
     def _parse(self) -> Any:
         try:
             return exact_json.loads(self._content())

@@ -7,8 +7,16 @@ from flask import Request
 from ..policies import BodyField, Header, Policy
 from .body import NOT_JSON, Body
 
-_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
+_STRING = r'(?:[^"\\]|\\["\\])*+'
+# A structured field (RFC 9651) may have parameters, which mean nothing to us.
+_PARAMETER = rf"""; *[a-z*][a-z0-9_.*-]*+(?:=(?:%?"{_STRING}"|[^\s",;]++))?"""
+_QUOTED = re.compile(rf'"({_STRING})"(?:{_PARAMETER})*+')
 _ESCAPE = re.compile(r"\\(.)")
+
+
+def may_have_key(request: Request, policy: Policy) -> bool:
+    """Without reading the body."""
+    return not isinstance(policy.key, Header) or policy.key.name in request.headers
 
 
 def read_key(request: Request, body: Body, policy: Policy) -> str | None:

@@ -5,9 +5,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..errors import UsageError
-from ..records import StoredResponse
+from ..storage.records import StoredResponse
 from . import exact_json
-from .responses import with_body
+from .paths import locate
+from .responses import with_body, without_browser_state
 
 #: A shorter value may turn up elsewhere in a response by chance.
 _RECOGNISABLE_LENGTH = 8
@@ -15,6 +16,8 @@ _RECOGNISABLE_LENGTH = 8
 
 def redact(stored: StoredResponse, secrets: Collection[str], results: list[str]) -> StoredResponse:
     """Put ``null`` in each secret's place, and refuse a success whose secrets we cannot find."""
+    if not secrets:
+        return stored
     if stored.body is None:
         return StoredResponse(stored.status, [], None)  # Unread, so its Location is unchecked.
     is_success = stored.status < "400"
@@ -28,7 +31,7 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
             ) from None
         return stored
     found: dict[str, list[Any]] = {}
-    for secret, holder, name in list(_locate(document, secrets)):
+    for secret, holder, name in list(locate(document, secrets)):
         found.setdefault(secret, []).append(holder[name])
         holder[name] = None
     if is_success and (absent := sorted(set(secrets) - set(found))):
@@ -43,36 +46,26 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
         for text in _texts(list(found.values()), names=False)
         if len(text) >= _RECOGNISABLE_LENGTH
     }
-    rest = "\0".join([*_texts(document), *results, *(value for _, value in stored.headers)])
+    headers = (value for _, value in stored.headers)
+    rest = "\0".join([*_texts(document), *results, *headers])
     if _holds_any(rest + unquote(rest) if "%" in rest else rest, values):
         raise UsageError(
             "A declared secret also appears in a header, another field or the result of a step or"
             " idem.once, where it is stored. Remove it there, or add that field to secrets=."
         )
+    browser_state = "\0".join([*stored.cookies, *(c.after or "" for c in stored.session)])
+    if _holds_any(browser_state + unquote(browser_state), values):
+        stored = without_browser_state(stored)
     return with_body(stored, exact_json.dumps(document))
 
 
 def refuse_secrets(value: Any, secrets: Collection[str], what: str) -> None:
-    for secret, holder, name in _locate(value, secrets):
+    for secret, holder, name in locate(value, secrets):
         if holder[name] is not None:
             raise UsageError(
                 f"The result of {what} is stored, and it holds the secret {secret!r}."
                 " Make the secret outside it."
             )
-
-
-def _locate(
-    node: Any, secrets: Collection[str], path: str = ""
-) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """A secret names the end of a dotted path, in which lists do not count."""
-    if isinstance(node, list):
-        for item in node:
-            yield from _locate(item, secrets, path)
-    elif isinstance(node, dict):
-        for name, value in node.items():
-            here = f"{path}.{name}"
-            yield from ((secret, node, name) for secret in secrets if here.endswith(f".{secret}"))
-            yield from _locate(value, secrets, here)
 
 
 def _texts(node: Any, names: bool = True) -> Iterator[str]:

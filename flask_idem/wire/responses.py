@@ -1,125 +1,115 @@
-"""Capturing the view's response, and building a replay from it."""
+"""Copying the view's response, and building a replay from the copy."""
 
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
-from tempfile import TemporaryFile
+from collections.abc import Collection
+from contextlib import suppress
 
-from flask import Flask, Response, got_request_exception, request, request_finished
+from flask import Flask, Response
+from msgspec.structs import replace
 from werkzeug.datastructures import Headers
-from werkzeug.http import is_hop_by_hop_header
+from werkzeug.http import parse_set_header
 from werkzeug.wrappers import Response as BaseResponse
-from werkzeug.wsgi import ClosingIterator, FileWrapper
 
 from ..policies import Policy
-from ..records import StoredResponse
+from ..storage.records import StoredResponse
 from . import exact_json
 
 REPLAY_HEADER = "Idempotent-Replayed"
-#: How long a streamed body may keep the transaction open.
-MAX_CAPTURE_SECONDS = 2.0
 
-_STREAM = "flask_idem.stream"
-_NEVER_STORED = frozenset(
-    {"authorization", "content-length", "date", "set-cookie", "set-cookie2", "trailer"}
+_OF_ONE_CONNECTION = frozenset(
+    {"connection", "keep-alive", "te", "trailer", "trailers", "transfer-encoding", "upgrade"}
 )
+_OF_ONE_CALLER = frozenset(
+    {"authentication-info", "authorization", "set-cookie", "set-cookie2"}
+    | {"proxy-authenticate", "proxy-authentication-info", "proxy-authorization"}
+)
+_NEVER_REPLAYED = _OF_ONE_CONNECTION | _OF_ONE_CALLER | {"content-length", "date"}
 _DESCRIBE_THE_BYTES = frozenset({"content-digest", "content-md5", "digest", "etag", "repr-digest"})
 
 
-def capture(response: BaseResponse, max_bytes: int) -> StoredResponse:
-    """Copy ``response``, which can still be sent whole afterwards."""
-    headers = [
-        (name, value)
-        for name, value in response.headers
-        if name.lower() not in _NEVER_STORED and not is_hop_by_hop_header(name)
-    ]
-    body = _read(response, max_bytes)
-    stored = StoredResponse(response.status, headers, body)
-    return without_body(stored) if body is None else stored
+def copy_head(response: BaseResponse) -> StoredResponse:
+    """The status, headers and cookies. The body, which may be still to come, is left empty."""
+    sent = list(response.headers)
+    left_out = _NEVER_REPLAYED.union(
+        *(parse_set_header(value).as_set() for value in _values(sent, "connection"))
+    )
+    headers = _without(sent, left_out)
+    return StoredResponse(response.status, headers, b"", _values(sent, "set-cookie"))
 
 
-@contextmanager
-def closed_unless_sent(response: Response) -> Iterator[None]:
-    """A half-read ``stream_with_context`` would leave its request on the thread, for the next."""
-    try:
-        yield
-    except BaseException:
-        response.close()
-        raise
-    if response.is_streamed:
-        request.environ[_STREAM] = response
-        got_request_exception.connect(_close_stream)
-        request_finished.connect(_close_stream)
-
-
-def _close_stream(_app: Flask, response: Response | None = None, **_: object) -> None:
-    stream = request.environ.pop(_STREAM, None)
-    if stream is None or stream is response:
-        return
-    if response is None:
-        stream.close()
-    else:
-        response.call_on_close(stream.close)
-
-
-def spool(response: BaseResponse) -> None:
-    """Run a streamed body to its end, into a temporary file."""
-    file = TemporaryFile()  # noqa: SIM115
-    file.writelines(response.iter_encoded())
-    file.seek(0)
-    response.call_on_close(getattr(response.response, "close", file.close))
-    response.response = FileWrapper(file)
+def completed(head: StoredResponse, body: bytes | None) -> StoredResponse:
+    return without_body(head) if body is None else replace(head, body=body)
 
 
 def without_body(stored: StoredResponse) -> StoredResponse:
-    return StoredResponse(stored.status, _only(stored.headers, "location"), None)
+    location = [("Location", value) for value in _values(stored.headers, "location")]
+    return StoredResponse(stored.status, location, None)
+
+
+def without_header(stored: StoredResponse, name: str) -> StoredResponse:
+    return replace(stored, headers=_without(stored.headers, {name}))
+
+
+def without_browser_state(stored: StoredResponse) -> StoredResponse:
+    return replace(stored, cookies=[], session=[])
 
 
 def with_body(stored: StoredResponse, body: bytes) -> StoredResponse:
-    headers = [header for header in stored.headers if header[0].lower() not in _DESCRIBE_THE_BYTES]
-    return StoredResponse(stored.status, headers, body)
+    return replace(stored, headers=_without(stored.headers, _DESCRIBE_THE_BYTES), body=body)
 
 
-def replay(app: Flask, stored: StoredResponse, policy: Policy) -> Response:
-    if stored.body is None:
-        raise policy.error(
-            "not_stored",
-            f"This request has already run and was answered with {stored.status}, but the response"
-            " was too large or too slow to store. Do not send it again.",
-            first_status=int(stored.status[:3]),
-            location=Headers(stored.headers).get("Location"),
-        )
-    if policy.replay_field:
-        with suppress(ValueError):
-            if isinstance(document := exact_json.loads(stored.body), dict):
-                stored = with_body(stored, exact_json.dumps(document | {policy.replay_field: True}))
-    headers = [*stored.headers, (REPLAY_HEADER, "true")]
-    response = app.response_class(stored.body, stored.status, headers)
-    if not _only(headers, "content-type"):
-        del response.headers["Content-Type"]
-    return response
+class Replay:
+    def __init__(self, app: Flask, stored: StoredResponse, policy: Policy) -> None:
+        if stored.body is None:
+            raise policy.error(
+                "not_stored",
+                f"This request has already run and was answered with {stored.status}, but the"
+                " response could not be stored. Do not send it again.",
+                first_status=int(stored.status[:3]),
+                location=Headers(stored.headers).get("Location"),
+            )
+        if policy.replay_field:
+            stored = _with_field_set(stored, stored.body, policy.replay_field)
+        self._app, self._stored = app, stored
+        self.response = self._build()
+        self._as_built = self.response.response, list(self.response.headers)
+
+    def _build(self) -> Response:
+        stored = self._stored
+        cookies = [("Set-Cookie", cookie) for cookie in stored.cookies]
+        headers = [*stored.headers, *cookies, (REPLAY_HEADER, "true")]
+        response = self._app.response_class(stored.body, stored.status, headers)
+        if not _values(headers, "content-type"):
+            del response.headers["Content-Type"]
+        return response
+
+    def refreshed(self, reworked: Response) -> Response:
+        """What is stored has been through the ``after_this_request`` functions once already.
+
+        So of what they have just done to the replay, only the headers that they set are kept.
+        """
+        if (reworked.response, list(reworked.headers)) == self._as_built:
+            return reworked
+        fresh = self._build()
+        for name in dict.fromkeys(reworked.headers.keys()):
+            is_about_body = (
+                name.lower().startswith("content-") or name.lower() in _DESCRIBE_THE_BYTES
+            )
+            values = reworked.headers.getlist(name)
+            if not is_about_body and values != fresh.headers.getlist(name):
+                fresh.headers.setlist(name, dict.fromkeys(values))
+        return fresh
 
 
-def _only(headers: list[tuple[str, str]], name: str) -> list[tuple[str, str]]:
-    return [header for header in headers if header[0].lower() == name]
+def _with_field_set(stored: StoredResponse, body: bytes, name: str) -> StoredResponse:
+    with suppress(ValueError):
+        if isinstance(document := exact_json.loads(body), dict):
+            return with_body(stored, exact_json.dumps(document | {name: True}))
+    return stored
 
 
-def _read(response: BaseResponse, max_bytes: int) -> bytes | None:
-    if response.is_sequence:
-        body = response.get_data()
-        return body if len(body) <= max_bytes else None
-    if (response.content_length or 0) > max_bytes:
-        return None
-    source: Iterable[object] = response.response
-    rest = iter(response.iter_encoded())
-    chunks: list[bytes] = []
-    size, deadline = 0, time.monotonic() + MAX_CAPTURE_SECONDS
-    response.direct_passthrough = False
-    response.response = ClosingIterator(chain(chunks, rest), getattr(source, "close", None))
-    for chunk in rest:
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > max_bytes or time.monotonic() > deadline:
-            return None
-    return b"".join(chunks)
+def _values(headers: list[tuple[str, str]], name: str) -> list[str]:
+    return [value for header, value in headers if header.lower() == name]
+
+
+def _without(headers: list[tuple[str, str]], names: Collection[str]) -> list[tuple[str, str]]:
+    return [header for header in headers if header[0].lower() not in names]

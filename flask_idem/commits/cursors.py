@@ -1,0 +1,68 @@
+"""The driver's own cursors, whose statements pass none of SQLAlchemy's events."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ..storage.drivers import Driver
+
+#: Runs a driver's method, given the text that it stands for and the cursor whose count it sets.
+Send = Callable[[str, Any, Callable[[], Any]], Any]
+
+#: The methods that run a statement, each with the text that it amounts to if it takes none.
+_METHODS: dict[str, str | None] = {
+    **dict.fromkeys(("execute", "executemany", "copy", "copy_expert", "stream")),
+    "callproc": "CALL",
+    "copy_from": "COPY",
+    "executescript": "SCRIPT",
+}
+
+_senders: WeakKeyDictionary[Any, Send] = WeakKeyDictionary()
+
+
+def shadows(raw: Any, driver: Driver, send: Send) -> dict[str, Callable[..., Any]]:
+    """Methods for a pooled connection that report the statements which the app sends by them."""
+
+    def cursor(*args: Any, **options: Any) -> Any:
+        made = raw.cursor(*args, **options)
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("sqlalchemy."):
+            return made
+        # A subclass and not a proxy, since the drivers' helpers insist on a real cursor.
+        made = driver.recast(made, _reporting(made.__class__))
+        _senders[made] = send
+        return made
+
+    def shortcut(name: str) -> Callable[..., Any]:
+        return lambda *args, **options: getattr(cursor(), name)(*args, **options)
+
+    return {"cursor": cursor} | {name: shortcut(name) for name in _shortcuts(raw.__class__)}
+
+
+@cache
+def _shortcuts(connection_class: type) -> list[str]:
+    return [name for name in _METHODS if hasattr(connection_class, name)]
+
+
+@cache
+def _reporting(cursor_class: type) -> type:
+    def reporting(name: str) -> Callable[..., Any]:
+        method = getattr(cursor_class, name)
+
+        def report(cursor: Any, *args: Any, **options: Any) -> Any:
+            query = _METHODS[name] or next(iter((*args, *options.values())), "")
+            return _senders[cursor](
+                _text(query, cursor), cursor, lambda: method(cursor, *args, **options)
+            )
+
+        return report
+
+    methods = {name: reporting(name) for name in _METHODS if hasattr(cursor_class, name)}
+    return type(cursor_class.__name__, (cursor_class,), methods | {"__slots__": ()})
+
+
+def _text(query: Any, cursor: Any) -> str:
+    if isinstance(query, bytes | bytearray):
+        return query.decode(errors="replace")
+    return str(query.as_string(cursor) if hasattr(query, "as_string") else query)

@@ -1,0 +1,87 @@
+"""The app's sessions, and what they have yet to commit."""
+
+from copy import deepcopy
+from typing import Any
+
+import sqlalchemy as sa
+from flask import g, has_app_context
+from sqlalchemy.orm import Session, scoped_session
+
+#: In a session's ``info`` for one transaction, and in that of each connection that it takes.
+_TRACE = "flask_idem.trace"
+
+Changes = dict[object, object]
+
+
+def current_context() -> object:
+    """Tells app contexts apart. A nested one has a session of its own."""
+    return g._get_current_object() if has_app_context() else None
+
+
+class Sessions:
+    """Finds the current context's session, on a ``db`` whose ``session`` a test may replace."""
+
+    def __init__(self, db: Any) -> None:
+        self._db = db
+
+    def current(self) -> Session:
+        session = self._db.session
+        return session if isinstance(session, Session) else session()
+
+    def existing(self) -> Session | None:
+        """Without making a session, which a replay has no other need of."""
+        session = self._db.session
+        if isinstance(session, scoped_session) and not session.registry.has():
+            return None
+        return self.current()
+
+    def in_transaction(self) -> Session | None:
+        session = self.existing()
+        return session if session is not None and session.in_transaction() else None
+
+
+def unflushed_changes(session: Session) -> Changes:
+    """Compares equal to an earlier result only if nothing has been changed since."""
+    changes: Changes = {}
+    if session.in_transaction():
+        for instance in (*session.new, *session.dirty):
+            state = sa.inspect(instance)
+            edits = [(a.key, _frozen(a.history.added), len(a.history.deleted)) for a in state.attrs]
+            if state.pending or any(added or deleted for _, added, deleted in edits):
+                changes[state] = edits
+        changes.update((sa.inspect(instance), None) for instance in session.deleted)
+    return changes
+
+
+def _frozen(values: Any) -> list[object]:
+    # Identity tells every assignment apart, and only a copy shows a change made in place.
+    return [deepcopy(v) if isinstance(v, dict | list | set) else id(v) for v in values or ()]
+
+
+def has_unflushed_changes(session: Session) -> bool:
+    return session.in_transaction() and bool(
+        session.new or session.deleted or any(map(session.is_modified, session.dirty))
+    )
+
+
+class Trace:
+    """Whether one transaction of a session has sent a write."""
+
+    has_written = False
+
+
+def start_trace(session: Session, connection: sa.Connection) -> None:
+    connection.info[_TRACE] = session.info.setdefault(_TRACE, Trace())
+
+
+def trace_of(connection: sa.Connection) -> Trace | None:
+    return connection.info.get(_TRACE)
+
+
+def end_trace(session: Session) -> None:
+    session.info.pop(_TRACE, None)
+
+
+def has_uncommitted_changes(session: Session) -> bool:
+    """As far as can be seen with no watch, and without asking the database."""
+    return session.info.get(_TRACE, Trace).has_written or has_unflushed_changes(session)

@@ -1,0 +1,37 @@
+"""What the watch knows about one of the app's engines."""
+
+import re
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..storage.dialects import dialect_of, send
+from .statements import Statement
+
+
+class Site:
+    def __init__(self, engine: sa.Engine) -> None:
+        self.dialect = dialect_of(engine)
+        #: SQLAlchemy's dialect object, which only this engine and its connections have.
+        self.identity = engine.dialect
+        self._untransactional: frozenset[str] | None = None
+
+    def table_without_transactions(self, raw: Any, statement: Statement) -> str | None:
+        """A table named in ``statement`` that keeps each write at once, such as a MyISAM one."""
+        if self._untransactional is None:
+            query = self.dialect.tables_without_transactions
+            self._untransactional = (
+                frozenset(row[0] for row in send(raw, query)) if query else frozenset()
+            )
+        if not self._untransactional:
+            return None
+        names = re.findall(r"\w+", statement.sql) if statement.verb != "INSERT" else []
+        return min(
+            self._untransactional & {statement.table.rpartition(".")[2], *names}, default=None
+        )
+
+    def leaves_doubt(self, error: BaseException) -> bool:
+        """Whether a commit that failed with ``error`` may have gone through all the same."""
+        if not isinstance(error, self.identity.loaded_dbapi.Error):
+            return True
+        return self.dialect.is_outage(error) or self.identity.is_disconnect(error, None, None)

@@ -1,0 +1,79 @@
+"""The options of ``@idempotent`` and ``protect``."""
+
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from typing import Annotated, Any, Literal, TypedDict
+from uuid import UUID
+
+from marshmallow import ValidationError
+from marshmallow.fields import List, Raw, String
+from marshmallow.validate import Length, OneOf
+
+from ..errors import UsageError
+from ..policies import Policy
+from .schemas import describe_faults, schema_of
+
+Id = str | int | UUID
+Scope = Id | tuple[Id, ...]
+
+
+def _must_be(what: str, test: Callable[[Any], bool], *, or_none: bool = False) -> Raw:
+    def validate(value: object) -> None:
+        if not test(value):
+            raise ValidationError(f"Must be {what}.")
+
+    return Raw(validate=validate, allow_none=or_none)
+
+
+def _flag(*, or_none: bool = False) -> Raw:
+    return _must_be("True or False", lambda value: isinstance(value, bool), or_none=or_none)
+
+
+def _duration(least: timedelta) -> Raw:
+    return _must_be(
+        "a positive timedelta of at most 100 years",
+        lambda value: isinstance(value, timedelta) and least <= value <= timedelta(days=36_525),
+    )
+
+
+def _names() -> List[str]:
+    return List(String(validate=Length(min=1)))
+
+
+class Options(TypedDict, total=False):
+    scope: Annotated[
+        Callable[[], Scope | None], _must_be("a function that returns the caller's id", callable)
+    ]
+    policy: Annotated[
+        Policy, _must_be("a Policy, such as policies.OPERATOR", lambda v: isinstance(v, Policy))
+    ]
+    required: Annotated[bool, _flag()]
+    retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
+    wait: Annotated[timedelta, _duration(least=timedelta(0))]
+    vary: Annotated[Collection[str], _names()]
+    ignore: Annotated[Collection[str], _names()]
+    secrets: Annotated[Collection[str], _names()]
+    commit: Annotated[bool, _flag()]
+    atomic: Annotated[bool | None, _flag(or_none=True)]
+    on_refusal: Annotated[Literal["undo", "keep"], String(validate=OneOf(["undo", "keep"]))]
+    document_as_optional: Annotated[bool, _flag()]
+    skip_decorators: Annotated[bool, _flag()]
+    repeat_decorators: Annotated[bool, _flag()]
+
+
+_SCHEMA = schema_of(Options)
+
+
+def check_options(options: Options) -> Options:
+    if options and (faults := _SCHEMA.validate(options)):
+        raise UsageError(
+            f"Correct these options. {describe_faults(faults, str)}"
+            f" The options are {', '.join(_SCHEMA.fields)}."
+        )
+    check_together(options)
+    return options
+
+
+def check_together(options: Options) -> None:
+    if options.get("atomic") is False and options.get("on_refusal") == "undo":
+        raise UsageError("With atomic=False commits are real, so on_refusal can only be 'keep'.")

@@ -1,0 +1,170 @@
+"""Adds keys, errors and the replay header to flask-smorest's OpenAPI documents."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from copy import deepcopy
+from functools import reduce
+from typing import Any
+
+from flask import Flask
+
+from ..config.terms import Mode, Terms
+from ..errors import RETRYABLE, Reason
+from ..policies import BodyField
+from ..routing.routes import routes_of, write_routes
+from ..wire.responses import REPLAY_HEADER
+
+Node = dict[str, Any]
+
+_MEANINGS: dict[Reason, str] = {
+    "missing": "no key was sent",
+    "malformed": "the key is malformed",
+    "bad_body": "the body is cut short or nested too deeply",
+    "unauthenticated": "the caller is not authenticated",
+    "body_too_large": "the body is too large",
+    "in_progress": "a request with this key is still running, so retry",
+    "reused": "this key belongs to a different request",
+    "outcome_unknown": "an earlier attempt may have taken effect, so do not retry",
+    "not_stored": "the request has run but its response was not stored, so do not retry",
+    "unavailable": "the database is unavailable, so retry",
+}
+
+
+def document_apis(app: Flask) -> None:
+    """Attach to those of the app's Apis that are new."""
+    for entry in app.extensions.get("flask-smorest", {}).get("apis", {}).values():
+        api = entry["ext_obj"]
+        if api.spec is not None and "to_dict" not in vars(api.spec):
+            # The document is amended as it is read, when every route and setting is known.
+            api.spec.to_dict = _amended(app, api, api.spec.to_dict)
+
+
+def _amended(app: Flask, api: Any, to_dict: Callable[[], Node]) -> Callable[[], Node]:
+    def to_amended_dict() -> Node:
+        document = deepcopy(to_dict())
+        writer = (_Swagger if api.spec.openapi_version.major < 3 else _OpenApi)(document)
+        paths, seen = document.get("paths", {}), set()
+        for rule, method in write_routes(app):
+            path = api.flask_plugin.flaskpath2openapi(rule.rule)
+            operation = paths.get(path, {}).get(method.lower())
+            if operation is None or (path, method) in seen:
+                continue
+            seen.add((path, method))
+            route = routes_of(app).find(app, rule.endpoint, method)
+            if route and route.terms.reads_key:
+                writer.describe(operation, route.terms)
+        return document
+
+    return to_amended_dict
+
+
+class _OpenApi:
+    def __init__(self, document: Node) -> None:
+        self._document = document
+
+    def describe(self, operation: Node, terms: Terms) -> None:
+        responses = operation.setdefault("responses", {})
+        for status, response in responses.items():
+            if str(status).startswith(("2", "3")):
+                responses[status] = self._own_copy(response)
+                responses[status].setdefault("headers", {})[REPLAY_HEADER] = self.typed(
+                    {"description": "Present if this is an earlier request's stored answer."},
+                    {"type": "string", "enum": ["true"]},
+                )
+            if terms.policy.replay_field and str(status).startswith("2"):
+                self._describe_replay_field(responses[status], terms.policy.replay_field)
+        self._describe_key(operation, terms)
+        self._describe_errors(responses, terms)
+
+    def _describe_replay_field(self, response: Node, name: str) -> None:
+        for holder in response.get("content", {"": response}).values():
+            schema = self._own_copy(holder.get("schema", {}))
+            if "properties" in schema and name not in schema["properties"]:
+                schema["properties"][name] = {"type": "boolean", "description": "True in a replay."}
+                holder["schema"] = schema
+
+    def _describe_key(self, operation: Node, terms: Terms) -> None:
+        policy = terms.policy
+        description = f"Makes the request safe to retry: {policy.key_format}."
+        required = terms.required and not terms.options.get("document_as_optional")
+        if isinstance(policy.key, BodyField):
+            field = {
+                "type": "object",
+                "properties": {policy.key.name: {"description": description}},
+            }
+            self.extend_body(
+                operation, field | ({"required": [policy.key.name]} if required else {})
+            )
+            return
+        header = {"name": policy.key.name, "in": "header", "required": required}
+        schema = {"type": "string", "pattern": f"^(?:{policy.key_pattern})$"}
+        others = [
+            parameter
+            for parameter in operation.get("parameters", [])
+            if (parameter.get("in"), parameter.get("name", "").lower())
+            != ("header", policy.key.name.lower())
+        ]
+        operation["parameters"] = [
+            *others,
+            self.typed(header | {"description": description}, schema),
+        ]
+
+    def _describe_errors(self, responses: Node, terms: Terms) -> None:
+        policy = terms.policy
+        absent = {"missing": not terms.required, "outcome_unknown": terms.mode is Mode.ATOMIC}
+        by_status = defaultdict(list)
+        for reason in _MEANINGS:
+            if not absent.get(reason):
+                by_status[str(getattr(policy, reason).status)].append(reason)
+        for status, reasons in by_status.items():
+            response = responses[status] = self._own_copy(responses.get(status, {}))
+            lines = [
+                f"`{getattr(policy, reason).code}`: {_MEANINGS[reason]}." for reason in reasons
+            ]
+            response["description"] = "\n\n".join(
+                filter(None, [response.get("description"), *lines])
+            )
+            if RETRYABLE.intersection(reasons):
+                response.setdefault("headers", {})["Retry-After"] = self.typed(
+                    {"description": "Seconds to wait before retrying."}, {"type": "integer"}
+                )
+            error_format = policy.error_format
+            self.add_body(response, error_format.content_type, deepcopy(dict(error_format.schema)))
+
+    def _own_copy(self, node: Node) -> Node:
+        """Follow a reference, since what we add must not reach the others that share it."""
+        if "$ref" not in node:
+            return node
+        return deepcopy(reduce(dict.__getitem__, node["$ref"].split("/")[1:], self._document))
+
+    def typed(self, node: Node, schema: Node) -> Node:
+        return node | {"schema": schema}
+
+    def add_body(self, response: Node, content_type: str, schema: Node) -> None:
+        media = response.setdefault("content", {}).setdefault(content_type, {})
+        _combine(media, "anyOf", schema)
+
+    def extend_body(self, operation: Node, schema: Node) -> None:
+        content = operation.setdefault("requestBody", {}).setdefault("content", {})
+        _combine(content.setdefault("application/json", {}), "allOf", schema)
+
+
+class _Swagger(_OpenApi):
+    """OpenAPI 2, which has no media types and no ``anyOf``."""
+
+    def typed(self, node: Node, schema: Node) -> Node:
+        return node | schema
+
+    def add_body(self, response: Node, content_type: str, schema: Node) -> None:
+        response.setdefault("schema", schema)
+
+    def extend_body(self, operation: Node, schema: Node) -> None:
+        parameters = operation.setdefault("parameters", [])
+        body = next((parameter for parameter in parameters if parameter.get("in") == "body"), None)
+        if body is None:
+            parameters.append(body := {"name": "body", "in": "body"})
+        _combine(body, "allOf", schema)
+
+
+def _combine(holder: Node, keyword: str, schema: Node) -> None:
+    holder["schema"] = {keyword: [holder["schema"], schema]} if "schema" in holder else schema

@@ -1,0 +1,1 @@
+"""Work in the background: renewing leases, storing late outcomes and sweeping."""

@@ -1,0 +1,23 @@
+"""The background sweep."""
+
+import threading
+import time
+from itertools import chain
+
+from ..storage.expiry import Expiry
+
+#: The sweep rests this many times as long as it works, to leave room for requests.
+_REST = 4
+
+
+def sweep(expiry: Expiry, interval: float) -> None:
+    started = time.monotonic()
+    # A long backlog of records waits for the next run, so that reservations get their turn.
+    deadline = started + 0.9 * interval
+    for deleted in chain(expiry.sweep_reservations(), expiry.sweep_records()):
+        now = time.monotonic()
+        # With nothing deleted, another process is at the same rows and can carry on alone.
+        if not deleted or now > deadline or not threading.main_thread().is_alive():
+            return
+        time.sleep(min(_REST * (now - started), deadline - now))
+        started = time.monotonic()

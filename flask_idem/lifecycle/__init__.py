@@ -1,0 +1,1 @@
+"""One attempt, from its reservation to its outcome. Nothing here needs a request."""

@@ -1,0 +1,347 @@
+"""One run of a view, from the gate to its outcome."""
+
+import os
+from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import NamedTuple
+
+from flask import Flask, has_app_context
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import SessionTransaction
+
+from ..commits.held import Hold
+from ..commits.sessions import has_uncommitted_changes
+from ..commits.watch import Watch, Writer, current_watch
+from ..config.terms import Mode, Terms
+from ..errors import UsageError
+from ..signals import log
+from ..storage import identity
+from ..storage.database import first_line
+from ..storage.fence import Overtaken
+from ..storage.records import Finding, Operation, StoredResponse
+from ..wire.redaction import redact
+from ..wire.responses import without_body, without_browser_state, without_header
+from .callbacks import Callbacks, current_callbacks
+from .fate import Fate, Left, decide
+from .journal import Journal
+from .results import Results
+from .runtime import Runtime
+from .steps import Steps
+
+current_attempt: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
+
+_UNCOMMITTED = (
+    "The view reported success but left writes uncommitted, and with atomic=True there is no later"
+    " commit to wait for. Call db.session.commit() or rollback() in it, or pass commit=True."
+)
+
+
+class Surroundings(NamedTuple):
+    """The context variables by which SQLAlchemy's events and ``attempt`` find their attempt."""
+
+    watch: Watch | None
+    attempt: "Attempt | None"
+    callbacks: Callbacks | None
+
+    @classmethod
+    def now(cls) -> "Surroundings":
+        return cls(current_watch.get(), current_attempt.get(), current_callbacks.get())
+
+    def restore(self) -> None:
+        # Not by token: an async view sets them in a context of its own, which is copied back.
+        current_watch.set(self.watch)
+        current_attempt.set(self.attempt)
+        current_callbacks.set(self.callbacks)
+
+
+class Attempt:
+    """Carries out the fate that ``fate.decide`` gives a run.
+
+    Its driver calls ``begin``, then ``finish`` with an answer or ``fail`` without one, and ``end``
+    when no more can be committed. The attempt *concludes*, storing its outcome or freeing its key,
+    as soon as it has answered and has no write that a later hook might yet commit.
+
+    With no key there is no journal and the watch sees nothing, so only callbacks, steps and
+    ``commit=True`` are left.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        terms: Terms,
+        watch: Watch,
+        reserved: tuple[Operation, Finding] | None = None,
+    ) -> None:
+        self._runtime = runtime
+        self._terms = terms
+        self._watch = watch
+        self._mode = terms.mode if reserved else Mode.DEFAULT
+        self._seed = reserved[0].id if reserved else os.urandom(16)
+        self._journal = reserved and Journal(
+            runtime.store, *reserved, terms.retention_ms, watch.lock_holder
+        )
+        self.callbacks = Callbacks.for_attempt(runtime.sessions)
+        self.results = Results(terms.options.get("secrets", ()))
+        self.steps = Steps(self._mode, watch, self._journal, self.callbacks, self.results)
+        #: Whether we have rolled back writes that the view made.
+        self.is_undone = False
+        self._status: int | None = None
+        self._before_view: SessionTransaction | None = None
+        self._is_freed = self._has_failed = self._is_concluded = False
+
+    # What a view can ask for
+
+    def derived_key(self, name: str) -> str:
+        if self._journal and not self._is_concluded:
+            self._journal.bind()
+        return identity.derived_key(self._seed, name)
+
+    def free(self) -> None:
+        self._is_freed = True
+
+    def outside_transaction(self) -> AbstractContextManager[None]:
+        return self._watch.deliberately()
+
+    # What the driver calls
+
+    def make_current(self) -> Surroundings:
+        """Returns what was current before."""
+        outer = Surroundings.now()
+        Surroundings(self._watch if self._journal else outer.watch, self, self.callbacks).restore()
+        return outer
+
+    def begin(self) -> None:
+        watch, journal = self._watch, self._journal
+        if journal is None:
+            return
+        watch.begin(journal)
+        if self._mode is Mode.AT_MOST_ONCE:
+            if watch.lock_holder():
+                watch.sessions.current().commit()  # Or SQLite could not commit the case.
+            journal.open_case()
+        session = watch.sessions.in_transaction()
+        if session and self._terms.options.get("commit") and has_uncommitted_changes(session):
+            # The app's later hook commits what its earlier ones wrote, whatever the view does.
+            self._before_view = session.begin_nested()
+        if self._mode is Mode.ATOMIC:
+            watch.hold = Hold(
+                watch, partial(self.callbacks.committed, is_held=True), is_strict=True
+            )
+        self.enter_view()
+
+    def enter_view(self) -> None:
+        if self._journal and not (self._watch.is_answered or self._has_failed):
+            self._watch.hand_over(Writer.VIEW)
+
+    def leave_view(self) -> None:
+        self._watch.hand_over(Writer.APP)
+
+    @property
+    def commits_with_response(self) -> bool:
+        return self._mode is Mode.ATOMIC or bool(self._terms.options.get("commit"))
+
+    @property
+    def would_close_a_cursor(self) -> bool:
+        return self.commits_with_response and self._watch.has_server_side_cursor
+
+    def await_stream(self, status: int) -> None:
+        """The answer is not whole until its stream ends, but callbacks need not wait for that."""
+        self.leave_view()
+        self.callbacks.release(succeeded=status < 400)
+
+    def expect(self, status: int) -> None:
+        """Undo now what an answer with ``status`` would, so that its error handler can write."""
+        undoes = self._terms.options.get("on_refusal") == "undo"
+        if status >= 500 or self._is_freed or (status >= 400 and undoes):
+            self._undo_held_commits()
+        if (status >= 400 or self._is_freed) and self.commits_with_response:
+            self._undo_uncommitted_writes()
+
+    def finish(self, status: int, response: StoredResponse | None) -> None:
+        """The view has answered. ``response`` may be left out where it cannot be stored."""
+        self.leave_view()
+        if not self._has_failed:
+            try:
+                self._answer(status, response)
+            except BaseException:
+                self._fail()
+                raise
+        journal, watch = self._journal, self._watch
+        # After a commit, waiting for the teardown is cheaper than asking the database.
+        ask = not watch.is_recorded or bool(self.callbacks)
+        if journal and not watch.has_uncommitted_writes(ask=ask) and not watch.lock_holder():
+            self._conclude(journal)
+        self.callbacks.release(succeeded=self._has_succeeded)
+
+    def fail(self) -> None:
+        """The view has raised, or a hook has after its answer."""
+        if self._watch.is_answered:
+            self._watch.has_uncommitted_writes()  # Asks now, while the database still knows.
+        else:
+            self._fail()
+
+    def abandon(self) -> None:
+        """Another attempt has got there first."""
+        self.is_undone = True
+        if has_app_context():
+            self._fail()
+        self._watch.roll_back_sessions()
+
+    def may_be_retried(self) -> bool:
+        journal = self._journal
+        if journal is None or journal.has_written:
+            return False
+        try:
+            return not (journal.may_have_written and journal.has_case())
+        except (DBAPIError, Overtaken):
+            return False
+
+    def end(self, app: Flask, *, went_wrong: bool) -> None:
+        """Whatever is uncommitted now, the app has let go. ``went_wrong`` is its last word."""
+        watch, journal = self._watch, self._journal
+        try:
+            if watch.pin is not None:
+                with app.app_context():
+                    self._fail()
+            if journal and not self._is_concluded:
+                has_lost = watch.has_uncommitted_writes(ask=False) or watch.has_lost_writes
+                if self._has_succeeded and (watch.has_failed_writes or (went_wrong and has_lost)):
+                    self._status = None
+                self._conclude(journal)
+        finally:
+            watch.close()
+            if self.callbacks.has_due:
+                with app.app_context():
+                    self.callbacks.release(succeeded=False)
+
+    @property
+    def fate(self) -> Fate:
+        journal = self._journal
+        return self._decide(bool(journal and (journal.has_written or journal.may_have_written)))
+
+    # Answering
+
+    @property
+    def _has_succeeded(self) -> bool:
+        return self._status is not None and self._status < 400 and not self._is_freed
+
+    def _answer(self, status: int, response: StoredResponse | None) -> None:
+        watch = self._watch
+        if status < 500:
+            watch.raise_if_doomed()
+        # If an error handler makes a success of writes that are gone, that is no outcome.
+        self._is_freed |= self.is_undone and status < 400
+        self._status, watch.is_answered = status, True
+        self.expect(status)
+        if self._journal:
+            self._prepare_outcome(self._journal, response)
+        if self._has_succeeded and self._terms.options.get("commit"):
+            watch.sessions.current().commit()
+        if hold := watch.hold:
+            if self._has_succeeded and watch.has_uncommitted_writes():
+                raise UsageError(_UNCOMMITTED)
+            if hold.is_holding:
+                hold.commit()
+            watch.hold = None
+
+    def _prepare_outcome(self, journal: Journal, response: StoredResponse | None) -> None:
+        """Have it ready for any commit that is still to come."""
+        fate = self._decide(has_written=True)
+        journal.is_freeing = fate is Fate.FREED
+        if fate is not Fate.STORED:
+            return
+        assert response is not None
+        if self.is_undone:
+            response = without_browser_state(response)
+        if self._is_refusal_beyond_policy:
+            response = without_header(response, "retry-after")  # A retry would get it again.
+        journal.outcome = journal.build_outcome(self._redacted(journal, response))
+        if not self._runtime.store.fence.fits(journal.outcome):
+            journal.outcome = journal.build_outcome(without_body(response))
+
+    def _redacted(self, journal: Journal, response: StoredResponse) -> StoredResponse:
+        try:
+            return redact(response, self.results.secrets, self.results.stored)
+        except UsageError as mistake:
+            self._watch.has_uncommitted_writes(ask=False)  # Brings unseen commits to light.
+            if not (journal.has_written or journal.steps):
+                self._undo_uncommitted_writes()
+                raise
+            log.error("%s: %s The response is not stored.", journal.operation.route, mistake)
+            return StoredResponse(response.status, [], None)
+
+    @property
+    def _is_refusal_beyond_policy(self) -> bool:
+        status = self._status or 0
+        return status >= 400 and status not in self._terms.policy.stored_refusals
+
+    # Undoing
+
+    def _fail(self) -> None:
+        self.leave_view()
+        self._status, self._has_failed = None, True
+        if self._journal:
+            self._journal.outcome, self._journal.is_freeing = None, self._is_freed
+        self._undo_held_commits()
+        if self.commits_with_response:
+            self._undo_uncommitted_writes()
+        self._watch.hold = None
+
+    def _undo_held_commits(self) -> None:
+        if (hold := self._watch.hold) and hold.is_holding:
+            self.is_undone = True
+            self.callbacks.undo()
+            hold.undo()
+
+    def _undo_uncommitted_writes(self) -> None:
+        if self._watch.has_uncommitted_writes():
+            self.is_undone = True
+            savepoint, session = self._before_view, self._watch.sessions.current()
+            with suppress(DBAPIError):  # With its connection gone, so is the transaction.
+                (savepoint if savepoint and savepoint.is_active else session).rollback()
+            self._watch.forget_main_writes()
+
+    # Concluding
+
+    def _decide(self, has_written: bool) -> Fate:
+        journal = self._journal
+        progress = bool(journal and (journal.steps or journal.is_bound))
+        left = Left(has_written, progress, self.steps.has_unreached)
+        return decide(self._status, left, self._terms, is_freed=self._is_freed)
+
+    def _conclude(self, journal: Journal) -> None:
+        self._is_concluded = True
+        fate, operation = self.fate, journal.operation
+        if fate is Fate.STORED and self._is_refusal_beyond_policy:
+            self._runtime.explain_stored_refusal(operation.route)
+        carry_out = partial(self._carry_out, journal, fate)
+        try:
+            carry_out()
+        except Overtaken:
+            self._runtime.leases.release(operation, self._watch.lock_holder())
+            # The rival's answer is the key's, unless we have writes of our own to answer for.
+            if fate is Fate.STORED and not journal.has_written:
+                raise
+        except Exception as error:
+            log.warning(
+                "%s: record %s is not up to date yet: %r",
+                *(operation.route, operation.id.hex(), first_line(error)),
+            )
+            self._runtime.leases.keep_trying(operation, carry_out)
+
+    def _carry_out(self, journal: Journal, fate: Fate) -> None:
+        leases = self._runtime.leases
+        if journal.is_overtaken:
+            leases.release(journal.operation, self._watch.lock_holder())
+        elif fate is Fate.STORED:
+            journal.store_outcome()
+            leases.let_lapse(journal.operation)
+        else:
+            if fate is Fate.CASE:
+                journal.leave_case()
+            else:
+                # After a failure the provider may have the derived key. Only the view can say not.
+                has_answered = self._status is not None and self._status < 500
+                journal.withdraw(unbind=self._is_freed or has_answered)
+            leases.release(journal.operation, self._watch.lock_holder())

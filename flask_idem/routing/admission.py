@@ -1,0 +1,57 @@
+"""Checking the caller, the key and the body, before anything is written."""
+
+from functools import partial
+from secrets import randbits
+
+from flask import Request
+
+from ..config.settings import Settings
+from ..config.terms import Terms
+from ..storage import identity
+from ..storage.records import Operation
+from ..wire.body import Body
+from ..wire.fingerprint import fingerprint, first_fingerprint
+from ..wire.keys import may_have_key, read_key
+from .routes import describe
+
+
+def admit(request: Request, terms: Terms, settings: Settings) -> Operation | None:
+    """Raise the policy's error, or return the request's operation. ``None`` means it has no key."""
+    policy, options = terms.policy, terms.options
+    # A stranger hears 401 before anything about keys. With no key to keep, who calls is no matter.
+    caller = _caller(terms) if terms.required else None
+    key = key_of(request, terms, settings)
+    if key is None and terms.required:
+        raise policy.error("missing", f"Send a key in {policy.key}: {policy.key_format}.")
+    if key is None or not terms.stores:
+        return None
+    caller = caller or _caller(terms)
+    body = Body.of(request, policy, settings.max_json_bytes)
+    secret = identity.request_secret(caller, policy.key.source, key)
+    return Operation(
+        id=identity.request_id(caller, policy.key.source, key),
+        secret=secret,
+        fingerprint=fingerprint(
+            request, body, secret, options.get("vary", ()), options.get("ignore", ())
+        ),
+        owner=randbits(63),
+        caller=caller,
+        key=key,
+        route=describe(request),
+        first_fingerprint=partial(first_fingerprint, request, body),
+    )
+
+
+def key_of(request: Request, terms: Terms, settings: Settings) -> str | None:
+    policy = terms.policy
+    if not (terms.reads_key and may_have_key(request, policy)):
+        return None
+    return read_key(request, Body.of(request, policy, settings.max_json_bytes), policy)
+
+
+def _caller(terms: Terms) -> tuple[str, ...]:
+    scope = terms.options["scope"]()
+    parts = scope if isinstance(scope, tuple) else (scope,)
+    if not parts or None in parts or "" in parts:
+        raise terms.policy.error("unauthenticated", "Authenticate, then try again.")
+    return identity.as_parts(scope, "What scope returns")

@@ -1,0 +1,75 @@
+"""Bringing a keyed attempt its response: at once, or as the server pulls on a stream."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from flask import Response
+from msgspec.structs import replace
+
+from ..lifecycle.attempt import Attempt
+from ..wire import streams
+from ..wire.browser import SessionSnapshot
+from ..wire.responses import completed, copy_head
+
+
+class Capture:
+    """Made at the gate, where it notes what ``flask.session`` holds."""
+
+    def __init__(self, attempt: Attempt, max_bytes: int, on_stream_end: Callable[[], None]) -> None:
+        #: Whether the attempt is waiting for the end of a stream.
+        self.is_streaming = False
+        #: A streamed response, which must be closed even if it is never sent.
+        self.streamed: Response | None = None
+        self._attempt = attempt
+        self._max_bytes = max_bytes
+        self._on_stream_end = on_stream_end
+        self._session: SessionSnapshot | None = SessionSnapshot()
+
+    def take(self, response: Response, *, may_wait: bool) -> None:
+        attempt, self._status = self._attempt, response.status_code
+        if self._status >= 500:
+            attempt.finish(self._status, None)
+            return
+        self._head = copy_head(response)
+        if self._session and (changes := self._session.changes()):
+            self._head = replace(self._head, session=changes)
+        self.streamed = None if response.is_sequence else response
+        if streams.runs_code(response) and may_wait and not attempt.commits_with_response:
+            self.is_streaming = True
+            streams.Recording(response, self._max_bytes, self)
+            attempt.await_stream(self._status)
+            return
+        body = streams.read_ahead(response, self._max_bytes)
+        if body is None and attempt.would_close_a_cursor:
+            streams.spool(response)
+        attempt.finish(self._status, completed(self._head, body))
+
+    def undo_session(self) -> bool:
+        """Returns whether the view's changes have just been taken back."""
+        session, self._session = self._session, None
+        if session:
+            session.restore()
+        return session is not None
+
+    @contextmanager
+    def producing(self) -> Iterator[None]:
+        outer = self._attempt.make_current()
+        self._attempt.enter_view()
+        try:
+            yield
+        finally:
+            self._attempt.leave_view()
+            outer.restore()
+
+    def stream_ended(self, body: bytes | None) -> None:
+        self._end_stream(lambda: self._attempt.finish(self._status, completed(self._head, body)))
+
+    def stream_failed(self) -> None:
+        self._end_stream(self._attempt.fail)
+
+    def _end_stream(self, tell_attempt: Callable[[], None]) -> None:
+        self.is_streaming = False
+        try:
+            tell_attempt()
+        finally:
+            self._on_stream_end()

@@ -1,0 +1,114 @@
+"""Reserving a key, and what a request is told when the key is not its to use."""
+
+from collections.abc import Callable
+from time import monotonic, sleep
+
+from flask import Flask, Request, Response, has_request_context
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from ..commits.watch import Watch
+from ..config.terms import Terms
+from ..errors import IdempotencyError
+from ..lifecycle.runtime import Runtime
+from ..policies import Policy
+from ..storage.records import Finding, Operation, StoredResponse
+from ..wire.browser import PROMPT_REPLAY_MS, apply_changes
+from ..wire.responses import without_browser_state
+
+IN_PROGRESS = Finding("in_progress")
+
+_DETAILS = {
+    "in_progress": "A request with this key is still running. Retry shortly.",
+    "reused": "This key belongs to a different request. Use a new key for a new operation.",
+    "outcome_unknown": (
+        "An earlier attempt may or may not have taken effect, and will not be run again."
+        " The API's operator has to resolve it."
+    ),
+    "unavailable": "A newer version of this server has used this key. Retry with the same key.",
+}
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
+
+
+def reserve(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) -> Finding:
+    runtime.start()
+
+    def try_to_reserve() -> Finding:
+        return runtime.leases.reserve(operation, watch.lock_holder())
+
+    finding = try_to_reserve()
+    if finding.verdict != "in_progress" or not terms.wait_seconds:
+        return finding
+    # If waiting ends a transaction, and with it any SET LOCAL or lock that authentication set up,
+    # this request may still replay but must not run.
+    may_run = runtime.sessions.in_transaction() is None
+    finding = _wait(runtime, terms, try_to_reserve) or IN_PROGRESS
+    if finding.verdict == "reserved" and not may_run:
+        runtime.leases.release(operation, watch.lock_holder())
+        return IN_PROGRESS
+    return finding
+
+
+def find(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) -> Finding | None:
+    """What the gate would say, for a request that is not going to run."""
+
+    def look() -> Finding | None:
+        return runtime.store.reservations.find(operation, watch.lock_holder())
+
+    finding = look()
+    if (
+        finding
+        and finding.verdict == "in_progress"
+        and terms.wait_seconds
+        and has_request_context()
+    ):
+        return _wait(runtime, terms, look)
+    return finding
+
+
+def _wait(runtime: Runtime, terms: Terms, look: Callable[[], Finding | None]) -> Finding | None:
+    if session := runtime.sessions.in_transaction():
+        session.rollback()  # A sleeper holds no connection.
+    finding: Finding | None = IN_PROGRESS
+    deadline, pause = monotonic() + terms.wait_seconds, _FIRST_POLL_SECONDS
+    while finding and finding.verdict == "in_progress" and (left := deadline - monotonic()) > 0:
+        sleep(min(pause, left))
+        pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+        finding = look()
+    return finding
+
+
+def recall(
+    runtime: Runtime, policy: Policy, operation: Operation, finding: Finding
+) -> StoredResponse:
+    """Return the response to replay, with its session changes made, or raise the policy's error."""
+    assert finding.verdict != "reserved"
+    if finding.verdict != "done":
+        raise policy.error(finding.verdict, _DETAILS[finding.verdict])
+    assert finding.record is not None
+    stored = runtime.store.payloads.response(finding.record, operation.secret)
+    assert stored is not None
+    if finding.age_ms > PROMPT_REPLAY_MS or not has_request_context():
+        return without_browser_state(stored)
+    apply_changes(stored.session)
+    return stored
+
+
+def render(app: Flask, request: Request, error: IdempotencyError) -> Response:
+    """Only a handler that is meant for our errors gets them, so no framework rewrites them."""
+    cause: Exception = error
+    handler = _handler(app, request, None, IdempotencyError)
+    if handler is None and error.reason == "body_too_large":
+        cause, handler = RequestEntityTooLarge(), _handler(app, request, 413, RequestEntityTooLarge)
+    answer = app.ensure_sync(handler)(cause) if handler and has_request_context() else error
+    if answer is error:
+        return app.response_class(error.get_body(), error.code, error.get_headers())
+    return app.make_response(answer)
+
+
+def _handler(
+    app: Flask, request: Request, status: int | None, kind: type[Exception]
+) -> Callable[..., object] | None:
+    for name in (*request.blueprints, None):
+        if handler := app.error_handler_spec.get(name, {}).get(status, {}).get(kind):
+            return handler
+    return None

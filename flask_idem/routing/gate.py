@@ -1,0 +1,69 @@
+"""The gate, and how it finds the request's exchange."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flask import Flask, Request, has_request_context, request_tearing_down
+from flask.globals import current_app, request
+
+from .delivery import DELIVERY, Delivery
+from .exchange import EXCHANGE, Exchange
+from .marks import Decoration, View
+from .routes import Route, routes_of
+
+#: In the request's ``vars``, while our hooks stand ready to catch the gate's answer.
+IS_DISPATCHING = "idempotency_is_dispatching"
+
+current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
+current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
+
+
+def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
+    delivery: Delivery | None = request.environ.get(DELIVERY)
+    is_served = delivery is not None and delivery.is_under_way and delivery.exchange is None
+    exchange = vars(request)[EXCHANGE] = Exchange(app, request, route, is_served=is_served)
+    if delivery and is_served:
+        delivery.exchange = exchange
+    else:
+        # A read, or a request that the app has dispatched by itself.
+        request_tearing_down.connect(_end_unserved)
+    exchange.begin()
+    return exchange
+
+
+def _end_unserved(_app: Flask, exc: BaseException | None = None, **_: object) -> None:
+    exchange: Exchange | None = vars(current_request()).get(EXCHANGE)
+    if exchange and not exchange.is_served:
+        exchange.hand_over(None if exc else 200)
+
+
+def enter_placed_gate(gate: View, call: Callable[[], Any]) -> Any:
+    """It stops only the requests of a route that ``protect()`` has placed it for."""
+    exchange = vars(current_request()).get(EXCHANGE) if has_request_context() else None
+    if exchange and exchange.route.gate is gate and exchange.attempt is None:
+        exchange.pass_gate()
+    return call()
+
+
+def enter_decorated_gate(decoration: Decoration, _gate: View, call: Callable[[], Any]) -> Any:
+    app, request = current_flask(), current_request()
+    exchange: Exchange | None = vars(request).get(EXCHANGE)
+    if exchange and exchange.attempt:
+        if decoration not in exchange.route.decorations:
+            exchange.absorb(exchange.attempt, decoration.options)  # One view has called another.
+        return call()
+    if exchange is None:
+        exchange = open_exchange(
+            app, request, routes_of(app).of_decoration(app, request, decoration)
+        )
+    elif decoration not in exchange.route.decorations:
+        exchange.route = routes_of(app).of_decoration(app, request, decoration)
+    if vars(request).get(IS_DISPATCHING):
+        exchange.pass_gate()
+        return call()
+    # Called from a hook or a test, with none of our code further out to catch the gate's answer.
+    try:
+        exchange.pass_gate()
+        return call()
+    except BaseException as error:
+        return exchange.recover(error)

@@ -1,0 +1,132 @@
+"""Our places in an app's handling of a request.
+
+Flask has no hook that is sure to run first, or last, or around the view, so we wrap its methods.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any
+
+from flask import Blueprint, Flask
+from flask.blueprints import BlueprintSetupState
+
+from .delivery import Delivery
+from .exchange import EXCHANGE
+from .gate import IS_DISPATCHING, current_request, open_exchange
+from .routes import (
+    GUARDED_METHODS,
+    PROTECTED,
+    REGISTERED,
+    ROUTES,
+    Protection,
+    routes_of,
+    write_routes,
+)
+
+Method = Callable[..., Any]
+
+
+def protect(target: Flask | Blueprint, protection: Protection) -> None:
+    setattr(target, PROTECTED, protection)
+    if isinstance(target, Flask):
+        install_hooks(target)
+        check_routes(target)
+    elif _join_app not in target.deferred_functions:
+        # Not record(), which refuses a blueprint that an earlier app has registered.
+        target.deferred_functions.append(_join_app)
+
+
+def _join_app(state: BlueprintSetupState) -> None:
+    assert isinstance(state.app, Flask)
+    install_hooks(state.app)
+    state.app.extensions[REGISTERED][state.blueprint] = getattr(state.blueprint, PROTECTED)
+
+
+def check_routes(app: Flask, endpoint: str | None = None) -> None:
+    """Bring a mistake to light at start-up, and not at the route's first request."""
+    if ROUTES in app.extensions:
+        for rule, method in write_routes(app, endpoint):
+            routes_of(app).check(app, rule.endpoint, method)
+
+
+def after_each_route(app: Flask, function: Callable[[str], None]) -> None:
+    """Call ``function`` with the endpoint of each route that is added from now on."""
+    add_url_rule = app.add_url_rule
+
+    @wraps(add_url_rule)
+    def add_and_tell(rule: str, endpoint: str | None = None, *args: Any, **options: Any) -> None:
+        add_url_rule(rule, endpoint, *args, **options)
+        view = options.get("view_func") or next(iter(args), None)
+        function(endpoint or view.__name__)  # type: ignore[union-attr]
+
+    vars(app)["add_url_rule"] = add_and_tell
+
+
+def install_hooks(app: Flask) -> None:
+    if REGISTERED not in app.extensions:
+        app.extensions[REGISTERED] = {}
+        vars(app).update(
+            wsgi_app=_delivering(app.wsgi_app),
+            preprocess_request=_beginning(app, app.preprocess_request),
+            dispatch_request=_dispatching(app.dispatch_request),
+            handle_exception=_failing(app.handle_exception),
+        )
+
+
+def _delivering(wsgi_app: Method) -> Method:
+    @wraps(wsgi_app, updated=())
+    def deliver(environ: dict[str, Any], start_response: Method) -> Iterable[bytes]:
+        if environ.get("REQUEST_METHOD") in GUARDED_METHODS:
+            return Delivery(start_response).run(wsgi_app, environ)
+        return wsgi_app(environ, start_response)  # type: ignore[no-any-return]
+
+    return deliver
+
+
+def _beginning(app: Flask, preprocess_request: Method) -> Method:
+    def begin(*context: Any) -> Any:
+        request = current_request()
+        if request.method not in GUARDED_METHODS or request.url_rule is None:
+            return preprocess_request(*context)
+        route = routes_of(app).find(app, request.url_rule.endpoint, request.method)
+        if route is None:
+            return preprocess_request(*context)
+        exchange = vars(request).get(EXCHANGE) or open_exchange(app, request, route)
+        try:
+            return preprocess_request(*context)
+        except BaseException as error:
+            # Authentication reads the body or the database, and so meets their faults before we do.
+            return exchange.recover(error)
+
+    return begin
+
+
+def _dispatching(dispatch_request: Method) -> Method:
+    def dispatch(*context: Any) -> Any:
+        state = vars(current_request())
+        state[IS_DISPATCHING] = True
+        try:
+            if EXCHANGE in state:
+                state[EXCHANGE].approach()
+            result = dispatch_request(*context)
+        except BaseException as error:
+            # A hidden decorator opens its exchange only when the request gets to it.
+            if EXCHANGE not in state:
+                raise
+            return state[EXCHANGE].recover(error)
+        finally:
+            state[IS_DISPATCHING] = False
+        if EXCHANGE in state:
+            state[EXCHANGE].leave_view()
+        return result
+
+    return dispatch
+
+
+def _failing(handle_exception: Method) -> Method:
+    def fail(*arguments: Any) -> Any:
+        if exchange := vars(current_request()).get(EXCHANGE):
+            exchange.fail()
+        return handle_exception(*arguments)
+
+    return fail

@@ -1,0 +1,150 @@
+"""Which of an app's routes are guarded, and on what terms."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from flask import Flask, Request
+from flask.sansio.scaffold import Scaffold
+from werkzeug.routing import Rule
+
+from ..config.options import Options
+from ..config.settings import Settings
+from ..config.terms import Terms
+from ..lifecycle.runtime import runtime_of
+from ..signals import log
+from .marks import Decoration, View, is_exempt
+from .placement import Endpoint
+
+GUARDED_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
+
+#: The attribute under which an app or a blueprint keeps its ``Protection``.
+PROTECTED = "_idempotency_protected"
+#: In ``app.extensions``: each blueprint's ``Protection`` as it stood when it joined this app.
+REGISTERED = "idempotency.blueprints"
+ROUTES = "idempotency.routes"
+
+
+class Protection(NamedTuple):
+    """One call of ``protect``: the defaults of the extension that made it, and its options."""
+
+    defaults: Options
+    options: Options
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """How one method of one endpoint is guarded."""
+
+    terms: Terms
+    #: The ``@idempotent``s that make its gate. With none, ``protect()`` guards it.
+    decorations: tuple[Decoration, ...] = ()
+    #: The gate that ``protect()`` has placed. With none, its gate is outside the view.
+    gate: View | None = None
+    #: Why no keyed request can be served.
+    fault: str | None = None
+
+
+class Routes:
+    def __init__(
+        self,
+        defaults: Options,
+        settings: Settings,
+        enter_placed_gate: Callable[[View, Callable[[], Any]], Any],
+    ) -> None:
+        self._defaults = defaults
+        self._settings = settings
+        self._enter_placed_gate = enter_placed_gate
+        self._known: dict[tuple[str, str], Route | None] = {}
+        self._reported: set[str] = set()
+
+    def find(self, app: Flask, endpoint: str, method: str) -> Route | None:
+        """At first use, when the app is complete, and with the gate in its place."""
+        if (endpoint, method) not in self._known:
+            route = self.check(app, endpoint, method)
+            if route and not (
+                route.decorations or route.fault or route.terms.options.get("skip_decorators")
+            ):
+                gate = Endpoint(app, endpoint, method).place_gate(self._enter_placed_gate)
+                route = replace(route, gate=gate)
+            self._known[endpoint, method] = route
+        return self._known[endpoint, method]
+
+    def check(self, app: Flask, endpoint: str, method: str) -> Route | None:
+        """Raise if the route's options are at odds, and log once if it cannot be guarded."""
+        route = self._resolve(app, endpoint, method)
+        if route and route.fault and route.fault not in self._reported:
+            self._reported.add(route.fault)
+            log.error("%s", route.fault)
+        return route
+
+    def of_decoration(self, app: Flask, request: Request, decoration: Decoration) -> Route:
+        """For a decorator that is hidden, or applied anew for each request, so not remembered."""
+        options, _ = self._inherited(app, request.endpoint or "")
+        return Route(Terms(options | decoration.options, self._settings), (decoration,))
+
+    def is_exempt(self, app: Flask, endpoint: str, method: str) -> bool:
+        in_exempt_blueprint = any(map(is_exempt, _scaffolds(app, endpoint)))
+        return in_exempt_blueprint or Endpoint(app, endpoint, method).is_exempt()
+
+    def _resolve(self, app: Flask, name: str, method: str) -> Route | None:
+        endpoint = Endpoint(app, name, method)
+        options, is_protected = self._inherited(app, name)
+        if decorations := endpoint.decorations():
+            for decoration in decorations:
+                options = options | decoration.options
+            return Route(Terms(options, self._settings), tuple(decorations))
+        fault = None
+        if misplaced := endpoint.decoration_above_the_route():
+            options = options | misplaced.options
+            fault = (
+                f"Move @idempotent beneath the route decorator of {name}. Above it, it protects"
+                " nothing."
+            )
+        elif not is_protected or name not in app.view_functions or endpoint.is_exempt():
+            return None
+        elif not options.get("skip_decorators") and (obstacle := endpoint.obstacle()):
+            fault = (
+                f"protect() cannot put its gate beneath {obstacle}, which decorates {name}, so"
+                " keyed requests to it fail. Put @idempotent beneath that decorator, exempt the"
+                " view, or pass skip_decorators=True if a replay may skip its decorators."
+            )
+        return Route(Terms(options, self._settings), fault=fault)
+
+    def _inherited(self, app: Flask, endpoint: str) -> tuple[Options, bool]:
+        """The options of the app and its blueprints, and whether they protect the endpoint."""
+        options, is_protected = self._defaults, False
+        for scaffold in _scaffolds(app, endpoint):
+            own = app.extensions[REGISTERED].get(scaffold) or getattr(scaffold, PROTECTED, None)
+            if is_exempt(scaffold):
+                is_protected = False
+            elif own is not None:
+                if own.defaults is not self._defaults:
+                    options = options | own.defaults
+                options, is_protected = options | own.options, True
+        return options, is_protected
+
+
+def routes_of(app: Flask) -> Routes:
+    if ROUTES not in app.extensions:
+        runtime_of(app)  # Says how to set the app up.
+    routes: Routes = app.extensions[ROUTES]
+    return routes
+
+
+def describe(request: Request) -> str:
+    """The method and the URL rule, which hold none of the caller's text."""
+    return f"{request.method} {request.url_rule}"
+
+
+def write_routes(app: Flask, endpoint: str | None = None) -> Iterator[tuple[Rule, str]]:
+    for rule in app.url_map.iter_rules(endpoint):
+        for method in sorted(GUARDED_METHODS.intersection(rule.methods or GUARDED_METHODS)):
+            yield rule, method
+
+
+def _scaffolds(app: Flask, endpoint: str) -> list[Scaffold]:
+    """The app, then each blueprint down to the endpoint's own."""
+    parts = endpoint.split(".")
+    names = (".".join(parts[:length]) for length in range(1, len(parts)))
+    return [app, *(app.blueprints[name] for name in names if name in app.blueprints)]

@@ -1,0 +1,89 @@
+"""What differs between drivers. ``raw`` is the driver's connection, and ``error`` its exception."""
+
+import sqlite3
+from typing import Any
+
+
+class Driver:
+    """What can be said of any driver. Where we cannot tell, a transaction is open and healthy."""
+
+    def code(self, error: BaseException) -> Any:
+        """The database's own code for the error, if the error came from the database."""
+
+    def autocommits(self, raw: Any) -> bool:
+        return getattr(raw, "autocommit", False) is True
+
+    def in_transaction(self, raw: Any) -> bool:
+        return not self.autocommits(raw)
+
+    def has_failed(self, raw: Any) -> bool:
+        """Whether the open transaction can only roll back."""
+        return False
+
+    def recast(self, cursor: Any, subclass: type) -> Any:
+        """Turn a new cursor into an instance of a subclass of its class."""
+        cursor.__class__ = subclass
+        return cursor
+
+
+class Psycopg(Driver):
+    _IDLE, _IN_ERROR = 0, 3
+
+    def code(self, error: BaseException) -> Any:
+        return getattr(error, "sqlstate", None)
+
+    def in_transaction(self, raw: Any) -> bool:
+        return self._status(raw) != self._IDLE
+
+    def has_failed(self, raw: Any) -> bool:
+        return self._status(raw) == self._IN_ERROR
+
+    def _status(self, raw: Any) -> int:
+        return int(raw.pgconn.transaction_status)
+
+
+class Psycopg2(Psycopg):
+    def code(self, error: BaseException) -> Any:
+        return getattr(error, "pgcode", None)
+
+    def recast(self, cursor: Any, subclass: type) -> Any:
+        name = cursor.name
+        options = {"withhold": cursor.withhold, "scrollable": cursor.scrollable} if name else {}
+        return cursor.connection.cursor(name, cursor_factory=subclass, **options)
+
+    def _status(self, raw: Any) -> int:
+        return int(raw.get_transaction_status())
+
+
+class PyMySQL(Driver):
+    def code(self, error: BaseException) -> Any:
+        return next(iter(error.args), None)
+
+    def autocommits(self, raw: Any) -> bool:
+        return bool(raw.get_autocommit())
+
+    def in_transaction(self, raw: Any) -> bool:
+        return bool(raw.server_status & 1) or not self.autocommits(raw)
+
+
+class Sqlite3(Driver):
+    def code(self, error: BaseException) -> Any:
+        return getattr(error, "sqlite_errorname", "")
+
+    def autocommits(self, raw: Any) -> bool:
+        setting = getattr(raw, "autocommit", None)  # Python 3.12 has both, and this one wins.
+        return setting if isinstance(setting, bool) else raw.isolation_level is None
+
+    def in_transaction(self, raw: Any) -> bool:
+        return bool(raw.in_transaction)
+
+    def recast(self, cursor: sqlite3.Cursor, subclass: type) -> Any:
+        return cursor.connection.cursor(subclass)
+
+
+DRIVERS: dict[str, Driver] = {
+    "psycopg": Psycopg(),
+    "psycopg2": Psycopg2(),
+    "pymysql": PyMySQL(),
+    "pysqlite": Sqlite3(),
+}

@@ -1,0 +1,127 @@
+"""Writing records. This is the fence: of two attempts that race, only one write can commit."""
+
+from secrets import randbits
+
+import sqlalchemy as sa
+from msgspec.structs import asdict
+from sqlalchemy.pool import PoolProxiedConnection
+
+from .compiled import Values
+from .database import Database
+from .payloads import Payloads
+from .records import Record, State
+from .tables import ROUTE_LENGTH
+
+
+class Overtaken(BaseException):
+    """Another attempt, or an operator, has written this key's record since we looked.
+
+    Not an ``Exception``, or the loser's handler would refund a charge that the winner shares.
+    """
+
+
+class Fence:
+    """``seen`` is always the revision that the writer last saw, or ``None`` for no record."""
+
+    def __init__(self, database: Database, payloads: Payloads) -> None:
+        self._database = database
+        self._payloads = payloads
+        records = database.tables.records
+        dialect, compile_ = database.dialect, database.compile
+        row = {
+            name: sa.bindparam(name, None, records.c[name].type)
+            for name in Record.__struct_fields__
+        }
+        lifetime = sa.bindparam("retention_ms", None, sa.BigInteger)
+        values = {**row, "written_at": dialect.now, "expires_at": dialect.now + lifetime}
+        this_key = records.c.id == row["id"]
+        as_seen = sa.and_(this_key, records.c.revision == sa.bindparam("seen", None, sa.BigInteger))
+
+        self._insert = compile_(sa.insert(records).values(values).inline())
+        self._insert_if_absent = compile_(dialect.insert_if_absent(records).values(values).inline())
+        del values["id"]
+        replace = sa.update(records).where(as_seen).values(values)
+        self._replace = self._replace_unflushed = compile_(replace)
+        if dialect.skip_flush is not None:
+            self._replace_unflushed = compile_(replace.returning(dialect.skip_flush))
+        is_spare = (records.c.fingerprint == row["fingerprint"]) | (
+            records.c.expires_at <= dialect.now
+        )
+        self._rebind = compile_(sa.update(records).where(this_key, is_spare).values(values))
+        self._delete = compile_(sa.delete(records).where(as_seen))
+        self._unbind = compile_(sa.delete(records).where(this_key))
+        self._read_revision, self._read_payload = (
+            compile_(query.with_for_update(read=True) if dialect.stale_reads else query)
+            for query in (
+                sa.select(column).where(this_key)
+                for column in (records.c.revision, records.c.payload)
+            )
+        )
+
+    def build(
+        self,
+        record_id: bytes,
+        state: State,
+        fingerprint: bytes,
+        route: str,
+        content: object,
+        status: int | None = None,
+    ) -> Record:
+        payload = self._payloads.pack(record_id, content)
+        route = route[:ROUTE_LENGTH]
+        return Record(record_id, state.value, randbits(63), fingerprint, payload, route, status)
+
+    def fits(self, record: Record) -> bool:
+        """Whether the server would take a statement of this size."""
+        size = len(record.payload)
+        return size < 2**18 or size <= (self._database.payload_limit or size)
+
+    def write(
+        self,
+        pooled: PoolProxiedConnection,
+        record: Record,
+        *,
+        seen: int | None,
+        retention_ms: int | None,
+        flush: bool = True,
+    ) -> None:
+        """Only on our own pool may a replacement skip the flush."""
+        replace = self._replace if flush else self._replace_unflushed
+        statement = self._insert if seen is None else replace
+        try:
+            if not statement.run(pooled, _values(record, seen, retention_ms)).rowcount:
+                raise Overtaken
+        except sa.exc.IntegrityError as error:
+            raise Overtaken from error
+
+    def revision(self, pooled: PoolProxiedConnection, record_id: bytes) -> int | None:
+        rows = self._read_revision.run(pooled, {"id": record_id}).fetchall()
+        return rows[0][0] if rows else None
+
+    def delete(self, pooled: PoolProxiedConnection, record_id: bytes, seen: int) -> bool:
+        return bool(self._delete.run(pooled, {"id": record_id, "seen": seen}).rowcount)
+
+    def bind(
+        self, pooled: PoolProxiedConnection, binding: Record, retention_ms: int | None
+    ) -> None:
+        values = _values(binding, None, retention_ms)
+        if not any(s.run(pooled, values).rowcount for s in (self._insert_if_absent, self._rebind)):
+            raise Overtaken
+
+    def unbind(self, pooled: PoolProxiedConnection, binding_id: bytes) -> None:
+        self._unbind.run(pooled, {"id": binding_id})
+
+    def insert_or_read(self, connection: sa.Connection, record: Record) -> bytes | None:
+        """Insert as the view would, or return the payload of the record that is in the way."""
+        try:
+            if self._insert_if_absent.execute(connection, _values(record)).rowcount:
+                return None
+        except sa.exc.DBAPIError as error:
+            self._database.explain_missing_table(error)
+            raise
+        found = self._read_payload.run(connection.connection, {"id": record.id})
+        return bytes(found.fetchall()[0][0])
+
+
+def _values(record: Record, seen: int | None = None, retention_ms: int | None = None) -> Values:
+    return asdict(record) | {"seen": seen, "retention_ms": retention_ms}

@@ -1,0 +1,1 @@
+"""``pytest --idem-twice``."""

@@ -1,0 +1,111 @@
+"""Copying a response's body, which can still be sent whole."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from itertools import chain
+from tempfile import TemporaryFile
+from time import monotonic
+from typing import Protocol
+
+from werkzeug.wrappers import Response
+from werkzeug.wsgi import ClosingIterator, FileWrapper
+
+#: How long we pull on a stream that the server is not pulling on.
+READ_AHEAD_SECONDS = 2.0
+#: A stream that lasts longer is a feed, and its outcome is that it started.
+LONGEST_STREAM_SECONDS = 60.0
+
+
+def runs_code(response: Response) -> bool:
+    """Whether producing the body may be the view's own work, and not just reading a file."""
+    return not (response.is_sequence or response.direct_passthrough or response.content_length)
+
+
+def read_ahead(response: Response, max_bytes: int) -> bytes | None:
+    """The whole body now, or ``None`` if it is too large or too slow."""
+    if response.is_sequence:
+        body = response.get_data()
+        return body if len(body) <= max_bytes else None
+    if (response.content_length or 0) > max_bytes:
+        return None
+    close, rest = getattr(response.response, "close", None), iter(response.iter_encoded())
+    chunks: list[bytes] = []
+    size, deadline = 0, monotonic() + READ_AHEAD_SECONDS
+    response.direct_passthrough = False
+    response.response = ClosingIterator(chain(chunks, rest), close)
+    for chunk in rest:
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > max_bytes or monotonic() > deadline:
+            return None
+    return b"".join(chunks)
+
+
+def spool(response: Response) -> None:
+    """Run a streamed body to its end, into a temporary file."""
+    file = TemporaryFile()  # noqa: SIM115
+    file.writelines(response.iter_encoded())
+    file.seek(0)
+    response.call_on_close(getattr(response.response, "close", file.close))
+    response.response = FileWrapper(file)
+
+
+class Audience(Protocol):
+    def producing(self) -> AbstractContextManager[None]:
+        """Surrounds each run of the stream's code."""
+
+    def stream_ended(self, body: bytes | None) -> None: ...
+
+    def stream_failed(self) -> None: ...
+
+
+class Recording(Iterator[bytes]):
+    """Takes the place of a response's stream, and copies each chunk as the server pulls it."""
+
+    def __init__(self, response: Response, max_bytes: int, audience: Audience) -> None:
+        self._close: Callable[[], object] = getattr(response.response, "close", lambda: None)
+        self._source = iter(response.iter_encoded())
+        self._room = max_bytes
+        self._audience: Audience | None = audience
+        self._chunks: list[bytes] = []
+        self._started: float | None = None
+        response.response = self
+
+    def __next__(self) -> bytes:
+        if (audience := self._audience) is None:
+            return next(self._source)
+        self._started = self._started or monotonic()
+        try:
+            with audience.producing():
+                chunk = next(self._source, None)
+        except BaseException:
+            self._audience = None
+            audience.stream_failed()
+            raise
+        if chunk is None:
+            self._end(b"".join(self._chunks))
+            raise StopIteration
+        self._chunks.append(chunk)
+        self._room -= len(chunk)
+        if self._room < 0 or monotonic() > self._started + LONGEST_STREAM_SECONDS:
+            self._end(None)
+        return chunk
+
+    def close(self) -> None:
+        try:
+            if self._started is not None:
+                # The client has gone, and will retry. A short stream is finished for that retry.
+                with suppress(StopIteration):
+                    while self._audience and monotonic() < self._started + READ_AHEAD_SECONDS:
+                        next(self)
+                self._end(None)
+            elif audience := self._audience:
+                self._audience = None
+                audience.stream_failed()
+        finally:
+            self._close()
+
+    def _end(self, body: bytes | None) -> None:
+        audience, self._audience, self._chunks = self._audience, None, []
+        if audience:
+            audience.stream_ended(body)
