@@ -18,7 +18,9 @@ from .schemas import PlayerSchema, Schema, money
 
 blueprint = Blueprint("operator", __name__, url_prefix="/operator")
 blueprint.before_request(require_api_key)
-idem.protect(blueprint, policy=policies.OPERATOR)
+# The views leave the commit to flask_idem, which commits their writes with the response, so every
+# retry is answered. Their decorators only parse and serialise, so the key is checked before them.
+idem.protect(blueprint, policy=policies.OPERATOR, commit=True, skip_decorators=True)
 
 
 class AmountSchema(Schema):
@@ -44,7 +46,7 @@ def create_player(name: str) -> Player:
     """Create a player."""
     player = Player(operator_id=g.operator_id, name=name)
     db.session.add(player)
-    db.session.commit()
+    db.session.flush()
     return player
 
 
@@ -68,9 +70,7 @@ def list_entries(player_id: UUID) -> Sequence[Entry]:
 @blueprint.response(201, EntrySchema)
 def deposit(player_id: UUID, amount: int) -> Entry:
     """Add money to the balance."""
-    entry = ledger.credit(find_player(player_id), amount, "deposit")
-    db.session.commit()
-    return entry
+    return ledger.credit(find_player(player_id), amount, "deposit")
 
 
 @blueprint.post("/players/<uuid:player_id>/withdrawals")
@@ -78,9 +78,7 @@ def deposit(player_id: UUID, amount: int) -> Entry:
 @blueprint.response(201, EntrySchema)
 def withdraw(player_id: UUID, amount: int) -> Entry:
     """Take money from the balance."""
-    entry = ledger.debit(find_player(player_id), amount, "withdrawal")
-    db.session.commit()
-    return entry
+    return ledger.debit(find_player(player_id), amount, "withdrawal")
 
 
 @blueprint.post("/api-keys")
@@ -92,7 +90,7 @@ def issue_api_key() -> dict[str, object]:
     It is shown once. If that response is lost, retry to learn the key's id, and revoke it.
     """
     key, token = add_api_key(g.operator_id)
-    db.session.commit()
+    db.session.flush()
     return {"id": key.id, "api_key": token}
 
 
@@ -103,4 +101,3 @@ def revoke_api_key(key_id: UUID) -> None:
     db.session.delete(
         db.first_or_404(select(ApiKey).filter_by(id=key_id, operator_id=g.operator_id))
     )
-    db.session.commit()

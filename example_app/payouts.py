@@ -22,7 +22,7 @@ from .schemas import Schema, identifier, money
 
 blueprint = Blueprint("payouts", __name__, url_prefix="/operator")
 blueprint.before_request(require_api_key)
-idem.protect(blueprint, policy=policies.OPERATOR)
+idem.protect(blueprint, policy=policies.OPERATOR, commit=True, skip_decorators=True)
 
 
 class Payout(Model):
@@ -63,7 +63,6 @@ def pay_out(player_id: UUID, amount: int, account: str) -> Payout:
     if status == "refused":
         ledger.refund(player, amount)
     payout.status = status
-    db.session.commit()
     return payout
 
 

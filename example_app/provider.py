@@ -50,12 +50,12 @@ def create_app(**overrides: Any) -> Flask:
 
 
 # A derived key protects a caller only for as long as the provider remembers it.
-@idempotent(retention=timedelta(days=365))
+@idempotent(retention=timedelta(days=365), commit=True)
 @use_kwargs({"reference": identifier(), "amount": money(), "account": identifier()})
 def create_transfer(reference: str, amount: int, account: str) -> tuple[dict[str, object], int]:
     time.sleep(current_app.config["DELAY_SECONDS"])  # Banks take a moment.
     status = "refused" if account.startswith("closed") else "paid"
     transfer = Transfer(reference=reference, amount=amount, account=account, status=status)
     db.session.add(transfer)
-    db.session.commit()
+    db.session.flush()
     return {"id": transfer.id, "status": status}, 201

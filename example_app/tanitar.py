@@ -25,7 +25,7 @@ blueprint.before_request(require_api_key)
 
 # The limit goes above the key on each route, so a replay counts against it too.
 rate_limited = limiter.shared_limit(lambda: current_app.config["TANITAR_RATE_LIMIT"], "tanitar")
-requires_key = idempotent(policy=policies.TANITAR, scope=per_api_key)
+requires_key = idempotent(policy=policies.TANITAR, scope=per_api_key, commit=True)
 
 
 class Currency(Model):
@@ -113,7 +113,6 @@ def grant_award(trigger_id: str, player_id: UUID, amount: int) -> tuple[object, 
 
     # Domain keys are shared by all callers, so the operator has to be part of this one.
     award, ran = idem.once("award", f"{g.operator_id}:{trigger_id}", grant)
-    db.session.commit()
     return award, 201 if ran else 200
 
 
@@ -139,7 +138,7 @@ def place_order(player_id: UUID, price: int) -> Order:
     ledger.debit(find_player(player_id), price, "order")
     order = Order(player_id=player_id, price=price)
     db.session.add(order)
-    db.session.commit()
+    db.session.flush()
     return order
 
 
@@ -155,7 +154,7 @@ def reverse_order(order_id: UUID) -> Order:
     if not update_one(db, reversal):
         raise Refusal(409, "ALREADY_REVERSED", "This order has been reversed before.")
     ledger.refund(find_player(order.player_id), order.price)
-    db.session.commit()
+    db.session.refresh(order)
     return order
 
 
@@ -174,7 +173,7 @@ def rename_player(player_id: UUID, name: str) -> Player:
 def insert_new(row: Model, if_taken: Refusal) -> Model:
     db.session.add(row)
     try:
-        db.session.commit()
+        db.session.flush()
     except IntegrityError as error:
         db.session.rollback()
         raise if_taken from error

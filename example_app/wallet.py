@@ -39,7 +39,8 @@ def require_signature() -> None:
 
 blueprint = Blueprint("wallet", __name__, url_prefix="/wallet")
 blueprint.before_request(require_signature)
-idem.protect(blueprint, policy=policies.WALLET)
+# The gate goes outside the schemas, whose refusals are outcomes too.
+idem.protect(blueprint, policy=policies.WALLET, commit=True, skip_decorators=True)
 
 
 class OperationSchema(Schema):
@@ -62,7 +63,7 @@ class ReceiptSchema(Schema):
 @blueprint.response(200, ReceiptSchema)
 def debit(operation_id: str | int, player_id: UUID, amount: int) -> dict[str, object]:
     """Take a stake from the balance."""
-    return settle(operation_id, ledger.debit(find_player(player_id), amount, "debit"))
+    return receipt(operation_id, ledger.debit(find_player(player_id), amount, "debit"))
 
 
 @blueprint.post("/credit")
@@ -71,9 +72,8 @@ def debit(operation_id: str | int, player_id: UUID, amount: int) -> dict[str, ob
 @blueprint.response(200, ReceiptSchema)
 def credit(operation_id: str | int, player_id: UUID, amount: int) -> dict[str, object]:
     """Add winnings to the balance."""
-    return settle(operation_id, ledger.credit(find_player(player_id), amount, "credit"))
+    return receipt(operation_id, ledger.credit(find_player(player_id), amount, "credit"))
 
 
-def settle(operation_id: str | int, entry: Entry) -> dict[str, object]:
-    db.session.commit()
+def receipt(operation_id: str | int, entry: Entry) -> dict[str, object]:
     return {"operation_id": operation_id, "entry_id": entry.id, "balance": entry.balance}

@@ -1,6 +1,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from uuid import UUID
 
 import pytest
 
@@ -93,7 +94,7 @@ def test_an_api_key_is_shown_once_and_stored_nowhere(operator, player):
 
     assert operator.get(player.path, api_key=secret).status_code == 200
     assert retry.json == {"id": first.json["id"], "apiKey": None}
-    assert first.json["id"] in everything_stored()
+    assert UUID(first.json["id"]).hex in everything_stored()
     assert secret not in everything_stored()
 
 
