@@ -1,12 +1,16 @@
 """Retry-safe writes for Flask and SQLAlchemy."""
 
-from . import policies
-from .decorators import exempt, idempotent
-from .errors import IdempotencyError, UsageError
-from .extension import Idempotency
-from .lifecycle.domain_keys import Once
-from .lifecycle.handle import attempt
-from .signals import Outcome, outcome_reached
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import policies
+    from .decorators import exempt, idempotent
+    from .errors import IdempotencyError, UsageError
+    from .extension import Idempotency
+    from .lifecycle.domain_keys import Once
+    from .lifecycle.handle import attempt
+    from .signals import Outcome, outcome_reached
 
 __all__ = [
     "Idempotency",
@@ -20,3 +24,15 @@ __all__ = [
     "outcome_reached",
     "policies",
 ]
+
+_HOMES = ".decorators", ".errors", ".extension", ".lifecycle.handle", ".signals"
+
+
+def __getattr__(name: str) -> object:
+    """pytest imports this package for our plugin, which must not bring in Flask before gevent."""
+    if name == "policies":
+        return import_module(".policies", __name__)
+    for home in _HOMES if name in __all__ else ():
+        if name in (names := vars(import_module(home, __name__))):
+            return globals().setdefault(name, names[name])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

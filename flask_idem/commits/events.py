@@ -24,6 +24,12 @@ def _watch() -> Watch | None:
     return watch if watch is not None and watch.is_open and not is_own_work.get() else None
 
 
+def _is_checked_out(connection: sa.Connection) -> bool:
+    """Not so while a dialect inspects its engine's first connection, through a slotted proxy."""
+    is_open = not (connection.closed or connection.invalidated)
+    return is_open and "__dict__" in vars(type(connection.connection))
+
+
 def watch_engine(engine: sa.Engine) -> Site:
     site = Site(engine)
 
@@ -36,7 +42,7 @@ def watch_engine(engine: sa.Engine) -> Site:
         )
         if is_write and (trace := trace_of(context.root_connection)):
             trace.has_written = True
-        if watch := _watch():
+        if (watch := _watch()) and _is_checked_out(context.root_connection):
             pooled = context.root_connection.connection
             watch.has_server_side_cursor |= bool(context.execution_options.get("stream_results"))
             return watch.connection(site, pooled).before(pooled, sql, context)
@@ -48,7 +54,7 @@ def watch_engine(engine: sa.Engine) -> Site:
 
     def on_error(context: ExceptionContext) -> None:
         connection = context.connection
-        if (watch := _watch()) and connection and not (connection.closed or connection.invalidated):
+        if (watch := _watch()) and connection and _is_checked_out(connection):
             watch.connection(site, connection.connection).failed(context.original_exception)
 
     for name in ("do_execute", "do_executemany", "do_execute_no_params"):

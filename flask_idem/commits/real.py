@@ -131,7 +131,9 @@ class WatchedConnection:
         if dialect.commits_at_once(self.raw, statement.verb if is_write else "SELECT"):
             if watch.is_all_or_nothing:
                 return
-            watch.recorder.before_commit(None, {statement.table: []} if is_write else {})
+            # An open transaction may hold a lock that keeps us from adding a table to the record.
+            is_listed = is_write and not dialect.driver.in_transaction(self.raw)
+            watch.recorder.before_commit(None, {statement.table: []} if is_listed else {})
             if not self._commits_at_once:
                 self._commits_at_once, self._detector = True, None
         elif is_write and (table := self.site.table_without_transactions(self.raw, statement)):

@@ -87,6 +87,10 @@ class Watch:
         for connection in self._connections.values():
             connection.release()
         self._connections.clear()
+        if self._has_begun:
+            # It refers to this watch, and the cycle would keep the request's body.
+            self._has_begun = False
+            del self.recorder
 
     def roll_back_sessions(self) -> None:
         for session in list(self._open_sessions):
@@ -120,6 +124,7 @@ class Watch:
     def check_decorators(self) -> None:
         self.raise_if_doomed()
         if self._writer is Writer.DECORATOR and self._has_own_changes():
+            self.roll_back_sessions()  # Or a later hook would commit them.
             self.fail(UsageError(_DECORATOR_WROTE))
 
     @contextmanager

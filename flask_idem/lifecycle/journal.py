@@ -146,14 +146,17 @@ class Journal:
     def store_outcome(self) -> None:
         assert self.outcome is not None
         if self._seen.revision != self.outcome.revision:
-            # If a replacement is lost in a crash, the record before it still keeps the key.
-            self._write_alone(self.outcome, flush=self._seen.revision is None)
+            # If a crash loses a case's replacement, the case still keeps the view from running.
+            self._write_alone(self.outcome, flush=self._seen.state != State.UNKNOWN)
         if self.is_bound:
             self._unbind()
 
     def leave_case(self) -> None:
-        # A commit whose fate is unknown took its own record along, or left nothing.
-        if self.has_written and not self._shows_key and self._read().state != State.DONE:
+        if not self.has_written or self._shows_key:
+            return
+        now = self._read()
+        # A commit whose reply was lost has taken its own record along, and that one knows more.
+        if now.state != State.DONE and not (self.may_have_written and now != self._seen):
             self._write_alone(self._case())
 
     def withdraw(self, *, unbind: bool) -> None:

@@ -39,6 +39,8 @@ class Runtime:
         renewable = not self._database.in_memory
         self.leases = Leases(self.store.reservations, settings, renewable=renewable)
         self._site = {engine: watch_engine(engine) for engine in {*db.engines.values()}}[db.engine]
+        for engine in getattr(db, "async_engines", {}).values():  # Flask-SQLAlchemy-Lite's.
+            watch_engine(engine.sync_engine)
         follow_sessions()
         self._pid: int | None = None
         self._jobs: list[Job] = []

@@ -15,17 +15,17 @@ from ..wire.responses import completed, copy_head
 class Capture:
     """Made at the gate, where it notes what ``flask.session`` holds."""
 
-    def __init__(self, attempt: Attempt, max_bytes: int, on_stream_end: Callable[[], None]) -> None:
+    def __init__(self, attempt: Attempt, max_bytes: int) -> None:
         #: Whether the attempt is waiting for the end of a stream.
         self.is_streaming = False
         #: A streamed response, which must be closed even if it is never sent.
         self.streamed: Response | None = None
         self._attempt = attempt
         self._max_bytes = max_bytes
-        self._on_stream_end = on_stream_end
         self._session: SessionSnapshot | None = SessionSnapshot()
 
-    def take(self, response: Response, *, may_wait: bool) -> None:
+    def take(self, response: Response, *, on_stream_end: Callable[[], None] | None) -> None:
+        """With no ``on_stream_end``, a stream is not waited for."""
         attempt, self._status = self._attempt, response.status_code
         if self._status >= 500:
             attempt.finish(self._status, None)
@@ -34,8 +34,8 @@ class Capture:
         if self._session and (changes := self._session.changes()):
             self._head = replace(self._head, session=changes)
         self.streamed = None if response.is_sequence else response
-        if streams.runs_code(response) and may_wait and not attempt.commits_with_response:
-            self.is_streaming = True
+        if streams.runs_code(response) and on_stream_end and not attempt.commits_with_response:
+            self.is_streaming, self._on_stream_end = True, on_stream_end
             streams.Recording(response, self._max_bytes, self)
             attempt.await_stream(self._status)
             return
@@ -72,4 +72,5 @@ class Capture:
         try:
             tell_attempt()
         finally:
-            self._on_stream_end()
+            # Let go of, since the cycle would keep the request's body until the next collection.
+            vars(self).pop("_on_stream_end")()

@@ -114,7 +114,7 @@ class Exchange:
         self.attempt = attempt = Attempt(runtime, terms, watch, reserved)
         attempt.make_current()
         if reserved:
-            self.capture = Capture(attempt, runtime.settings.max_response_bytes, self._after_stream)
+            self.capture = Capture(attempt, runtime.settings.max_response_bytes)
             after_this_request(self._resume_view)
         else:
             self._reporter.kind = "unprotected"
@@ -230,7 +230,7 @@ class Exchange:
         if self._replay:
             return self._replay.refreshed(response)
         if self.capture and self._reporter.kind is None:
-            self.capture.take(response, may_wait=self.is_served)
+            self.capture.take(response, on_stream_end=self._after_stream if self.is_served else None)
         elif self.attempt:
             self.attempt.finish(response.status_code, None)
         elif not self._has_reached_gate and response.status_code in _REFUSALS_THAT_SUCCESS_CAUSES:

@@ -11,7 +11,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
 from .compiled import Compiled, Prepared, as_sqlalchemy_error
-from .dialects import dialect_of
+from .dialects import Dialect, dialect_of
 from .drivers import DRIVERS
 from .tables import Tables
 
@@ -30,10 +30,10 @@ class ConnectionLost(Exception):
 
 class Database:
     def __init__(self, engine: sa.Engine, tables: Tables) -> None:
-        if engine.driver not in DRIVERS:
+        if type(dialect_of(engine)) is Dialect:
             raise UsageError(
-                f"flask_idem does not support {engine.name}+{engine.driver}. Name one of these"
-                f" drivers in the database URL: {', '.join(DRIVERS)}."
+                f"flask_idem does not support {engine.name}+{engine.driver}. Use PostgreSQL, MySQL,"
+                f" MariaDB or SQLite, with one of these drivers: {', '.join(DRIVERS)}."
             )
         self.engine = engine
         self.tables = tables
@@ -130,7 +130,8 @@ class Database:
         if error.orig is not None and self.dialect.is_missing_table(error.orig):
             raise UsageError(
                 "flask_idem's tables are missing or incomplete. Create Idempotency(db, ...) first,"
-                " then run db.create_all(), or `flask db migrate` and `flask db upgrade`."
+                " then run db.create_all() or its metadata's create_all(), or make a migration and"
+                " apply it: `flask db migrate` and `flask db upgrade`."
             ) from error
 
     @cached_property
