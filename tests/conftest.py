@@ -1,4 +1,5 @@
 import os
+from zlib import crc32
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,15 @@ from tests.support.bank import Bank
 from tests.support.databases import MariaDB, PostgreSQL
 
 USUAL_DATABASES = ("sqlite", "postgresql", "psycopg2", "mariadb")
+#: The names that the `databases` marker takes besides "memory" and "sqlite": a server, by its
+#: fixture, and a driver, by SQLAlchemy's name for it and by its module.
+SERVED_DATABASES = {
+    "postgresql": ("postgresql", "psycopg", "psycopg"),
+    "psycopg2": ("postgresql", "psycopg2", "psycopg2"),
+    "pg8000": ("postgresql", "pg8000", "pg8000"),
+    "mariadb": ("mariadb", "pymysql", "pymysql"),
+    "mysqlclient": ("mariadb", "mysqldb", "MySQLdb"),
+}
 
 settings.register_profile(
     "seeded",
@@ -18,10 +28,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--driver",
+        action="append",
+        default=[],
+        choices=["pg8000", "mysqlclient"],
+        help="use this driver for every test on its server, in place of the usual one",
+    )
+    parser.addoption(
+        "--one-database", action="store_true", help="run each test on just one of its databases"
+    )
+
+
 def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("databases")
-        metafunc.parametrize("database", marker.args if marker else USUAL_DATABASES)
+        names = marker.args if marker else USUAL_DATABASES
+        if metafunc.config.getoption("one_database"):
+            names = [names[crc32(metafunc.function.__name__.encode()) % len(names)]]
+        metafunc.parametrize("database", names)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -62,13 +88,15 @@ def database_url(database, request, tmp_path):
     """An empty database."""
     if database in ("memory", "sqlite"):
         yield "sqlite://" if database == "memory" else f"sqlite:///{tmp_path}/test.db"
-    elif database == "mariadb":
-        server = request.getfixturevalue("mariadb")
-        yield server.url(server.create_database())
-    else:
-        server = request.getfixturevalue("postgresql")
-        name = server.create_database()
-        yield server.url(name, "psycopg2" if database == "psycopg2" else None)
+        return
+    # A test keeps the name that it asked for, which is how it picks its SQL.
+    swaps = {SERVED_DATABASES[name][0]: name for name in request.config.getoption("driver")}
+    fixture, driver, module = SERVED_DATABASES[swaps.get(database, database)]
+    pytest.importorskip(module)
+    server = request.getfixturevalue(fixture)
+    name = server.create_database()
+    yield server.url(name, driver)
+    if fixture == "postgresql":
         server.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 

@@ -12,7 +12,11 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from .drivers import DRIVERS
+
 Values = Mapping[str, Any]
+
+_UNIQUE_VIOLATION = "23505"
 
 
 class Compiled:
@@ -107,6 +111,10 @@ def as_sqlalchemy_error(
     if lost and pooled is not None:
         # The pool's other connections will have gone the same way.
         pooled._pool._invalidate(pooled, error)
+    driver = DRIVERS.get(dialect.driver)
+    if driver and driver.code(error) == _UNIQUE_VIOLATION:
+        # The fence depends on this class, which pg8000.dbapi's connections never raise.
+        return sa.exc.IntegrityError(None, None, error)
     wrapped: Exception = sa.exc.DBAPIError.instance(
         None, None, error, dialect.loaded_dbapi.Error, connection_invalidated=lost, dialect=dialect
     )

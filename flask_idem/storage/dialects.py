@@ -1,6 +1,5 @@
 """What differs between PostgreSQL, MySQL and SQLite."""
 
-import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -47,8 +46,6 @@ class Dialect:
     tables_without_transactions: str | None = None
     #: Whether any statement beyond plain queries and DML may commit by itself.
     commits_implicitly = True
-    #: Whether the driver takes several statements in one.
-    runs_scripts = True
     #: Whether making a detector takes a round trip.
     detection_is_costly = False
     #: Whether one writer locks out all the others.
@@ -58,6 +55,7 @@ class Dialect:
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self.runs_scripts = driver.runs_scripts
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
         """An engine that connects as the app's does. Sharing its pool would deadlock when full.
@@ -139,8 +137,6 @@ class PostgreSQL(Dialect):
     )
     # With no transaction to ask, all that shows is whether anybody at all has written.
     _LAST_WRITER = "SELECT txid_snapshot_xmax(txid_current_snapshot())"
-    # A refused connection has no SQLSTATE, so only its words tell a mistake from an outage.
-    _MISCONFIGURED = re.compile(r"authentication failed|does not exist|pg_hba|no password")
 
     def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
         if self.commits_at_once(raw, "SELECT"):
@@ -169,8 +165,7 @@ class PostgreSQL(Dialect):
         if sqlstate := self.driver.code(error):
             # Connection, resources, shutdown, a demoted primary, the idle-in-transaction timeout.
             return str(sqlstate).startswith(("08", "53", "57P", "25006", "25P03"))
-        refused = type(error).__name__ in {"OperationalError", "ConnectionTimeout"}
-        return refused and not self._MISCONFIGURED.search(str(error))
+        return self.driver.is_unreachable(error)
 
     def is_missing_table(self, error: BaseException) -> bool:
         return self.driver.code(error) in {"42P01", "42703"}
@@ -188,7 +183,6 @@ class MySQL(Dialect):
         " WHERE table_schema = DATABASE() AND transactions = 'NO'"
     )
     detection_is_costly = stale_reads = True
-    runs_scripts = False
     _ROWS_WRITTEN = (
         "SHOW SESSION STATUS"
         " WHERE Variable_name IN ('Handler_write', 'Handler_update', 'Handler_delete')"
@@ -197,7 +191,7 @@ class MySQL(Dialect):
     _CONTENTION = frozenset({1020, 1205, 1213})
     _NO_SUCH_SAVEPOINT, _INCOMPLETE_ROLLBACK = 1305, 1196
     # Too many connections, a node out of service, shutdown, read-only, killed, unreachable.
-    _OUTAGES = frozenset({1040, 1047, 1053, 1180, 1290, 1317, 1927, 2002, 2003, 2006, 2013})
+    _OUTAGES = frozenset({1040, 1047, 1053, 1180, 1290, 1317, 1927, 2002, 2003, 2005, 2006, 2013})
 
     def own_engine(self, engine: sa.Engine) -> sa.Engine:
         own = super().own_engine(engine)
@@ -233,7 +227,7 @@ class MySQL(Dialect):
 
 class SQLite(Dialect):
     now = sa.literal_column("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
-    commits_implicitly = runs_scripts = False
+    commits_implicitly = False
     single_writer = True
     _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
 
@@ -290,6 +284,15 @@ class SQLite(Dialect):
         return str(error).startswith(("no such table", "no such column"))
 
 
+class AsyncSQLite(Dialect):
+    """It may have our file open. After its first write, its lock would keep the record out."""
+
+    commits_implicitly = False
+
+    def commits_at_once(self, raw: Any, verb: str) -> bool:
+        return verb != "SELECT"
+
+
 _DIALECTS: dict[str, type[Dialect]] = {
     "postgresql": PostgreSQL,
     "mysql": MySQL,
@@ -299,6 +302,9 @@ _DIALECTS: dict[str, type[Dialect]] = {
 
 
 def dialect_of(engine: sa.Engine) -> Dialect:
-    if engine.driver in DRIVERS:
+    if engine.dialect.is_async:
+        # Its connections answer only inside their event loop, so we ask them nothing.
+        return (AsyncSQLite if engine.name == "sqlite" else Dialect)(Driver())
+    if engine.name in _DIALECTS and engine.driver in DRIVERS:
         return _DIALECTS[engine.name](DRIVERS[engine.driver])
     return Dialect(Driver())

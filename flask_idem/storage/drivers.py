@@ -1,5 +1,6 @@
 """What differs between drivers. ``raw`` is the driver's connection, and ``error`` its exception."""
 
+import re
 import sqlite3
 from typing import Any
 
@@ -7,8 +8,15 @@ from typing import Any
 class Driver:
     """What can be said of any driver. Where we cannot tell, a transaction is open and healthy."""
 
+    #: Whether it takes several statements in one.
+    runs_scripts = True
+
     def code(self, error: BaseException) -> Any:
         """The database's own code for the error, if the error came from the database."""
+
+    def is_unreachable(self, error: BaseException) -> bool:
+        """Whether an error with no code means that the server cannot be reached."""
+        return False
 
     def autocommits(self, raw: Any) -> bool:
         return getattr(raw, "autocommit", False) is True
@@ -28,9 +36,15 @@ class Driver:
 
 class Psycopg(Driver):
     _IDLE, _IN_ERROR = 0, 3
+    # A refused connection has no SQLSTATE, so only its words tell a mistake from an outage.
+    _MISCONFIGURED = re.compile(r"authentication failed|does not exist|pg_hba|no password")
 
     def code(self, error: BaseException) -> Any:
         return getattr(error, "sqlstate", None)
+
+    def is_unreachable(self, error: BaseException) -> bool:
+        refused = type(error).__name__ in {"OperationalError", "ConnectionTimeout"}
+        return refused and not self._MISCONFIGURED.search(str(error))
 
     def in_transaction(self, raw: Any) -> bool:
         return self._status(raw) != self._IDLE
@@ -55,9 +69,36 @@ class Psycopg2(Psycopg):
         return int(raw.get_transaction_status())
 
 
-class PyMySQL(Driver):
+class Pg8000(Driver):
+    """It keeps the server's last word on the transaction, but under no public name."""
+
+    def code(self, error: BaseException) -> Any:
+        fields = next(iter(error.args), None)
+        return fields.get("C") if isinstance(fields, dict) else None
+
+    def is_unreachable(self, error: BaseException) -> bool:
+        # Its InterfaceError also stands for a missing password and for an aborted transaction.
+        return isinstance(error.__cause__, OSError) or error.args == ("network error",)
+
+    def in_transaction(self, raw: Any) -> bool:
+        return raw._transaction_status in (b"T", b"E")
+
+    def has_failed(self, raw: Any) -> bool:
+        return bool(raw._transaction_status == b"E")
+
+
+class Mysqlclient(Driver):
+    """It cannot see a BEGIN in autocommit mode, so there each write counts as committed."""
+
     def code(self, error: BaseException) -> Any:
         return next(iter(error.args), None)
+
+    def autocommits(self, raw: Any) -> bool:
+        return bool(raw.open and raw.get_autocommit())  # Once closed, it raises if asked.
+
+
+class PyMySQL(Mysqlclient):
+    runs_scripts = False
 
     def autocommits(self, raw: Any) -> bool:
         return bool(raw.get_autocommit())
@@ -67,6 +108,8 @@ class PyMySQL(Driver):
 
 
 class Sqlite3(Driver):
+    runs_scripts = False
+
     def code(self, error: BaseException) -> Any:
         return getattr(error, "sqlite_errorname", "")
 
@@ -84,6 +127,8 @@ class Sqlite3(Driver):
 DRIVERS: dict[str, Driver] = {
     "psycopg": Psycopg(),
     "psycopg2": Psycopg2(),
+    "pg8000": Pg8000(),
+    "mysqldb": Mysqlclient(),
     "pymysql": PyMySQL(),
     "pysqlite": Sqlite3(),
 }
