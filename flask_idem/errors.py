@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
+from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
 Reason = Literal[
@@ -31,7 +32,8 @@ class ErrorFormat:
     """How a policy writes its errors on the wire."""
 
     content_type: str
-    body: Callable[["IdempotencyError"], Mapping[str, Any]]
+    #: A mapping is sent as JSON, and a string as it is.
+    body: Callable[["IdempotencyError"], Mapping[str, Any] | str]
     #: The JSON Schema of ``body``'s result, for OpenAPI documents.
     schema: Mapping[str, Any]
     #: A header that says ``true`` or ``false`` to retrying.
@@ -49,6 +51,8 @@ class IdempotencyError(HTTPException):
         detail: str,
         error_format: ErrorFormat,
         *,
+        problem_type: str = "about:blank",
+        challenge: str | None = None,
         first_status: int | None = None,
         location: str | None = None,
     ) -> None:
@@ -56,17 +60,21 @@ class IdempotencyError(HTTPException):
         self.code = status
         self.reason = reason
         self.error_code = error_code
+        self.problem_type = problem_type
         self.retryable = reason in RETRYABLE
         self.first_status = first_status
         self.headers = {"Retry-After": "1"} if self.retryable else {}
         if error_format.retry_header:
             self.headers[error_format.retry_header] = str(self.retryable).lower()
+        if challenge and status == 401:
+            self.headers["WWW-Authenticate"] = challenge
         if location:
             self.headers["Location"] = location
         self._format = error_format
 
     def get_body(self, environ: Any = None, scope: Any = None) -> str:
-        return msgspec.json.encode(self._format.body(self)).decode()
+        body = self._format.body(self)
+        return body if isinstance(body, str) else msgspec.json.encode(body).decode()
 
     def get_headers(self, environ: Any = None, scope: Any = None) -> list[tuple[str, str]]:
         return [("Content-Type", self._format.content_type), *self.headers.items()]
@@ -80,10 +88,51 @@ _STRIPE_TYPES: dict[Reason, str] = {
     "unavailable": "api_error",
 }
 
+_OUT_OF_DATE = "This form is out of date", "Go back, reload the page and fill it in again."
+#: A heading and advice, for a visitor who has never heard of a key.
+_FOR_VISITORS: dict[Reason, tuple[str, str]] = {
+    "unauthenticated": (
+        "Please send the form again",
+        "We did not recognise your browser, so we have not acted on this. Check that cookies are"
+        " allowed for this site, then reload this page.",
+    ),
+    "missing": _OUT_OF_DATE,
+    "malformed": _OUT_OF_DATE,
+    "reused": _OUT_OF_DATE,
+    "bad_body": ("The form did not arrive whole", "Go back and send it again."),
+    "body_too_large": ("That is too much to send", "Go back and send less, or a smaller file."),
+    "in_progress": (
+        "We are still working on it",
+        "Reload this page in a moment to see the result. Nothing will be done twice.",
+    ),
+    "unavailable": (
+        "We cannot take this right now",
+        "Reload this page in a moment to try again. Nothing will be done twice.",
+    ),
+    "outcome_unknown": (
+        "This may already have gone through",
+        "Something went wrong part of the way. Please check with us before you fill it in again.",
+    ),
+    "not_stored": (
+        "You have already sent this form",
+        "We cannot show you the result again. There is no need to send it a second time.",
+    ),
+}
+_PAGE = Markup("""<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>{heading}</title>
+<body style="max-width: 36rem; margin: 4rem auto; padding: 0 1rem; font: 1rem/1.5 system-ui">
+<h1>{heading}</h1>
+<p>{advice}</p>
+<details><summary>Technical details</summary><code>{code}</code>: {detail}</details>
+""")
+
 
 def _problem(error: IdempotencyError) -> dict[str, Any]:
     problem = {
-        "type": "about:blank",
+        "type": error.problem_type,
         "title": error.name,
         "status": error.code,
         "detail": error.description,
@@ -98,6 +147,13 @@ def _problem(error: IdempotencyError) -> dict[str, Any]:
 def _stripe_error(error: IdempotencyError) -> dict[str, Any]:
     kind = _STRIPE_TYPES.get(error.reason, "invalid_request_error")
     return {"error": {"type": kind, "code": error.error_code, "message": error.description}}
+
+
+def _page(error: IdempotencyError) -> str:
+    heading, advice = _FOR_VISITORS[error.reason]
+    return _PAGE.format(
+        heading=heading, advice=advice, code=error.error_code, detail=error.description
+    )
 
 
 def _object_of(**types: str) -> dict[str, Any]:
@@ -127,3 +183,5 @@ STRIPE_JSON = ErrorFormat(
     },
     retry_header="Stripe-Should-Retry",
 )
+
+HTML_PAGE = ErrorFormat("text/html; charset=utf-8", _page, {"type": "string"})

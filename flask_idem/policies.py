@@ -4,21 +4,34 @@ import re
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from .errors import PROBLEM_JSON, STRIPE_JSON, ErrorFormat, IdempotencyError, Reason, UsageError
+from .errors import (
+    HTML_PAGE,
+    PROBLEM_JSON,
+    STRIPE_JSON,
+    ErrorFormat,
+    IdempotencyError,
+    Reason,
+    UsageError,
+)
 
 __all__ = [
     "DEFAULT",
+    "FORM",
     "OPERATOR",
     "STRIPE",
     "TANITAR",
     "WALLET",
     "BodyField",
     "ErrorFormat",
+    "FormField",
     "Header",
     "Policy",
     "Problem",
 ]
+
+_DRAFT = "https://datatracker.ietf.org/doc/html/draft-ietf-httpapi-idempotency-key-header-07"
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,20 @@ class BodyField:
         return f"the {self.name} field of the JSON body"
 
 
+@dataclass(frozen=True)
+class FormField:
+    """The key is a field of a URL-encoded or multipart form, whose CSRF token is not compared."""
+
+    name: str = "idempotency_key"
+
+    @property
+    def source(self) -> str:
+        return f"form:{self.name}"
+
+    def __str__(self) -> str:
+        return f"the {self.name} field of the form"
+
+
 class Problem(NamedTuple):
     """The HTTP status and the machine-readable code of one error."""
 
@@ -64,13 +91,17 @@ class Policy:
 
     name: str
 
-    key: Header | BodyField = field(default=Header(quoted=True))
+    key: Header | BodyField | FormField = field(default=Header(quoted=True))
     #: A regular expression that the whole key must match, and the same in words.
     key_pattern: str = r"[ -~]{1,255}"
     key_format: str = "1 to 255 printable ASCII characters"
     required: bool = True
     #: Whether a route with ``required=False`` ignores a key that is sent anyway.
     ignores_optional_key: bool = False
+    #: Whether the caller is the browser, known by our cookie, and not what ``scope`` returns.
+    caller_is_browser: bool = False
+    #: Whether another request under a known key is a new operation, and not a mismatch.
+    changed_request_is_new: bool = False
 
     #: The 4xx statuses that count as outcomes, and so are stored and replayed.
     stored_refusals: frozenset[int] = frozenset()
@@ -87,6 +118,10 @@ class Policy:
     follows_replay_switch: bool = True
 
     error_format: ErrorFormat = field(default=PROBLEM_JSON, hash=False, repr=False)
+    #: The URI of an error's documentation, in which ``{code}`` stands for its code.
+    problem_type: str = _DRAFT + "?code={code}#section-2.7"
+    #: The ``WWW-Authenticate`` header of a 401.
+    challenge: str = "Bearer"
     unauthenticated: Problem = Problem(401, "IDEMPOTENCY_CALLER_UNKNOWN")
     missing: Problem = Problem(400, "IDEMPOTENCY_KEY_REQUIRED")
     malformed: Problem = Problem(400, "IDEMPOTENCY_KEY_INVALID")
@@ -107,10 +142,16 @@ class Policy:
             raise UsageError("stored_refusals takes only statuses from 400 to 499.")
         if self.retention is not None and self.retention <= timedelta(0):
             raise UsageError("A policy's retention is a positive timedelta, or None for ever.")
+        if not re.fullmatch(r"[!-~]+", self.problem_type):
+            raise UsageError("problem_type is a URI, such as 'https://example.com/errors#{code}'.")
+        if not re.fullmatch(r"[!-~][ -~]*", self.challenge):
+            raise UsageError("challenge is one line of ASCII, such as 'Basic realm=\"api\"'.")
 
     def error(self, reason: Reason, detail: str, **facts: Any) -> IdempotencyError:
         """Build the error that this policy gives for ``reason``."""
         status, code = getattr(self, reason)
+        facts["problem_type"] = self.problem_type.replace("{code}", quote(code, safe=""))
+        facts["challenge"] = self.challenge
         return IdempotencyError(reason, status, code, detail, self.error_format, **facts)
 
 
@@ -170,4 +211,16 @@ STRIPE = Policy(
     unavailable=Problem(503, "idempotency_store_unavailable"),
 )
 
-BUILT_IN = {policy.name: policy for policy in (DEFAULT, OPERATOR, TANITAR, WALLET, STRIPE)}
+FORM = Policy(
+    name="FORM",
+    key=FormField(),
+    key_format="1 to 255 printable ASCII characters, as {{ idempotency_field() }} renders",
+    # A guest checkout that logs the visitor in would change ``scope`` between two submissions.
+    caller_is_browser=True,
+    changed_request_is_new=True,
+    wait=timedelta(seconds=10),
+    error_format=HTML_PAGE,
+    unauthenticated=Problem(400, "IDEMPOTENCY_BROWSER_UNKNOWN"),
+)
+
+BUILT_IN = {policy.name: policy for policy in (DEFAULT, OPERATOR, TANITAR, WALLET, STRIPE, FORM)}

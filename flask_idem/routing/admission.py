@@ -7,33 +7,43 @@ from flask import Request
 
 from ..config.settings import Settings
 from ..config.terms import Terms
+from ..policies import FormField, Policy
 from ..storage import identity
 from ..storage.records import Operation
+from ..wire import forms
 from ..wire.body import Body
 from ..wire.fingerprint import fingerprint, first_fingerprint
 from ..wire.keys import may_have_key, read_key
 from .routes import describe
+
+#: Where a changed request is a new operation, the ids of one key share this many leading bytes.
+KEY_PREFIX_BYTES = 20
 
 
 def admit(request: Request, terms: Terms, settings: Settings) -> Operation | None:
     """Raise the policy's error, or return the request's operation. ``None`` means it has no key."""
     policy, options = terms.policy, terms.options
     # A stranger hears 401 before anything about keys. With no key to keep, who calls is no matter.
-    caller = _caller(terms) if terms.required else None
+    caller = _scope(terms) if terms.required and not policy.caller_is_browser else None
     key = key_of(request, terms, settings)
     if key is None and terms.required:
         raise policy.error("missing", f"Send a key in {policy.key}: {policy.key_format}.")
     if key is None or not terms.stores:
         return None
-    caller = caller or _caller(terms)
+    caller = caller or (_browser(request, policy) if policy.caller_is_browser else _scope(terms))
     body = Body.of(request, policy, settings.max_json_bytes)
     secret = identity.request_secret(caller, policy.key.source, key)
+    ignore = options.get("ignore", ())
+    if isinstance(policy.key, FormField):
+        ignore = [*ignore, *forms.csrf_fields(request, body)]
+    content = fingerprint(request, body, secret, options.get("vary", ()), ignore)
+    record_id = identity.request_id(caller, policy.key.source, key)
+    if policy.changed_request_is_new:
+        record_id = record_id[:KEY_PREFIX_BYTES] + content[KEY_PREFIX_BYTES:]
     return Operation(
-        id=identity.request_id(caller, policy.key.source, key),
+        id=record_id,
         secret=secret,
-        fingerprint=fingerprint(
-            request, body, secret, options.get("vary", ()), options.get("ignore", ())
-        ),
+        fingerprint=content,
         owner=randbits(63),
         caller=caller,
         key=key,
@@ -49,7 +59,16 @@ def key_of(request: Request, terms: Terms, settings: Settings) -> str | None:
     return read_key(request, Body.of(request, policy, settings.max_json_bytes), policy)
 
 
-def _caller(terms: Terms) -> tuple[str, ...]:
+def _browser(request: Request, policy: Policy) -> tuple[str, ...]:
+    if browser := forms.browser_of(request):
+        return (browser,)
+    # One caller for all who lack the cookie would let the visitors of a cached page share a login,
+    # and a new caller for each request would let a double-click run twice.
+    forms.address_to_browser()
+    raise policy.error("unauthenticated", f"The {forms.BROWSER_COOKIE} cookie was not sent.")
+
+
+def _scope(terms: Terms) -> tuple[str, ...]:
     scope = terms.options["scope"]()
     parts = scope if isinstance(scope, tuple) else (scope,)
     if not parts or None in parts or "" in parts:

@@ -4,8 +4,9 @@ import re
 
 from flask import Request
 
-from ..policies import BodyField, Header, Policy
+from ..policies import BodyField, FormField, Header, Policy
 from .body import NOT_JSON, Body
+from .forms import FORM_TYPES, read_field
 
 _STRING = r'(?:[^"\\]|\\["\\])*+'
 # A structured field (RFC 9651) may have parameters, which mean nothing to us.
@@ -16,6 +17,8 @@ _ESCAPE = re.compile(r"\\(.)")
 
 def may_have_key(request: Request, policy: Policy) -> bool:
     """Without reading the body."""
+    if isinstance(policy.key, FormField):
+        return request.mimetype in FORM_TYPES
     return not isinstance(policy.key, Header) or policy.key.name in request.headers
 
 
@@ -25,6 +28,8 @@ def read_key(request: Request, body: Body, policy: Policy) -> str | None:
     if isinstance(source, BodyField):
         sent = _member(request, body, source.name)
         key = str(sent) if type(sent) in (str, int) else None
+    elif isinstance(source, FormField):
+        sent = key = read_field(request, body, source.name)
     else:
         sent = request.headers.get(source.name)
         key = None if sent is None else _header_key(sent, source)

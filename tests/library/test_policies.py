@@ -3,12 +3,15 @@
 import dataclasses
 import uuid
 from datetime import timedelta
+from typing import get_args
 
 import pytest
 import sqlalchemy as sa
 from flask import abort, request
+from werkzeug.exceptions import HTTPException
 
-from flask_idem import IdempotencyError, policies
+from flask_idem import IdempotencyError, UsageError, policies
+from flask_idem.errors import Reason
 from flask_idem.policies import DEFAULT, OPERATOR, STRIPE, TANITAR, WALLET
 from tests.support.bank import KEY, Gate, is_replay, problem
 from tests.support.processes import free_port
@@ -90,7 +93,6 @@ def test_with_no_key_an_outage_does_not_invite_a_retry(make_bank):
 
     @bank.route(policy=STRIPE)
     def view():
-        bank.pay()
         raise sa.exc.TimeoutError
 
     assert [bank.post(key=key).status_code for key in (KEY, None)] == [503, 500]
@@ -101,6 +103,17 @@ def test_quoting_spacing_and_header_case_do_not_change_a_key(bank):
     bank.post(key='a"b')
     for name, value in [("Idempotency-Key", r'"a\"b"'), ("IDEMPOTENCY-KEY", ' a"b\t')]:
         assert is_replay(bank.post(key=None, headers=[(name, value)]))
+
+
+def test_the_parameters_of_a_structured_field_are_no_part_of_the_key(bank):
+    bank.route()(bank.pay)
+    bank.post(key="abc")
+    values = ["1", "-1.5", r'"a;b,\""', "a/b:c", ":YWJj:", "?0", "@1700000000", '%"f%c3%bc"']
+    for parameters in [";v", "; *a.b-c_1;w=2", *(f";v={value}" for value in values)]:
+        assert is_replay(bank.post(key=f'"abc"{parameters}')), parameters
+    for rest in [";", ";V=1", " ;v=1", ";v=", ";v =1", ';v="open', ';v=1, "abd"']:
+        assert problem(bank.post(key=f'"abc"{rest}')) == (400, "IDEMPOTENCY_KEY_INVALID"), rest
+    assert not is_replay(bank.post(key="abc;v=1"))
 
 
 def test_tanitar_ignores_the_header_where_no_key_is_required(bank):
@@ -159,6 +172,27 @@ def test_which_failures_are_outcomes(bank, policy, cell):
     retries = [[send(bank, policy, f"{KEY}{s}", s) for _ in range(2)][1] for s in statuses]
     assert [retry.status_code for retry in retries] == statuses
     assert [retry.status_code for retry in retries if is_replay(retry)] == cell
+
+
+@pytest.mark.parametrize("policy", [DEFAULT, OPERATOR, TANITAR, STRIPE], ids=lambda p: p.name)
+def test_a_refusal_after_a_committed_write_is_stored_whatever_the_policy_says(bank, policy):
+    bank.route(policy=policy)(lambda: [bank.pay(), abort(404)])
+    retry = [send(bank, policy) for _ in range(2)][1]
+    assert (retry.status_code, is_replay(retry), bank.amounts()) == (404, True, [5])
+
+
+@each(OPERATOR=4, TANITAR=4, WALLET=3)
+@pytest.mark.parametrize("options", [{"commit": True}, {"atomic": True, "on_refusal": "undo"}])
+def test_to_the_letter_a_failure_leaves_nothing(bank, policy, cell, options):
+    @bank.route(policy=policy, **options)
+    def view():
+        bank.add()
+        bank.session.flush() if "commit" in options else bank.session.commit()
+        abort(request.json["amount"])
+
+    statuses = [404, 404, 500, 500]
+    assert [send(bank, policy, f"{KEY}{s}", s).status_code for s in statuses] == statuses
+    assert (bank.runs, bank.amounts()) == (cell, [])
 
 
 @pytest.mark.databases("sqlite", "postgresql", "mariadb")
@@ -237,3 +271,49 @@ def test_an_app_can_render_the_errors_its_own_way(bank):
     bank.app.register_error_handler(IdempotencyError, lambda e: (e.error_code, e.code, e.headers))
     bank.route()(bank.pay)
     assert bank.post(key=None).text == "IDEMPOTENCY_KEY_REQUIRED"
+
+
+@pytest.mark.parametrize("caught", [400, HTTPException, Exception])
+def test_no_other_handler_sees_our_errors(bank, caught):
+    bank.app.register_error_handler(caught, lambda _: ("the app's", 418))
+    bank.route()(bank.pay)
+    assert problem(bank.post(key=None)) == (400, "IDEMPOTENCY_KEY_REQUIRED")
+
+
+def test_the_apps_own_413_page_answers_a_body_that_is_too_large(make_bank):
+    bank = make_bank(MAX_CONTENT_LENGTH=5)
+    bank.app.register_error_handler(413, lambda _: ("the app's", 413))
+    bank.route()(bank.pay)
+    assert (bank.post().text, bank.runs) == ("the app's", 0)
+
+
+def test_our_401_has_a_challenge(bank):
+    bank.route()(bank.pay)
+    bank.route("/own", policy=dataclasses.replace(STRIPE, challenge='Basic realm="api"'))(bank.pay)
+    answers = [bank.post(caller=None), bank.post("/own", caller=None), bank.post(key=None)]
+    assert [(answer.status_code, answer.headers.get("WWW-Authenticate")) for answer in answers] == [
+        (401, "Bearer"),
+        (401, 'Basic realm="api"'),
+        (400, None),
+    ]
+
+
+def test_each_problem_has_a_type_of_its_own_that_leads_to_documentation(bank):
+    types = {DEFAULT.error(reason, "").problem_type for reason in get_args(Reason)}
+    assert len(types) == len(get_args(Reason))
+    own = dataclasses.replace(
+        DEFAULT,
+        problem_type="https://example.com/e#{code}",
+        missing=policies.Problem(400, "no key"),
+    )
+    bank.route()(bank.pay)
+    bank.route("/own", policy=own)(bank.pay)
+    assert "/draft-ietf-httpapi-idempotency-key-header-07?" in bank.post(key=None).json["type"]
+    assert bank.post("/own", key=None).json["type"] == "https://example.com/e#no%20key"
+
+
+@pytest.mark.parametrize("field", ["challenge", "problem_type"])
+@pytest.mark.parametrize("value", ["", "two\r\nlines"])
+def test_a_policy_refuses_what_cannot_be_sent(field, value):
+    with pytest.raises(UsageError, match=field):
+        dataclasses.replace(DEFAULT, **{field: value})

@@ -1,0 +1,154 @@
+"""Browser forms: rendering the key, reading it back, and the cookie that tells browsers apart."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from secrets import token_urlsafe
+from typing import IO
+from urllib.parse import unquote_plus
+
+from flask import (
+    Flask,
+    Request,
+    Response,
+    current_app,
+    has_request_context,
+    request,
+    request_finished,
+)
+from markupsafe import Markup
+from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.http import parse_list_header
+from werkzeug.sansio import multipart
+
+from ..policies import FORM
+from .body import CHUNK, Body
+from .fingerprint import MAX_FORM_PARTS
+
+BROWSER_COOKIE = "idempotency_browser"
+FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
+
+#: In the request's own ``vars``.
+_IS_ADDRESSED = "idempotency_is_addressed"
+_BROWSER_ID = re.compile(r"[A-Za-z0-9_-]{22,64}")
+#: A field is cut off here. No key is as long, so one that has been cut is still malformed.
+_FIELD_BYTES = 4096
+#: One for each of the WTForms forms that a page may nest. Every field is compared with each.
+_MAX_CSRF_TOKENS = 32
+
+
+def idempotency_field(name: str = FORM.key.name) -> Markup:
+    """The hidden field of a form whose view has ``policy=FORM``, with a new key in it."""
+    return Markup('<input type="hidden" name="{}" value="{}">').format(name, issue_key())
+
+
+def issue_key() -> str:
+    """A new key, for the page that is being rendered."""
+    if has_request_context():
+        address_to_browser()
+    return token_urlsafe(16)
+
+
+# The browser
+
+
+def browser_of(request: Request) -> str | None:
+    sent = request.cookies.get(BROWSER_COOKIE, "")
+    return sent if _BROWSER_ID.fullmatch(sent) else None
+
+
+def address_to_browser() -> None:
+    """Make the response one for this browser alone, which gets its cookie if it has none."""
+    vars(request)[_IS_ADDRESSED] = True
+    request_finished.connect(_finish)  # It comes after the app's hooks and the session's Vary.
+
+
+def _finish(app: Flask, response: Response, **_: object) -> None:
+    if _IS_ADDRESSED not in vars(request):
+        return
+    _keep_for_history_only(response)
+    # A browser withholds its cookie from another site's POST, and a new one would replace it.
+    is_withheld = request.method == "POST" and request.headers.get("Sec-Fetch-Site") == "cross-site"
+    if not (browser_of(request) or is_withheld):
+        _set_cookie(app, response)
+
+
+def _keep_for_history_only(response: Response) -> None:
+    # A shared cache would give many visitors one cookie, and the browser's own cache would give
+    # the next visit a used key.
+    control = response.cache_control
+    for directive in ("public", "s-maxage", "immutable", "stale-while-revalidate"):
+        control.pop(directive, None)
+    control.private, control.max_age = True, 0
+    # Back must show the key that was sent. Once a login or a flash has changed the cookies, a page
+    # that varies by them is fetched again, and the browser puts the old values beside a new key.
+    varies_by = parse_list_header(",".join(response.headers.getlist("Vary")))
+    response.vary = [name for name in varies_by if name.lower() != "cookie"]
+
+
+def _set_cookie(app: Flask, response: Response) -> None:
+    sessions = app.session_interface
+    is_embedded = (sessions.get_cookie_samesite(app) or "").title() == "None"
+    response.set_cookie(
+        BROWSER_COOKIE,
+        token_urlsafe(16),
+        domain=sessions.get_cookie_domain(app),
+        path=sessions.get_cookie_path(app),
+        secure=sessions.get_cookie_secure(app) or request.is_secure,
+        partitioned=sessions.get_cookie_partitioned(app),
+        httponly=True,
+        # Never Strict, under which each link from another site would replace the cookie.
+        samesite="None" if is_embedded else "Lax",
+    )
+
+
+# The submitted form
+
+
+def read_field(request: Request, body: Body, name: str) -> str | None:
+    """The first, since a page that nests two forms has a key for each."""
+    with body.rewound() as file:
+        return next((value for field, value in _fields(request, file) if field == name), None)
+
+
+def csrf_fields(request: Request, body: Body) -> list[str]:
+    """The names of the CSRF tokens that were sent. WTForms puts a form's prefix before them."""
+    token = current_app.config.get("WTF_CSRF_FIELD_NAME", "csrf_token")
+    with body.rewound() as file:
+        names = (name for name, _ in _fields(request, file) if f"-{name}".endswith(f"-{token}"))
+        return list(islice(names, _MAX_CSRF_TOKENS))
+
+
+def _fields(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str]]:
+    # Not request.form: that uses the body up, under limits that the view may yet raise for itself.
+    if request.mimetype == "multipart/form-data":
+        return _multipart_fields(file, request.mimetype_params.get("boundary", ""))
+    return islice(map(_decode_pair, _encoded_pairs(file)), MAX_FORM_PARTS)
+
+
+def _encoded_pairs(file: IO[bytes]) -> Iterator[bytes]:
+    unfinished = b""
+    while chunk := file.read(CHUNK):
+        *pairs, unfinished = (unfinished[:_FIELD_BYTES] + chunk).split(b"&")
+        yield from pairs
+    yield unfinished
+
+
+def _decode_pair(pair: bytes) -> tuple[str, str]:
+    name, _, value = pair[:_FIELD_BYTES].decode(errors="replace").partition("=")
+    return unquote_plus(name), unquote_plus(value)
+
+
+def _multipart_fields(file: IO[bytes], boundary: str) -> Iterator[tuple[str, str]]:
+    with suppress(ValueError, RequestEntityTooLarge):  # A malformed form has no more fields.
+        decoder = multipart.MultipartDecoder(boundary.encode(), 4 * CHUNK, max_parts=MAX_FORM_PARTS)
+        while not isinstance(event := decoder.next_event(), multipart.Epilogue):
+            if isinstance(event, multipart.NeedData):
+                decoder.receive_data(file.read(CHUNK) or None)
+            elif isinstance(event, multipart.Field | multipart.File):
+                part, value = event, b""
+            elif isinstance(event, multipart.Data) and isinstance(part, multipart.Field):
+                value += event.data[: _FIELD_BYTES - len(value)]
+                if not event.more_data:
+                    yield part.name or "", value.decode(errors="replace")
