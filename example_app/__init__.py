@@ -5,7 +5,7 @@ from typing import Any
 
 from flask import Flask
 
-from . import cli, operator_api, payouts, playground, tanitar, wallet
+from . import cli, operator_api, payouts, playground, shop, tanitar, wallet
 from .api import Api
 from .extensions import db, idem, limiter
 
@@ -22,6 +22,7 @@ def create_app(**overrides: Any) -> Flask:
     for contract in (operator_api, payouts, wallet, tanitar):
         api.register_blueprint(contract.blueprint)
     app.register_blueprint(playground.blueprint)
+    app.register_blueprint(shop.blueprint)
     app.register_blueprint(cli.blueprint)
     return app
 
@@ -32,6 +33,7 @@ def settings_from_environment() -> dict[str, Any]:
         "SQLALCHEMY_DATABASE_URI": env.get("DATABASE_URL") or "sqlite:///example.db",
         "IDEMPOTENCY_REPLAY_ENABLED": env.get("S2S_IDEMPOTENCY_ENABLED", True),
         **{name: value for name, value in env.items() if name.startswith("IDEMPOTENCY_")},
+        "SECRET_KEY": env.get("SECRET_KEY"),
         "PROVIDER_URL": env.get("PROVIDER_URL"),
         "TANITAR_RATE_LIMIT": env.get("TANITAR_RATE_LIMIT", "600 per minute"),
         "RATELIMIT_STORAGE_URI": env.get("RATELIMIT_STORAGE_URI", "memory://"),

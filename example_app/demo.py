@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +63,9 @@ def main(port: int) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as running:
         bank = provider.create_app()
         running.callback(provider.idem.close, bank)
-        app = create_app(PROVIDER_URL=running.enter_context(serving(bank)))
+        app = create_app(
+            PROVIDER_URL=running.enter_context(serving(bank)), SECRET_KEY=secrets.token_hex()
+        )
         running.callback(idem.close, app)
         with app.app_context():
             create_tables(db)
@@ -137,5 +140,6 @@ def invite(client: Client, player: str) -> None:
     click.secho("\nRun this twice, and compare the answers:\n", bold=True)
     click.echo(client.curl(f"{player}/deposits", {"amount": 100}))
     click.echo(f"\nPlayground: {client.url}/#{client.api_key}")
+    click.echo(f"Checkout:   {client.url}/shop/")
     click.echo(f"OpenAPI:    {client.url}/openapi.json")
     click.echo("\nServing until you press Ctrl-C.")

@@ -1,27 +1,13 @@
 """The playground, in headless Chromium."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from example_app.demo import stalled
 from example_app.loopback import serving
 from tests.example.marks import sqlite_only
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-
-pytestmark = [
-    sqlite_only,
-    pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed"),
-]
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+pytestmark = sqlite_only
 
 
 @pytest.fixture
