@@ -18,6 +18,7 @@ from .routing import hooks
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
 from .storage.tables import declare_tables
+from .wire.forms import idempotency_field
 
 Target = TypeVar("Target", Flask, Blueprint)
 
@@ -54,6 +55,7 @@ class Idempotency:
         hooks.install_hooks(app)
         hooks.after_each_route(app, partial(_take_stock, app))
         _take_stock(app)
+        app.add_template_global(idempotency_field)
         app.cli.add_command(commands)
 
     def protect(self, target: Target, **options: Unpack[Options]) -> Target:
