@@ -8,6 +8,7 @@ import click
 from tabulate import tabulate
 
 from tests.soak import sabotage
+from tests.soak.plan import DEFAULT, MODES
 from tests.soak.run import soak
 from tests.soak.setups import SETUPS
 
@@ -17,6 +18,7 @@ POSITIVE = click.IntRange(min=1)
 
 @click.command(context_settings={"show_default": True})
 @click.option("--setup", type=click.Choice(list(SETUPS)), default="postgresql")
+@click.option("--mode", type=click.Choice(MODES), default=DEFAULT, help="Real or held commits.")
 @click.option("--operations", type=POSITIVE, default=10_000)
 @click.option("--seed", type=int, default=1, help="Decides the operations and their faults.")
 @click.option("--fault-every", type=POSITIVE, default=50, help="Operations to each fault.")
@@ -46,16 +48,28 @@ def main(setup, operations, seed, **options):
         report = soak(setup, operations, seed, progress=lambda: bar.update(1), **options)
 
     click.echo(
-        f"{setup}, seed {seed}: {operations:,} operations and {report.entries:,} ledger entries"
-        f" in {report.seconds:.0f} s"
+        f"{setup}, {options['mode']} mode, seed {seed}: {operations:,} operations and"
+        f" {report.entries:,} ledger entries in {report.seconds:.0f} s"
     )
     click.echo(f"The app servers' clocks were ahead by {report.clock_offsets} minutes.")
-    show("Faults", report.faults)
+    show_faults(report)
     show("Answers", report.answers)
     show("Violations", Counter(violation.kind for violation in report.violations))
     for kind, detail in report.violations[:VIOLATIONS_SHOWN]:
         click.echo(f"{kind}: {detail}")
     sys.exit(1 if report.violations else 0)
+
+
+def show_faults(report):
+    rows = []
+    for fault in sorted(report.faults + report.cases + report.acknowledged_cases):
+        count, cases = report.faults[fault], report.cases[fault]
+        each = cases / count if count else None
+        rows.append([*fault, count, cases, each, report.acknowledged_cases[fault]])
+    headers = ["Fault", "", "Times", "Cases", "Per fault", "Acknowledged cases"]
+    click.echo("\n" + tabulate(rows, headers=headers, intfmt=",", floatfmt=".2f"))
+    click.echo(f"Cases that a client saw and a late finisher closed: {report.closed_cases:,}")
+    click.echo(f"Operations that were answered afresh: {report.answered_afresh:,}")
 
 
 def show(title, counts):

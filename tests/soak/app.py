@@ -1,19 +1,22 @@
 """The API under soak. Each view posts to the ledger in another way, and returns the receipts."""
 
 import gc
+import json
 import os
 import threading
 import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
-from flask import Blueprint, Flask, current_app, g, request
+from flask import Blueprint, Flask, current_app, g, got_request_exception, request
 from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, attempt, idempotent
 from tests.soak import sabotage
 from tests.soak.ledger import accounts, entries, metadata, open_accounts
+from tests.soak.plan import AFTER_COMMIT, BEFORE_COMMIT
 
 PAUSE_SECONDS = 1
 
@@ -44,7 +47,8 @@ def create_app(**config):
     db.init_app(app)
     idem.init_app(app)
     app.before_request(authenticate)
-    app.after_request(tell_whether_the_view_ran)
+    app.after_request(tell_what_happened)
+    got_request_exception.connect(note_exception, app)
     app.register_blueprint(decorated)
     app.register_blueprint(hooked)
     return app
@@ -56,17 +60,31 @@ def create_preloaded_app():
     return app
 
 
-def create_tables(url, sabotaged=None):
-    app = create_app(SQLALCHEMY_DATABASE_URI=url)
+@contextmanager
+def local_app(url):
+    """The app in this process, inside its context."""
+    app = create_app(SQLALCHEMY_DATABASE_URI=url, IDEMPOTENCY_SWEEP_SECONDS=0)
     with app.app_context():
+        yield app
+        db.session.close()
+        db.engine.dispose()
+    idem.close(app)
+
+
+def create_tables(url, sabotaged=None):
+    with local_app(url):
         db.create_all()
         open_accounts(db.session)
         if sabotaged == sabotage.FENCE:
             sabotage.remove_fence(db.session)
         db.session.commit()
-        db.session.close()
-        db.engine.dispose()
-    idem.close(app)
+
+
+def list_cases(url):
+    """What an operator would see, by record id."""
+    with local_app(url) as app:
+        listing = app.test_cli_runner().invoke(args="idem cases --json", catch_exceptions=False)
+    return {case["id"]: case for case in json.loads(listing.output)}
 
 
 def authenticate():
@@ -74,7 +92,12 @@ def authenticate():
     g.caller = db.session.scalar(FIND_CALLER, {"caller": request.headers.get("Caller", type=int)})
 
 
-def tell_whether_the_view_ran(response):
+def note_exception(app, exception):
+    g.database_failed = isinstance(exception, sa.exc.DBAPIError)
+
+
+def tell_what_happened(response):
+    response.headers["Database-Failed"] = "true" if g.get("database_failed") else "false"
     response.headers["View-Ran"] = "true" if g.get("view_ran") else "false"
     return response
 
@@ -98,6 +121,15 @@ def transfer():
     credited = post(credit)
     db.session.commit()
     return answer(debited, credited)
+
+
+@decorated.post("/refunds")
+@idempotent(commit=True)
+def refund():
+    (credit,) = postings()
+    receipt = post(credit)
+    between_commit_and_answer()
+    return answer(receipt)
 
 
 @decorated.post("/payouts")
@@ -139,17 +171,23 @@ def post(posting):
 
 def write(posting, connection):
     receipt = uuid.uuid4().hex
-    connection.execute(ADD_ENTRY, {"receipt": receipt, **posting})
+    writer = {"request": request.headers["Request"], "worker": os.getpid()}
+    connection.execute(ADD_ENTRY, {"receipt": receipt, **writer, **posting})
     connection.execute(ADD_TO_BALANCE, {name: posting[name] for name in ("account", "amount")})
+    wait_for_a_fault(BEFORE_COMMIT)
     return receipt
 
 
 def between_commit_and_answer():
-    """The worst moment for a failure. A request can ask to fail here, or to wait for a fault."""
-    match request.headers.get("After-Commit"):
-        case "raise":
-            raise RuntimeError("The request asked for this exception.")
-        case "pause":
-            key = uuid.UUID(request.headers["Idempotency-Key"])
-            Path(current_app.config["PAUSED_DIRECTORY"], f"{key}.{os.getpid()}").touch()
-            time.sleep(PAUSE_SECONDS)
+    """The worst moment for a failure."""
+    if "Raise" in request.headers:
+        raise RuntimeError("The request asked for this exception.")
+    wait_for_a_fault(AFTER_COMMIT)
+
+
+def wait_for_a_fault(moment):
+    if request.headers.get("Pause") == moment and not g.get("has_paused"):
+        g.has_paused = True
+        key = uuid.UUID(request.headers["Idempotency-Key"])
+        Path(current_app.config["PAUSED_DIRECTORY"], f"{key}.{os.getpid()}").touch()
+        time.sleep(PAUSE_SECONDS)

@@ -5,8 +5,9 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
-from tests.soak.plan import DATABASE, FREEZE, KILL
+from tests.soak.plan import AT_RANDOM, DATABASE, FREEZE, KILL, Fault
 from tests.support.processes import send_signal, wait_until
 
 LEASE_SECONDS = 1
@@ -14,9 +15,26 @@ FREEZE_SECONDS = 2.5 * LEASE_SECONDS
 MAX_FROZEN = 3  # the other workers must be there to overtake them
 
 
+@dataclass
+class Strike:
+    """A fault that found its target."""
+
+    fault: Fault
+    began_at: float
+    worker: int | None = None
+    repaired_at: float = float("inf")
+
+    def is_crash_that_met(self, answer, seconds_after=0):
+        """Whether the database was down during this request, or so soon after it."""
+        overlaps = (
+            self.began_at < answer.heard_at + seconds_after and answer.sent_at < self.repaired_at
+        )
+        return self.fault.kind == DATABASE and overlaps
+
+
 class Injector:
     def __init__(self, setup, servers, paused_directory):
-        self.injected = []
+        self.strikes = []
         self._setup = setup
         self._servers = servers
         self._paused_directory = paused_directory
@@ -32,13 +50,16 @@ class Injector:
         A fault that finds no target, such as a database that is down already, is not counted.
         """
         pid = None
-        if operation.fault.aimed:
+        if operation.fault.moment != AT_RANDOM:
             wait_until(lambda: request.done() or self._paused_worker(operation), timeout=300)
             pid = self._paused_worker(operation)
-        strike = {KILL: self._kill, FREEZE: self._freeze, DATABASE: self._crash_database}
+        # If another copy or another key has done the work, the view never came to its pause.
+        fault = operation.fault if pid else operation.fault._replace(moment=AT_RANDOM)
+        deal = {KILL: self._kill, FREEZE: self._freeze, DATABASE: self._crash_database}[fault.kind]
         with self._choosing:
-            if strike[operation.fault.kind](server, pid):
-                self.injected.append(operation.fault.kind)
+            strike = Strike(fault, time.monotonic(), self._victim(server, pid))
+            if deal(strike, server):
+                self.strikes.append(strike)
 
     def wait_for_repairs(self):
         for repair in self._repairs:
@@ -58,13 +79,13 @@ class Injector:
             return preferred
         return random.choice(awake) if awake else None
 
-    def _kill(self, server, preferred):
-        if pid := self._victim(server, preferred):
-            send_signal(pid, signal.SIGKILL)
-        return bool(pid)
+    def _kill(self, strike, server):
+        if strike.worker:
+            send_signal(strike.worker, signal.SIGKILL)
+        return bool(strike.worker)
 
-    def _freeze(self, server, preferred):
-        if len(self._frozen) >= MAX_FROZEN or not (pid := self._victim(server, preferred)):
+    def _freeze(self, strike, server):
+        if len(self._frozen) >= MAX_FROZEN or not (pid := strike.worker):
             return False
         self._frozen.add(pid)
         send_signal(pid, signal.SIGSTOP)
@@ -76,13 +97,14 @@ class Injector:
         send_signal(pid, signal.SIGCONT)
         self._frozen.remove(pid)
 
-    def _crash_database(self, server, _):
+    def _crash_database(self, strike, server):
         if self._database_down:
             return False
         self._database_down = True
-        self._repairs.append(self._repairers.submit(self._crash_and_recover, server))
+        self._repairs.append(self._repairers.submit(self._crash_and_recover, strike, server))
         return True
 
-    def _crash_and_recover(self, server):
+    def _crash_and_recover(self, strike, server):
         self._setup.crash_and_recover(self._servers.index(server))
+        strike.repaired_at = time.monotonic()
         self._database_down = False

@@ -23,6 +23,9 @@ entries = sa.Table(
     sa.Column("reference", sa.String(64), nullable=False),
     sa.Column("account", sa.Integer, nullable=False),
     sa.Column("amount", sa.BigInteger, nullable=False),
+    # Who wrote it, by which a case is traced to the fault that caused it.
+    sa.Column("request", sa.String(32), nullable=False),
+    sa.Column("worker", sa.Integer, nullable=False),
 )
 
 

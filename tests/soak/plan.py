@@ -3,15 +3,20 @@
 import random
 import uuid
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import NamedTuple
 
 from tests.soak.ledger import ACCOUNTS
 
 KILL, FREEZE, DATABASE = "worker killed", "worker frozen", "database crashed"
+BEFORE_COMMIT, AFTER_COMMIT, AT_RANDOM = "before a commit", "after a commit", "at random"
+DEFAULT, ATOMIC = MODES = "default", "atomic"
 
 # Dealt like a deck of cards, so that even a short run meets every kind.
 FAULT_DECK = [KILL] * 12 + [FREEZE] * 7 + [DATABASE]
-PATH_WEIGHTS = {"/deposits": 60, "/transfers": 15, "/payouts": 10, "/awards": 15}
+PATH_WEIGHTS = {"/deposits": 50, "/transfers": 15, "/awards": 15, "/refunds": 10, "/payouts": 10}
+# The others leave their commit to the guard, or write only in steps.
+PATHS_THAT_COMMIT = {"/deposits", "/transfers", "/awards"}
 COPY_WEIGHTS = {1: 75, 2: 20, 4: 5}
 SHARE_THAT_RAISES = 0.01
 SHARE_OF_AWARDS_CLAIMED_AGAIN = 0.5
@@ -25,7 +30,7 @@ class Posting(NamedTuple):
 
 class Fault(NamedTuple):
     kind: str
-    aimed: bool  # strikes right after this operation's commit, and not at a random moment
+    moment: str  # unless it is at random, this operation's view waits there to be struck
 
 
 @dataclass(slots=True)
@@ -33,6 +38,7 @@ class Operation:
     key: str
     path: str
     postings: list[Posting]
+    may_leave_a_case: bool = False
     copies: int = 1  # sent at the same moment
     raises: bool = False  # the first copy raises after its commit
     fault: Fault | None = None
@@ -47,8 +53,17 @@ class Operation:
     def successes(self):
         return [answer for answer in self.answers if answer.succeeded]
 
+    @property
+    def different_successes(self):
+        return {answer.body for answer in self.successes}
 
-def make_plan(count, seed, fault_every, deck=FAULT_DECK):
+    @property
+    def ended_unknown(self):
+        final = [answer for answer in self.answers if answer.is_final]
+        return bool(final) and final[-1].is_unknown
+
+
+def make_plan(count, seed, fault_every, deck=FAULT_DECK, mode=DEFAULT):
     dice = random.Random(seed)
     faults = _deal(deck, dice)
     last_award = None
@@ -64,7 +79,8 @@ def make_plan(count, seed, fault_every, deck=FAULT_DECK):
             if last_award and dice.random() < SHARE_OF_AWARDS_CLAIMED_AGAIN:
                 postings = last_award
             last_award = postings
-        operation = Operation(key, path, postings, copies=_pick(COPY_WEIGHTS, dice))
+        may_leave_a_case = mode == DEFAULT and path in PATHS_THAT_COMMIT
+        operation = Operation(key, path, postings, may_leave_a_case, _pick(COPY_WEIGHTS, dice))
         if number % fault_every == fault_every // 2:
             operation.fault = next(faults)
         else:
@@ -78,8 +94,7 @@ def _pick(weights, dice):
 
 
 def _deal(deck, dice):
-    aimed = True
+    moments = {kind: cycle([AFTER_COMMIT, BEFORE_COMMIT, AT_RANDOM]) for kind in deck}
     while True:
         for kind in dice.sample(deck, len(deck)):
-            yield Fault(kind, aimed)
-            aimed = not aimed
+            yield Fault(kind, next(moments[kind]))

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from tabulate import tabulate
 
 from flask_idem.storage.tables import declare_tables
-from tests.soak.app import create_app, create_tables, idem
+from tests.soak.app import create_tables, local_app
 from tests.support.databases import MariaDB, PostgreSQL
 
 ROWS = 200_000
@@ -17,13 +17,12 @@ BODY_BYTES = 200
 def sample_rows(url, tables):
     """The record and the reservation of one real request, as if its body were BODY_BYTES long."""
     create_tables(url)
-    app = create_app(SQLALCHEMY_DATABASE_URI=url, IDEMPOTENCY_SWEEP_SECONDS=0)
-    response = app.test_client().post(
-        "/deposits",
-        json={"postings": [{"reference": "sample", "account": 1, "amount": 1}]},
-        headers={"Caller": "1", "Idempotency-Key": "sample"},
-    )
-    idem.close(app)
+    with local_app(url) as app:
+        response = app.test_client().post(
+            "/deposits",
+            json={"postings": [{"reference": "sample", "account": 1, "amount": 1}]},
+            headers={"Caller": "1", "Idempotency-Key": "sample", "Request": "sample"},
+        )
     with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
         record, reservation = (connection.execute(t.select()).one()._asdict() for t in tables)
     record["payload"] += random.randbytes(BODY_BYTES - len(response.data))

@@ -7,7 +7,7 @@ FENCE = "fence"
 
 
 def separate_transaction(url):
-    """A transaction that the library cannot see, so it commits before the response is stored."""
+    """A transaction that the library cannot see, so the record is not in it."""
     return sa.create_engine(url, poolclass=sa.NullPool).begin()
 
 

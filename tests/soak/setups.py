@@ -19,6 +19,8 @@ class Setup(ExitStack):
 
     needs = ()
     can_crash = True
+    #: Whether an insert that the database ignores cannot be told from a write.
+    counts_ignored_inserts = False
     url = None
 
     @classmethod
@@ -64,6 +66,7 @@ class OnePostgreSQL(OneServer):
 
 class OneMariaDB(OneServer):
     needs = (MariaDB,)
+    counts_ignored_inserts = True
 
 
 class BehindPgBouncer(OneServer):
@@ -116,6 +119,7 @@ class Galera(Setup):
     """Each app server writes to a node of its own."""
 
     needs = (GaleraNode,)
+    counts_ignored_inserts = True
 
     def start(self):
         self.nodes = []
