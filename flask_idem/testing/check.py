@@ -1,0 +1,209 @@
+"""``check_endpoint``: whether one route is safe to retry."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from unittest.mock import patch
+from uuid import uuid4
+
+from flask import Flask
+from flask.testing import FlaskClient
+from werkzeug.test import EnvironBuilder, TestResponse
+
+from ..config.terms import Mode, Terms
+from ..errors import UsageError
+from ..lifecycle.runtime import runtime_of
+from ..routing.routes import routes_of
+from ..storage.records import Record, State
+from .advice import Fit
+from .database import commit_fixtures, read_tables
+from .keys import Environ
+from .send import Send, shared_globals, with_globals
+
+
+@dataclass(frozen=True)
+class Report:
+    """What ``check_endpoint`` saw. Print it to read it."""
+
+    findings: tuple[str, ...]
+    response: TestResponse
+
+    def __str__(self) -> str:
+        return "\n".join(self.findings)
+
+
+def check_endpoint(
+    client: FlaskClient,
+    path: str,
+    *,
+    method: str = "POST",
+    changed: Mapping[str, Any] | None = None,
+    ignore_tables: Collection[str] = (),
+    **request: Any,
+) -> Report:
+    """Fail a valid request before its commit, retry it, repeat it, then change it.
+
+    ``request`` goes to ``client.open``, with a key added unless it has one. ``changed`` overrides
+    it for the changed request. Raises an ``AssertionError`` that explains what is wrong.
+    """
+    __tracebackhide__ = True
+    probe = _Probe(client, path, method, request, ignore_tables)
+    with _with_first_cookies(client.application):
+        findings = [_check_failure(probe)]
+        first = probe.send(is_the_one_to_work=True)
+        if first.send.kind != "completed" or first.response is None or first.is_refusal:
+            probe.fail(f"the request should succeed, but {first}. Send one that is valid.")
+        findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
+        advice = first.send.advice
+        if advice and advice.fit is Fit.BROKEN:
+            probe.fail(str(advice))
+        findings += _check_duplicate(probe), _check_change(probe, changed)
+    return Report((*findings, *([str(advice)] if advice else [])), first.response)
+
+
+def _check_failure(probe: "_Probe") -> str:
+    if probe.terms.mode is Mode.AT_MOST_ONCE:
+        return "No failure was tried: with atomic=False it would open a recovery case."
+    with _failing_before_the_commit(probe.app) as steps:
+        failed = probe.send()
+    if not failed.tables:
+        return "A failure before the commit left no write behind."
+    if not steps:
+        probe.fail(
+            f"a write to {failed.tables} escaped the transaction: it outlived a failure before the"
+            " commit, and a retry would repeat it. Look for another engine, a thread, a hook or"
+            " attempt.outside_transaction(). If it is meant to be, pass ignore_tables."
+        )
+    return f"A failure before the commit kept the writes of its steps, to: {failed.tables}."
+
+
+def _check_duplicate(probe: "_Probe") -> str:
+    duplicate = probe.send()
+    if duplicate.send.kind != "replayed":
+        probe.fail(f"a duplicate should be replayed, but {duplicate}.")
+    if duplicate.tables:
+        probe.fail(
+            f"a replay wrote to {duplicate.tables}, so that write is outside the guard: in a hook,"
+            " or in a decorator above @idempotent. If it is meant to be, pass ignore_tables."
+        )
+    return "A duplicate was replayed, and wrote nothing."
+
+
+def _check_change(probe: "_Probe", changed: Mapping[str, Any] | None) -> str:
+    if probe.terms.policy.changed_request_is_new:
+        return "No changed request was tried: under this policy it would be a new operation."
+    other = probe.send(changed or {"environ_overrides": {"QUERY_STRING": "changed"}})
+    if other.send.kind != "reused":
+        probe.fail(f"a changed request should be refused, but {other}. Try passing changed=.")
+    return "A changed request with the same key was refused."
+
+
+class _InjectedFailure(Exception):
+    pass
+
+
+@contextmanager
+def _failing_before_the_commit(app: Flask) -> Iterator[list[bytes]]:
+    """Each commit of a write, and each outcome, first needs its record built. Steps may pass."""
+    fence, steps = runtime_of(app).store.fence, []
+    build = fence.build
+
+    def build_or_fail(record_id: bytes, state: State, *args: Any, **kwargs: Any) -> Record:
+        if state in (State.UNKNOWN, State.DONE):
+            raise _InjectedFailure("check_endpoint fails this request on purpose.")
+        if state == State.STEPS:
+            steps.append(record_id)
+        return build(record_id, state, *args, **kwargs)
+
+    with patch.object(fence, "build", build_or_fail):
+        yield steps
+
+
+@contextmanager
+def _with_first_cookies(app: Flask) -> Iterator[None]:
+    """A client retries because it got no answer, and so no new cookie either."""
+    wsgi_app = app.wsgi_app
+    sent: list[str] = []
+
+    def with_cookies(environ: Environ, start_response: Any) -> Any:
+        sent.append(environ.get("HTTP_COOKIE", ""))
+        return wsgi_app(environ | {"HTTP_COOKIE": sent[0]}, start_response)
+
+    with patch.object(app, "wsgi_app", with_cookies):
+        yield
+
+
+@dataclass
+class _Result:
+    send: Send
+    response: TestResponse | None
+    #: The tables that changed, in words.
+    tables: str
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.response is not None and self.response.status_code >= 400
+
+    def __str__(self) -> str:
+        if self.response is None:
+            return f"it raised {self.send.error!r}"
+        return f"it got {self.response.status}: {self.response.data[:200]!r}"
+
+
+class _Probe:
+    def __init__(
+        self,
+        client: FlaskClient,
+        path: str,
+        method: str,
+        request: dict[str, Any],
+        ignore_tables: Collection[str],
+    ) -> None:
+        self._client, self.app = client, client.application
+        self._request = {"path": path, "method": method, **request}
+        if isinstance(request.get("data"), Mapping):
+            # Encoded once, since sending a file uses it up.
+            form = EnvironBuilder(data=request["data"], content_type=request.get("content_type"))
+            encoded = form.get_request()
+            self._request |= {"data": encoded.get_data(), "content_type": encoded.content_type}
+        self._ignored = ignore_tables
+        commit_fixtures(self.app)  # Or their rows would go with the failure.
+        self.terms = self._find_terms()
+        self._key = str(uuid4())
+        self._globals = shared_globals(self.app).copy()
+
+    def _find_terms(self) -> Terms:
+        where = {"path", "method", "base_url", "subdomain"}.intersection(self._request)
+        request = self.app.test_request_context(**{k: self._request[k] for k in where}).request
+        adapter = self.app.create_url_adapter(request)
+        assert adapter is not None
+        if not adapter.test():
+            self.fail("no route matches.")
+        route = routes_of(self.app).find(self.app, adapter.match()[0], request.method)
+        if route and route.fault:
+            self.fail(route.fault)
+        if route is None or not route.terms.stores:
+            self.fail(
+                "the route is not protected. Put @idempotent beneath its route decorator, and"
+                " check IDEMPOTENCY_REPLAY_ENABLED."
+            )
+        return route.terms
+
+    def send(
+        self, changes: Mapping[str, Any] | None = None, *, is_the_one_to_work: bool = False
+    ) -> _Result:
+        send, response = Send(self.app, self._key, follows_calls=is_the_one_to_work), None
+        request = {**self._request, **(changes or {}), "buffered": True, "follow_redirects": False}
+        before = read_tables(self.app, self._ignored)
+        shared = {} if is_the_one_to_work else shared_globals(self.app)
+        expected = suppress(_InjectedFailure, UsageError)
+        with with_globals(shared, self._globals), expected, send.watching():
+            response = self._client.open(**request)
+        if send.outcome and send.outcome.mistake:
+            self.fail(send.outcome.mistake)
+        after = read_tables(self.app, self._ignored)
+        return _Result(send, response, ", ".join(sorted(t for t in after if after[t] != before[t])))
+
+    def fail(self, finding: str) -> NoReturn:
+        raise AssertionError(f"{self._request['method']} {self._request['path']}: {finding}")

@@ -1,0 +1,79 @@
+"""Putting a key into a request that a test has built without one."""
+
+import json
+from io import BytesIO
+from typing import Any
+from urllib.parse import urlencode
+
+from flask import Request
+from werkzeug.wrappers import Request as BareRequest
+from werkzeug.wsgi import get_content_length
+
+from ..policies import BodyField, Header, Policy
+from ..wire.forms import BROWSER_COOKIE, browser_of
+
+Environ = dict[str, Any]
+
+_URL_ENCODED = "application/x-www-form-urlencoded"
+_BROWSER = "the-browser-of-the-tests"
+
+
+def peek_body(environ: Environ) -> bytes:
+    """Leaves the body to be read again, as a test client does when it follows a 307."""
+    stream = environ["wsgi.input"]
+    length = -1 if environ.get("wsgi.input_terminated") else get_content_length(environ) or 0
+    body: bytes = stream.read(length)
+    if getattr(stream, "seekable", bool)():
+        stream.seek(stream.tell() - len(body))
+    environ["wsgi.input"] = BytesIO(body)
+    return body
+
+
+def add_browser(request: Request) -> None:
+    """The cookie that a test would have, had it loaded the form's page first."""
+    if not browser_of(request):
+        cookies = f"{BROWSER_COOKIE}={_BROWSER}", request.environ.get("HTTP_COOKIE")
+        request.environ["HTTP_COOKIE"] = "; ".join(filter(None, cookies))
+        del request.cookies  # They were parsed when the session was opened.
+
+
+def add_key(environ: Environ, policy: Policy, key: str) -> bool:
+    """Returns whether the request now has a key. One of its own is left as it is."""
+    source = policy.key
+    if isinstance(source, Header):
+        environ.setdefault(f"HTTP_{source.name.upper().replace('-', '_')}", key)
+        return True
+    body = peek_body(environ)
+    if not (body or isinstance(source, BodyField) or environ.get("CONTENT_TYPE")):
+        environ["CONTENT_TYPE"] = _URL_ENCODED  # A form that has only a button.
+    request = BareRequest(environ | {"wsgi.input": BytesIO(body)}, populate_request=False)
+    vars(request).update(max_form_parts=None, max_form_memory_size=None)  # The app sets limits.
+    # The key is spliced in, so that every byte which the test chose is sent as it was.
+    add = _add_member if isinstance(source, BodyField) else _add_field
+    with request:
+        keyed = add(request, body, source.name, key)
+    if keyed is not None and keyed != body:
+        environ.update({"wsgi.input": BytesIO(keyed), "CONTENT_LENGTH": str(len(keyed))})
+    return keyed is not None
+
+
+def _add_member(request: BareRequest, body: bytes, name: str, key: str) -> bytes | None:
+    document = request.get_json(silent=True)
+    if not isinstance(document, dict):
+        return None
+    if name in document:
+        return body
+    member = json.dumps({name: key})[:-1] + ("," if document else "")
+    return body.replace(b"{", member.encode(), 1)
+
+
+def _add_field(request: BareRequest, body: bytes, name: str, key: str) -> bytes | None:
+    if name in request.form:
+        return body
+    if request.mimetype == "multipart/form-data":
+        boundary = f"--{request.mimetype_params.get('boundary')}"
+        part = f'{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{key}\r\n'
+        return body.replace(boundary.encode(), (part + boundary).encode(), 1)
+    if request.mimetype != _URL_ENCODED:
+        return None
+    return b"&".join(filter(None, [urlencode({name: key}).encode(), body]))

@@ -1,0 +1,185 @@
+"""An app's own suite, which knows nothing of keys. test_plugin.py runs it with --idem-twice."""
+
+import io
+from functools import wraps
+from queue import Queue
+
+import pytest
+from flask import Flask, g, redirect, request, session
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+from flask_idem import exempt, policies
+from flask_idem.testing import check_endpoint
+from tests.support.bank import Bank, is_replay
+
+
+@pytest.fixture
+def bank(tmp_path):
+    bank = Bank(f"sqlite:///{tmp_path}/bank.db", SECRET_KEY="secret")
+    bank.idem.protect(bank.app, scope=lambda: g.get("user") or session.get("user", "guest"))
+    yield bank
+    bank.close()
+
+
+@pytest.fixture
+def app(bank):
+    return bank.app
+
+
+@pytest.fixture
+def plain(bank):
+    """A client with no context pushed, unlike that of pytest-flask."""
+    return bank.app.test_client()
+
+
+def test_a_header_key(bank, plain):
+    bank.route()(bank.pay)
+    answers = [plain.post("/pay") for _ in range(2)]
+    assert [(is_replay(a), a.json["id"]) for a in answers] == [(True, 1), (True, 2)]
+
+
+def test_a_key_of_its_own_is_kept(bank, plain):
+    bank.route("/own")(bank.pay)
+    bank.route("/own-json", policy=policies.WALLET)(bank.pay)
+    bank.route("/own-form", policy=policies.FORM)(bank.pay)
+    for _ in range(2):
+        plain.post("/own", headers={"Idempotency-Key": "mine"})
+        plain.post("/own-json", json={"operationId": 7})
+        plain.post("/own-form", data={"idempotency_key": "mine"})
+    assert bank.runs == 3
+
+
+@pytest.mark.parametrize("body", ["{}", ' {"amount": 0.10000000000000000001}'])
+def test_a_json_key(bank, plain, body):
+    bank.route("/wallet", policy=policies.WALLET)(lambda: {"got": request.get_data(as_text=True)})
+    answer = plain.post("/wallet", data=body, content_type="application/json").json
+    assert answer["alreadyProcessed"]
+    assert answer["got"].endswith(body.strip()[1:])
+
+
+@pytest.mark.parametrize("policy", [policies.FORM, policies.DEFAULT], ids=lambda p: p.name)
+def test_forms_and_uploads(bank, plain, policy):
+    @bank.route("/form", policy=policy)
+    def view():
+        return [request.form.get("name"), [len(file.read()) for file in request.files.values()]]
+
+    upload = {"name": "ann", "file": (io.BytesIO(bytes(600_000)), "large.bin")}
+    answers = [plain.post("/form", data=data) for data in (None, {"name": "ann"}, upload)]
+    assert [a.json for a in answers] == [[None, []], ["ann", []], ["ann", [600_000]]]
+    assert all(map(is_replay, answers))
+
+
+def test_a_login_under_pytest_flask(bank, app, client):
+    cookies = []
+    app.before_request(lambda: cookies.append((request.method, "session" in request.cookies)))
+    app.get("/home")(lambda: f"Hello, {session['user']}")
+
+    @bank.route("/login")
+    def login():
+        bank.pay()
+        session["user"] = g.user = "ann"
+        return redirect("/home")
+
+    answer = client.post("/login", follow_redirects=True)
+    assert (answer.text, is_replay(answer.history[0])) == ("Hello, ann", True)
+    assert cookies == [("POST", False), ("POST", False), ("GET", True)]
+    assert (g.user, bank.amounts()) == ("ann", [5])
+
+
+def test_with_client_keeps_one_context(bank, plain):
+    teardowns = []
+    bank.app.teardown_request(lambda _: teardowns.append(request.path))
+    bank.route("/kept")(lambda: session.update(cart=1) or {})
+    bank.plain_route("/hook")(exempt(lambda: {}))
+    with plain:
+        plain.post("/hook")
+        assert request.path == "/hook"
+        assert is_replay(plain.post("/kept"))
+        assert session["cart"] == 1
+    assert teardowns == ["/hook"] * 2 + ["/kept"] * 3
+
+
+def test_middleware_and_a_redirect_that_keeps_the_body(bank, plain):
+    bank.app.wsgi_app = DispatcherMiddleware(Flask("other"), {"/api": bank.app.wsgi_app})
+    bank.route("/slash/")(lambda: request.json)
+    answer = plain.post("/api/slash", json={"a": 1}, follow_redirects=True)
+    assert (answer.json, is_replay(answer)) == ({"a": 1}, True)
+
+
+def test_a_stream(bank, plain):
+    bank.route("/stream")(lambda: iter(["a", "b"]))
+    answer = plain.post("/stream")
+    assert (answer.text, is_replay(answer)) == ("ab", True)
+
+
+def test_repeated_writes(bank, plain):
+    @bank.app.after_request
+    def log(response):
+        if request.path == "/logged":
+            bank.pay()
+        return response
+
+    bank.route("/logged")(dict)
+    bank.route("/counted", on_refusal="keep")(lambda: (bank.pay()[0], 401))
+    plain.post("/logged")
+    plain.post("/counted")
+    assert bank.amounts() == [5] * 4
+
+
+def test_writes_that_are_taken_back(bank, plain):
+    @bank.route("/refused", on_refusal="keep")
+    def refuse():
+        with bank.session.begin_nested() as savepoint:
+            bank.add()
+            bank.session.flush()
+            savepoint.rollback()
+        bank.session.commit()
+        bank.add()
+        bank.session.flush()
+        return {}, 400
+
+    bank.route("/undone", on_refusal="undo")(lambda: (bank.pay()[0], 402))
+    assert [plain.post(path).status_code for path in ("/refused", "/undone")] == [400, 402]
+    assert (bank.amounts(), bank.runs) == ([], 4)
+
+
+def test_revoked_credentials(bank, plain):
+    tokens = ["one"]
+
+    def authenticated(view):
+        return wraps(view)(lambda: view() if tokens else ({}, 401))
+
+    bank.plain_route("/revoke")(authenticated(lambda: {"revoked": tokens.pop()}))
+    assert plain.post("/revoke").status_code == 401
+
+
+def test_an_exception_is_raised_at_once(bank, plain):
+    bank.route("/broken")(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        plain.post("/broken")
+    assert bank.runs == 1
+
+
+def test_an_app_without_the_extension():
+    app, runs = Flask("bare"), []
+    app.post("/bare")(lambda: runs.append(request.data) or {})
+    app.test_client().post("/bare", data=b"body")
+    assert runs == [b"body"]
+
+
+def test_work_after_the_commit(bank, plain):
+    bank.route("/notify")(lambda: (bank.pay(), request.args and Queue().put(1))[0])
+    for query in ("", "?now=1", ""):
+        plain.post(f"/notify{query}")
+    assert bank.amounts() == [5] * 3
+
+
+@pytest.mark.idem_once
+def test_the_marker(bank, plain):
+    bank.route("/marked")(bank.pay)
+    assert plain.post("/marked").status_code == 400
+
+
+def test_check_endpoint_is_left_alone(bank, plain):
+    bank.route("/checked")(bank.pay)
+    assert not is_replay(check_endpoint(plain, "/checked").response)
