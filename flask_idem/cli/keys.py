@@ -8,8 +8,9 @@ from flask import current_app
 from sqlalchemy import Row
 
 from ..errors import UsageError
-from ..lifecycle.runtime import Runtime
+from ..lifecycle.runtime import Runtime, runtime_of
 from ..policies import BUILT_IN
+from ..routing.admission import KEY_PREFIX_BYTES
 from ..routing.routes import routes_of, write_routes
 from ..storage import identity
 from ..storage.inventory import as_record
@@ -52,10 +53,15 @@ def _ids(
         if route := routes_of(current_app).find(current_app, rule.endpoint, method):
             policies.append(route.terms.policy)
     sources = sorted({policy.key.source for policy in policies})
-    return {
-        identity.request_id(caller, source, key): identity.request_secret(caller, source, key)
-        for source in sources
-    }
+    ids: dict[bytes, bytes | None] = {}
+    for source in sources:
+        plain = identity.request_id(caller, source, key)
+        # Each version of a form has an id of its own. Of an id and its binding's, one is enough.
+        versions = runtime_of(current_app).store.inventory.ids_from(plain[:KEY_PREFIX_BYTES])
+        for id_ in (plain, *sorted(versions)):
+            if identity.binding_id(id_) not in ids:
+                ids[id_] = identity.request_secret(caller, source, key)
+    return ids
 
 
 @command

@@ -84,6 +84,11 @@ def _watch_sessions() -> None:
         if watch := _watch():
             watch.flush_began(session)
 
+    @sa.event.listens_for(Session, "after_commit")
+    def on_commit(session: Session) -> None:
+        if watch := _watch():
+            watch.session_committed(session)
+
     @sa.event.listens_for(Session, "after_transaction_end")
     def on_end(session: Session, transaction: SessionTransaction) -> None:
         if transaction.parent is None:

@@ -244,6 +244,9 @@ class Hold:
         if self._pin is not None:
             self._let_go().release(is_committed=False)
 
+    def close(self) -> None:
+        """The view's commits are real from now on."""
+
     def _let_go(self) -> Pin:
         pin, self._pin = self.pin(), None
         self._written, self._abort = {}, None

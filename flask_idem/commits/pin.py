@@ -23,7 +23,7 @@ class Pin:
         self.watched = watch.connection(watch.site, self.pooled)
         self._watch = watch
         self._refuse_to_end = refuse_to_end
-        self._deferred: dict[Session, _DeferredListeners] = {}
+        self._deferred: dict[Session, DeferredListeners] = {}
         _follow_pins(cast(Any, type(session)))
         vars(self.connection).update(close=lambda: None, execution_options=self._set_options)
         watch.pin = self
@@ -31,7 +31,7 @@ class Pin:
     def defer_listeners(self, on_commit: Callable[[Session], None]) -> None:
         session = self._sessions.current()
         if session not in self._deferred:
-            self._deferred[session] = _DeferredListeners(session, on_commit)
+            self._deferred[session] = DeferredListeners(session, on_commit)
 
     def release(self, *, is_committed: bool) -> None:
         try:
@@ -80,7 +80,7 @@ class Pin:
         return sa.Connection.execution_options(self.connection, **options)
 
 
-class _DeferredListeners:
+class DeferredListeners:
     """Stands in for one session's ``after_commit`` listeners, until the real commit."""
 
     def __init__(self, session: Session, on_commit: Callable[[Session], None]) -> None:

@@ -65,7 +65,7 @@ class WatchedConnection:
         #: The view's shown writes in the open transaction.
         self.written: Written | None = None
         self._detector: Detector | None = None
-        self._has_earlier_writes = has_earlier_writes
+        self._has_earlier_writes = has_earlier_writes or self._watch.enclosing() is not None
         #: The view's last statement, if it is a write, and what will know its row count.
         self._last: tuple[Statement, Any] | None = None
         self._savepoints: dict[str, Written | None] = {}
@@ -87,7 +87,7 @@ class WatchedConnection:
             self.release()
             self.begin_afresh()
         methods = shadows(self.raw, self._dialect.driver, partial(self._send_for_app, pooled))
-        methods["commit"] = partial(self._commit, pooled, pooled.commit)
+        methods["commit"] = partial(self.commit, pooled, pooled.commit)
         methods["rollback"] = partial(self._rollback, pooled, pooled.rollback)
         own = vars(pooled)
         self._shadowed[pooled] = {name: own.get(name) for name in methods}
@@ -278,7 +278,7 @@ class WatchedConnection:
 
     # The end of a transaction
 
-    def _commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
+    def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
         hold = self._watch.hold
         if hold and hold.takes_commit(self, pooled):
             return

@@ -59,6 +59,7 @@ class Watch:
         #: The connection of the request's own session to the main database.
         self.main: tuple[sa.Connection, PoolProxiedConnection] | None = None
         self.site = site
+        self._enclosure: sa.RootTransaction | None = None
         self._context = current_context()
         self._connections: dict[int, WatchedConnection] = {}
         self._open_sessions: set[Session] = set()
@@ -70,13 +71,14 @@ class Watch:
         self._has_begun = self._is_deliberate = False
         self._doom: Exception | None = None
 
-    def start(self) -> None:
+    def start(self, enclosing: sa.Connection | None) -> None:
         """A watch that is never started sees nothing, as suits a request with no key."""
         self.is_open = True
+        self._enclosure = enclosing.get_transaction() if enclosing else None
         session = self.sessions.in_transaction()
         if session is not None and session.is_active:
             # It was open before the request, or before we knew that the route is guarded.
-            self.session_began(session, session.connection(bind_arguments={"bind": self.engine}))
+            self.session_began(session, session.connection({"bind": enclosing or self.engine}))
 
     def begin(self, recorder: Recorder) -> None:
         """The gate has let the request through."""
@@ -91,6 +93,11 @@ class Watch:
             # It refers to this watch, and the cycle would keep the request's body.
             self._has_begun = False
             del self.recorder
+
+    def end_hold(self) -> None:
+        hold, self.hold = self.hold, None
+        if hold:
+            hold.close()
 
     def roll_back_sessions(self) -> None:
         for session in list(self._open_sessions):
@@ -189,7 +196,14 @@ class Watch:
         self._inherited.pop(session, None)
         self._owing.discard(session)
 
+    def session_committed(self, session: Session) -> None:
+        if (enclosing := self.enclosing()) and not session.in_nested_transaction():
+            pooled = enclosing.connection
+            self.connection(self.site, pooled).commit(pooled, lambda: None)
+
     def session_ended(self, session: Session) -> None:
+        if (enclosing := self.enclosing()) and self.owns(session):
+            self.connection(self.site, enclosing.connection).roll_back(lambda: None)
         if session in self._owing:
             self.lose_writes()
         self.flush_ended(session)
@@ -220,7 +234,7 @@ class Watch:
     @property
     def has_written(self) -> bool:
         """Whether the view has committed a write, for real or not."""
-        return self.pin is not None or self.is_recorded
+        return (self.hold is not None and self.hold.is_holding) or self.is_recorded
 
     @property
     def is_recorded(self) -> bool:
@@ -243,7 +257,16 @@ class Watch:
         is_unflushed = self._owing or (self._writer is Writer.VIEW and self._has_own_changes())
         return any(on_connections) or bool(is_unflushed)
 
-    def lock_holder(self) -> PoolProxiedConnection | None:
+    def enclosing(self) -> sa.Connection | None:
+        """The connection of a test's transaction, for as long as that encloses the request."""
+        return self._enclosure.connection if self._enclosure and self._enclosure.is_active else None
+
+    def via(self) -> PoolProxiedConnection | None:
+        """A connection whose transaction our statements must join, if they cannot use our pool."""
+        enclosing = self.enclosing()
+        return enclosing.connection if enclosing else self._lock_holder()
+
+    def _lock_holder(self) -> PoolProxiedConnection | None:
         """On SQLite, a connection whose open transaction would shut one of ours out."""
         dialect = self.site.dialect
         if not dialect.single_writer:

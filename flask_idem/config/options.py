@@ -36,7 +36,7 @@ def _duration(least: timedelta) -> Raw:
     )
 
 
-def _names() -> List[str]:
+def _names() -> "List[str]":  # Not generic before marshmallow 4.
     return List(String(validate=Length(min=1)))
 
 

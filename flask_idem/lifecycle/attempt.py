@@ -10,7 +10,7 @@ from flask import Flask, has_app_context
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import SessionTransaction
 
-from ..commits.held import Hold
+from ..commits.enclosure import new_hold
 from ..commits.sessions import has_uncommitted_changes
 from ..commits.watch import Watch, Writer, current_watch
 from ..config.terms import Mode, Terms
@@ -23,7 +23,7 @@ from ..storage.records import Finding, Operation, StoredResponse
 from ..wire.redaction import redact
 from ..wire.responses import without_body, without_browser_state, without_header
 from .callbacks import Callbacks, current_callbacks
-from .fate import Fate, Left, decide
+from .fate import SEND_AGAIN, Fate, Left, decide
 from .journal import Journal
 from .results import Results
 from .runtime import Runtime
@@ -79,7 +79,7 @@ class Attempt:
         self._mode = terms.mode if reserved else Mode.DEFAULT
         self._seed = reserved[0].id if reserved else os.urandom(16)
         self._journal = reserved and Journal(
-            runtime.store, *reserved, terms.retention_ms, watch.lock_holder
+            runtime.store, *reserved, terms.retention_ms, watch.via
         )
         self.callbacks = Callbacks.for_attempt(runtime.sessions)
         self.results = Results(terms.options.get("secrets", ()))
@@ -87,6 +87,7 @@ class Attempt:
         #: Whether we have rolled back writes that the view made.
         self.is_undone = False
         self._status: int | None = None
+        self._redirect: StoredResponse | None = None
         self._before_view: SessionTransaction | None = None
         self._is_freed = self._has_failed = self._is_concluded = False
 
@@ -117,15 +118,16 @@ class Attempt:
             return
         watch.begin(journal)
         if self._mode is Mode.AT_MOST_ONCE:
-            if watch.lock_holder():
-                watch.sessions.current().commit()  # Or SQLite could not commit the case.
+            if watch.via():
+                watch.sessions.current().commit()  # Or the case would wait in its transaction.
             journal.open_case()
         session = watch.sessions.in_transaction()
-        if session and self._terms.options.get("commit") and has_uncommitted_changes(session):
+        has_earlier_writes = watch.enclosing() or (session and has_uncommitted_changes(session))
+        if self._terms.options.get("commit") and has_earlier_writes:
             # The app's later hook commits what its earlier ones wrote, whatever the view does.
-            self._before_view = session.begin_nested()
+            self._before_view = watch.sessions.current().begin_nested()
         if self._mode is Mode.ATOMIC:
-            watch.hold = Hold(
+            watch.hold = new_hold(
                 watch, partial(self.callbacks.committed, is_held=True), is_strict=True
             )
         self.enter_view()
@@ -170,7 +172,7 @@ class Attempt:
         journal, watch = self._journal, self._watch
         # After a commit, waiting for the teardown is cheaper than asking the database.
         ask = not watch.is_recorded or bool(self.callbacks)
-        if journal and not watch.has_uncommitted_writes(ask=ask) and not watch.lock_holder():
+        if journal and not watch.has_uncommitted_writes(ask=ask) and not watch.via():
             self._conclude(journal)
         self.callbacks.release(succeeded=self._has_succeeded)
 
@@ -201,7 +203,7 @@ class Attempt:
         """Whatever is uncommitted now, the app has let go. ``went_wrong`` is its last word."""
         watch, journal = self._watch, self._journal
         try:
-            if watch.pin is not None:
+            if watch.hold is not None:
                 with app.app_context():
                     self._fail()
             if journal and not self._is_concluded:
@@ -243,7 +245,7 @@ class Attempt:
                 raise UsageError(_UNCOMMITTED)
             if hold.is_holding:
                 hold.commit()
-            watch.hold = None
+            watch.end_hold()
 
     def _prepare_outcome(self, journal: Journal, response: StoredResponse | None) -> None:
         """Have it ready for any commit that is still to come."""
@@ -256,7 +258,9 @@ class Attempt:
             response = without_browser_state(response)
         if self._is_refusal_beyond_policy:
             response = without_header(response, "retry-after")  # A retry would get it again.
-        journal.outcome = journal.build_outcome(self._redacted(journal, response))
+        response = self._redacted(journal, response)
+        self._redirect = response if self._status in SEND_AGAIN else None
+        journal.outcome = journal.build_outcome(response)
         if not self._runtime.store.fence.fits(journal.outcome):
             journal.outcome = journal.build_outcome(without_body(response))
 
@@ -286,7 +290,7 @@ class Attempt:
         self._undo_held_commits()
         if self.commits_with_response:
             self._undo_uncommitted_writes()
-        self._watch.hold = None
+        self._watch.end_hold()
 
     def _undo_held_commits(self) -> None:
         if (hold := self._watch.hold) and hold.is_holding:
@@ -319,7 +323,7 @@ class Attempt:
         try:
             carry_out()
         except Overtaken:
-            self._runtime.leases.release(operation, self._watch.lock_holder())
+            self._runtime.leases.release(operation, self._watch.via())
             # The rival's answer is the key's, unless we have writes of our own to answer for.
             if fate is Fate.STORED and not journal.has_written:
                 raise
@@ -333,7 +337,7 @@ class Attempt:
     def _carry_out(self, journal: Journal, fate: Fate) -> None:
         leases = self._runtime.leases
         if journal.is_overtaken:
-            leases.release(journal.operation, self._watch.lock_holder())
+            leases.release(journal.operation, self._watch.via())
         elif fate is Fate.STORED:
             journal.store_outcome()
             leases.let_lapse(journal.operation)
@@ -344,4 +348,6 @@ class Attempt:
                 # After a failure the provider may have the derived key. Only the view can say not.
                 has_answered = self._status is not None and self._status < 500
                 journal.withdraw(unbind=self._is_freed or has_answered)
-            leases.release(journal.operation, self._watch.lock_holder())
+                if self._redirect and has_answered:
+                    journal.keep_redirect(self._redirect)
+            leases.release(journal.operation, self._watch.via())

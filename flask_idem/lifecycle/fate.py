@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..config.terms import Terms
 
 #: These redirects tell the client to send the same request, key and all, somewhere else.
-_SEND_AGAIN = frozenset({307, 308})
+SEND_AGAIN = frozenset({307, 308})
 
 
 class Fate(Enum):
@@ -37,7 +37,7 @@ def decide(status: int | None, left: Left, terms: Terms, *, is_freed: bool) -> F
     if status is None or status >= 500 or (status >= 400 and left.unreached_steps):
         return Fate.CASE if left.writes else Fate.FREED
     if status < 400:
-        return Fate.STORED if left_something or status not in _SEND_AGAIN else Fate.FREED
+        return Fate.STORED if left_something or status not in SEND_AGAIN else Fate.FREED
     if status in terms.policy.stored_refusals:
         return Fate.STORED
     keeps_key = left_something and terms.options.get("on_refusal") != "keep"

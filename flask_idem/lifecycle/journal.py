@@ -10,7 +10,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.written import merged
 from ..storage.fence import Overtaken
-from ..storage.identity import binding_id
+from ..storage.identity import binding_id, redirect_id
 from ..storage.payloads import seal
 from ..storage.records import Case, Finding, Operation, Record, State, StoredResponse, Written
 from ..storage.reservations import Via
@@ -139,9 +139,9 @@ class Journal:
             self._write_binding()
             self.is_bound = self._has_own_binding = True
 
-    def build_outcome(self, response: StoredResponse) -> Record:
+    def build_outcome(self, response: StoredResponse, record_id: bytes | None = None) -> Record:
         sealed = seal(self.operation.secret, response)
-        return self._build(State.DONE, sealed, int(response.status[:3]))
+        return self._build(State.DONE, sealed, int(response.status[:3]), record_id)
 
     def store_outcome(self) -> None:
         assert self.outcome is not None
@@ -150,6 +150,13 @@ class Journal:
             self._write_alone(self.outcome, flush=self._seen.state != State.UNKNOWN)
         if self.is_bound:
             self._unbind()
+
+    def keep_redirect(self, response: StoredResponse) -> None:
+        """Once the key belongs to the new address, a retry at the old one is sent on again."""
+        operation, fence = self.operation, self._store.fence
+        aside = redirect_id(operation.id, operation.fingerprint)
+        record = self.build_outcome(response, aside)
+        self._run(lambda pooled: fence.put(pooled, record, self._retention_ms))
 
     def leave_case(self) -> None:
         if not self.has_written or self._shows_key:
@@ -187,11 +194,21 @@ class Journal:
         case = Case(operation.caller, key, self._retention_ms, commits, steps or self.steps)
         return self._build(State.UNKNOWN, case)
 
-    def _build(self, state: State, content: object, status: int | None = None) -> Record:
+    def _build(
+        self,
+        state: State,
+        content: object,
+        status: int | None = None,
+        record_id: bytes | None = None,
+    ) -> Record:
         operation = self.operation
-        record_id = binding_id(operation.id) if state == State.BOUND else operation.id
         return self._store.fence.build(
-            record_id, state, operation.fingerprint, operation.route, content, status
+            record_id or operation.id,
+            state,
+            operation.fingerprint,
+            operation.route,
+            content,
+            status,
         )
 
     def _join(self, pooled: PoolProxiedConnection, record: Record) -> None:
@@ -244,12 +261,13 @@ class Journal:
         return self._store.database.run(self._current, self._via())
 
     def _write_binding(self) -> None:
-        binding, fence = self._build(State.BOUND, None), self._store.fence
-        is_alone = self._run(lambda p: fence.bind(p, binding, self._retention_ms), flush=True)
+        binding = self._build(State.BOUND, None, record_id=binding_id(self.operation.id))
+        fence = self._store.fence
+        is_alone = self._run(lambda p: fence.put(p, binding, self._retention_ms), flush=True)
         self._may_lose_binding = not is_alone
 
     def _unbind(self) -> None:
-        self._run(lambda pooled: self._store.fence.unbind(pooled, binding_id(self.operation.id)))
+        self._run(lambda pooled: self._store.fence.remove(pooled, binding_id(self.operation.id)))
 
     def _run(self, work: Callable[[PoolProxiedConnection], object], *, flush: bool = False) -> bool:
         """Returns whether ``work`` has committed, and not merely joined the app's transaction."""

@@ -2,11 +2,13 @@
 
 import os
 import threading
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 from flask import Flask
 
+from ..commits.enclosure import Enclosure
 from ..commits.events import watch_engine
 from ..commits.sessions import Sessions
 from ..commits.watch import Watch, current_watch
@@ -35,6 +37,7 @@ class Runtime:
         self.sessions = Sessions(db)
         self.store = Store(db.engine, tables, settings.encryption_keys)
         self._database = self.store.database
+        self._database.enclosing = self.enclosing = Enclosure(self.sessions).find
         # In memory, no other thread may use the one connection, and no process outlives the data.
         renewable = not self._database.in_memory
         self.leases = Leases(self.store.reservations, settings, renewable=renewable)
@@ -53,7 +56,7 @@ class Runtime:
         """The current session's connection to the database that has our tables."""
         watch, session = current_watch.get(), self.sessions.current()
         pinned = watch.pin.connection if watch and watch.pin and watch.owns(session) else None
-        return session.connection({"bind": pinned or self._database.engine})
+        return session.connection({"bind": pinned or self.enclosing() or self._database.engine})
 
     def start(self) -> None:
         """Start the jobs, if this is the process's first protected request.
@@ -89,7 +92,8 @@ class Runtime:
             )
 
     def _sweep(self) -> None:
-        sweep(self.store.expiry, self.settings.sweep_seconds)
+        with suppress(UsageError):  # The tables are gone, as they are between an app's tests.
+            sweep(self.store.expiry, self.settings.sweep_seconds)
 
 
 def runtime_of(app: Flask) -> Runtime:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..commits.enclosure import new_hold
 from ..commits.held import Hold
 from ..commits.watch import Watch
 from ..config.terms import Mode
@@ -67,7 +68,7 @@ class Steps:
         # They will commit with the step, but a retry would not skip them as it skips the step.
         has_other_writes = watch.has_uncommitted_writes()
         on_commit = partial(self._callbacks.committed, is_held=True)
-        hold = watch.hold = earlier_hold or Hold(watch, on_commit, is_strict=False)
+        hold = watch.hold = earlier_hold or new_hold(watch, on_commit, is_strict=False)
         mark = self._callbacks.mark()
         try:
             result = self._call(name, function)
@@ -79,7 +80,8 @@ class Steps:
             self._callbacks.undo(since=mark)
             raise
         finally:
-            watch.hold = earlier_hold
+            if earlier_hold is None:
+                watch.end_hold()
 
     def _commit(self, hold: Hold) -> None:
         try:

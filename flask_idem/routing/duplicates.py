@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import monotonic, sleep
 
 from flask import Flask, Request, Response, has_request_context
+from msgspec.structs import replace
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from ..commits.watch import Watch
@@ -11,6 +12,7 @@ from ..config.terms import Terms
 from ..errors import IdempotencyError
 from ..lifecycle.runtime import Runtime
 from ..policies import Policy
+from ..storage.identity import redirect_id
 from ..storage.records import Finding, Operation, StoredResponse
 from ..wire.browser import PROMPT_REPLAY_MS, apply_changes
 from ..wire.responses import without_browser_state
@@ -30,12 +32,16 @@ _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
 
 
 def reserve(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) -> Finding:
-    runtime.start()
+    if watch.enclosing() is None:
+        runtime.start()
 
     def try_to_reserve() -> Finding:
-        return runtime.leases.reserve(operation, watch.lock_holder())
+        return runtime.leases.reserve(operation, watch.via())
 
     finding = try_to_reserve()
+    if finding.verdict == "reused":
+        aside = replace(operation, id=redirect_id(operation.id, operation.fingerprint))
+        return runtime.store.reservations.find(aside, watch.via()) or finding
     if finding.verdict != "in_progress" or not terms.wait_seconds:
         return finding
     # If waiting ends a transaction, and with it any SET LOCAL or lock that authentication set up,
@@ -43,7 +49,7 @@ def reserve(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) 
     may_run = runtime.sessions.in_transaction() is None
     finding = _wait(runtime, terms, try_to_reserve) or IN_PROGRESS
     if finding.verdict == "reserved" and not may_run:
-        runtime.leases.release(operation, watch.lock_holder())
+        runtime.leases.release(operation, watch.via())
         return IN_PROGRESS
     return finding
 
@@ -52,7 +58,7 @@ def find(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) -> 
     """What the gate would say, for a request that is not going to run."""
 
     def look() -> Finding | None:
-        return runtime.store.reservations.find(operation, watch.lock_holder())
+        return runtime.store.reservations.find(operation, watch.via())
 
     finding = look()
     if (

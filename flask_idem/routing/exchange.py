@@ -91,7 +91,7 @@ class Exchange:
     def _start_watch(self) -> None:
         if not self._watch.is_open:
             current_watch.set(self._watch)
-            self._watch.start()
+            self._watch.start(self._runtime.enclosing())
 
     def approach(self) -> None:
         route, terms = self.route, self._terms
@@ -230,7 +230,9 @@ class Exchange:
         if self._replay:
             return self._replay.refreshed(response)
         if self.capture and self._reporter.kind is None:
-            self.capture.take(response, on_stream_end=self._after_stream if self.is_served else None)
+            self.capture.take(
+                response, on_stream_end=self._after_stream if self.is_served else None
+            )
         elif self.attempt:
             self.attempt.finish(response.status_code, None)
         elif not self._has_reached_gate and response.status_code in _REFUSALS_THAT_SUCCESS_CAUSES:

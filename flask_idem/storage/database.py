@@ -37,6 +37,8 @@ class Database:
             )
         self.engine = engine
         self.tables = tables
+        #: Finds the connection of a test's transaction, which must see and undo what we do.
+        self.enclosing: Callable[[], sa.Connection | None] = lambda: None
         self.dialect = dialect_of(engine)
         self.in_memory = self.dialect.is_in_memory(engine)
 
@@ -55,6 +57,8 @@ class Database:
         self, work: Callable[[PoolProxiedConnection], T], via: PoolProxiedConnection | None = None
     ) -> T:
         """Run ``work``, which must be safe to repeat, on our own pool or on ``via``."""
+        if via is None and (enclosing := self.enclosing()):
+            via = enclosing.connection
         if via is not None:
             return self._persist(lambda: work(via), patience=0)
         _ = self._schema  # Looked up first, since it takes a connection of its own.
@@ -83,6 +87,8 @@ class Database:
     def _through_sqlalchemy(
         self, statement: sa.Executable, read: Callable[[sa.CursorResult[Any]], T]
     ) -> T:
+        if enclosing := self.enclosing():
+            return read(enclosing.execute(statement))
         with self._own.begin() as connection:
             return read(connection.execute(statement))
 

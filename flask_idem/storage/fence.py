@@ -47,9 +47,9 @@ class Fence:
         is_spare = (records.c.fingerprint == row["fingerprint"]) | (
             records.c.expires_at <= dialect.now
         )
-        self._rebind = compile_(sa.update(records).where(this_key, is_spare).values(values))
+        self._put_again = compile_(sa.update(records).where(this_key, is_spare).values(values))
         self._delete = compile_(sa.delete(records).where(as_seen))
-        self._unbind = compile_(sa.delete(records).where(this_key))
+        self._remove = compile_(sa.delete(records).where(this_key))
         self._read_revision, self._read_payload = (
             compile_(query.with_for_update(read=True) if dialect.stale_reads else query)
             for query in (
@@ -101,15 +101,16 @@ class Fence:
     def delete(self, pooled: PoolProxiedConnection, record_id: bytes, seen: int) -> bool:
         return bool(self._delete.run(pooled, {"id": record_id, "seen": seen}).rowcount)
 
-    def bind(
-        self, pooled: PoolProxiedConnection, binding: Record, retention_ms: int | None
-    ) -> None:
-        values = _values(binding, None, retention_ms)
-        if not any(s.run(pooled, values).rowcount for s in (self._insert_if_absent, self._rebind)):
+    def put(self, pooled: PoolProxiedConnection, record: Record, retention_ms: int | None) -> None:
+        """For a row beside the key's record, which only the same request may write again."""
+        values = _values(record, None, retention_ms)
+        if not any(
+            s.run(pooled, values).rowcount for s in (self._insert_if_absent, self._put_again)
+        ):
             raise Overtaken
 
-    def unbind(self, pooled: PoolProxiedConnection, binding_id: bytes) -> None:
-        self._unbind.run(pooled, {"id": binding_id})
+    def remove(self, pooled: PoolProxiedConnection, record_id: bytes) -> None:
+        self._remove.run(pooled, {"id": record_id})
 
     def insert_or_read(self, connection: sa.Connection, record: Record) -> bytes | None:
         """Insert as the view would, or return the payload of the record that is in the way."""

@@ -54,6 +54,11 @@ def binding_id(record_id: bytes) -> bytes:
     return record_id[:-1] + bytes([record_id[-1] ^ 1])
 
 
+def redirect_id(record_id: bytes, fingerprint: bytes) -> bytes:
+    """Where a 307 or 308 is kept, apart from the key that goes on to the request's new address."""
+    return record_id[:CALLER_BYTES] + digest(("redirect", record_id, fingerprint))[CALLER_BYTES:]
+
+
 def domain_id(name: str, key: tuple[str, ...]) -> bytes:
     return digest(("domain", name, *key))
 

@@ -68,6 +68,13 @@ class Inventory:
         leases = {"running": sa.and_(self._live, ~has_outcome), "lapsed_reservations": ~self._live}
         return self._count(records, kinds) | self._count(reservations, leases)
 
+    def ids_from(self, prefix: bytes) -> set[bytes]:
+        """Of records and of reservations."""
+        last = prefix.ljust(ID_BYTES, b"\xff")
+        columns = self._records.c.id, self._reservations.c.id
+        query = sa.union(*(sa.select(ids).where(ids.between(prefix, last)) for ids in columns))
+        return {bytes(row.id) for row in self._database.rows(query)}
+
     def outcomes_of(self, caller_prefix: bytes) -> list[bytes]:
         ids = self._records.c.id
         in_range = ids.between(caller_prefix, caller_prefix.ljust(ID_BYTES, b"\xff"))

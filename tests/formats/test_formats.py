@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from flask_idem import UsageError
 from tests.formats.samples import COMPLETED, ENCRYPTION_KEY, add_routes, summary
 from tests.support.bank import problem
 
@@ -53,7 +52,17 @@ def test_derived_keys_stay_the_same(bank, pinned):
 
 
 @pytest.mark.databases("sqlite")
-def test_a_format_from_the_future_is_an_error_and_never_a_rerun(bank):
-    bank.sql("UPDATE idempotency_records SET payload = x'ff'")
-    with pytest.raises(UsageError, match="Upgrade"):
-        bank.post(key="json", **COMPLETED["json"])
+def test_a_newer_format_is_a_retryable_503_whatever_its_fingerprint(bank):
+    bank.sql("UPDATE idempotency_records SET payload = x'05', fingerprint = x'00'")
+    answer = bank.post(key="json", **COMPLETED["json"])
+    assert (answer.status_code, answer.json["retryable"], bank.runs) == (503, True, 0)
+
+
+@pytest.mark.databases("sqlite")
+def test_an_old_case_can_be_resolved_and_old_records_rekeyed(bank, pinned):
+    (case,) = (case for case in bank.cases() if case["key"] == "unknown")
+    assert bank.cli("resolve", case["id"], "--status", "202").exit_code == 0
+    assert bank.cli("rekey").exit_code == 0
+    assert bank.post("/unknown", key="unknown").status_code == 202
+    assert summary(bank.post(key="json", **COMPLETED["json"])) == pinned["replays"]["json"]
+    assert bank.post(key="json", json={"another": "request"}).status_code == 422

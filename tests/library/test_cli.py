@@ -14,7 +14,9 @@ pytestmark = pytest.mark.databases(*EVERYWHERE)
 
 
 def as_json(bank, *arguments):
-    result = bank.cli(*arguments, "--json")
+    runner = bank.app.test_cli_runner()
+    runner.mix_stderr = False  # As it always is from click 8.2 on.
+    result = runner.invoke(args=["idem", *arguments, "--json"])
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
 
@@ -46,21 +48,25 @@ def test_show_and_stats_tell_each_state_apart(bank):
     bank.route()(bank.pay)
     bank.route("/steps")(lambda: attempt.step("hold", dict) or abort(500))
     bank.route("/unsafe", atomic=False)(lambda: abort(500))
+    bank.route("/derive")(lambda: attempt.derived_key("charge") and abort(500))
     bank.post(key="old")
     bank.sql("UPDATE idempotency_records SET expires_at = 0")
     bank.lapse_reservations()
     bank.post(), bank.post("/steps", key="steps"), bank.post("/unsafe", key="unsafe")
-    states = [show(bank, key)["state"] for key in (KEY, "old", "steps", "unsafe")]
-    assert states == ["completed", "expired", "partly done", "outcome unknown"]
+    bank.post("/derive", key="bound")
+    states = [show(bank, key)["state"] for key in (KEY, "old", "steps", "unsafe", "bound")]
+    assert states == ["completed", "expired", "partly done", "outcome unknown", "bound"]
     assert show(bank, "steps")["steps"] == ["hold"]
     assert "body" not in show(bank)
     assert json.loads(show(bank, KEY, "--response")["body"]) == {"id": 2}
-    assert as_json(bank, "show", "--id", show(bank)["id"])["status"] == 201
+    by_id = as_json(bank, "show", "--id", show(bank)["id"], "--response")
+    assert (by_id["status"], by_id["body"][:7]) == (201, "(sealed")
     assert bank.cli("show", "--caller", "bob", "--key", KEY).exit_code == 1
     assert bank.cli("show", "--key", KEY).exit_code == bank.cli("show", "--id", "0").exit_code == 2
     assert as_json(bank, "stats") == {
         "outcomes": 1,
         "unfinished_steps": 1,
+        "bindings": 1,
         "domain_keys": 0,
         "cases": 1,
         "expired": 1,

@@ -39,7 +39,7 @@ def test_once_across_http_keys_callers_and_expiry(make_bank):
 
 
 def test_it_is_undone_with_a_failed_attempt(bank):
-    bank.route()(
+    bank.route(atomic=True)(
         lambda: award(bank) and (bank.session.commit() or "", 500 if bank.runs == 1 else 200)
     )
     bank.post(), bank.post()

@@ -1,7 +1,8 @@
-"""We never guess: what would break the shared transaction is an error, with everything undone."""
+"""With atomic=True, what would break the one transaction is an error, with everything undone."""
 
 import threading
 from contextlib import closing, nullcontext, suppress
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -11,6 +12,12 @@ from flask_idem import UsageError, attempt
 from tests.support.bank import EVERYWHERE, SERVERS, Gate, in_parallel, problem
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
+
+
+@pytest.fixture
+def make_bank(make_bank):
+    return partial(make_bank, IDEMPOTENCY_ATOMIC=True)
+
 
 INSERT = sa.text("/* note */ insert into payment (amount) values (7)")
 
@@ -32,6 +39,7 @@ def in_own_session(bank):
 
 def on_raw_connection(bank):
     with closing(bank.engine.raw_connection()) as raw:
+        raw.cursor().execute(INSERT.text)
         raw.commit()
 
 
@@ -112,7 +120,7 @@ def test_an_autocommit_engine_is_refused(make_bank):
     bank.route()(bank.pay)
     with pytest.raises(UsageError, match="AUTOCOMMIT"):
         bank.post()
-    assert bank.runs == 0
+    assert_nothing_happened(bank)
 
 
 @pytest.mark.databases("postgresql", "psycopg2")
@@ -199,10 +207,30 @@ def test_a_view_that_carries_on_after_losing_its_connection(bank, database):
     assert bank.amounts() == [5, 6]
 
 
-@pytest.mark.databases("postgresql", "psycopg2")
-def test_a_constraint_that_fails_at_the_real_commit_hides_the_success(make_bank):
-    bank = make_bank(TESTING=False)
-    bank.sql("ALTER TABLE payment ADD UNIQUE (amount) DEFERRABLE INITIALLY DEFERRED")
-    bank.route()(lambda: bank.pay() and bank.pay())
-    assert bank.post().status_code == 500
+@pytest.mark.databases(*SERVERS)
+def test_a_function_that_writes_on_another_connection(bank):
+    body = f"LANGUAGE sql AS '{INSERT} RETURNING 1'"
+    if bank.engine.name == "mysql":
+        body = f"BEGIN {INSERT}; RETURN 1; END"
+    bank.sql(f"CREATE FUNCTION debit() RETURNS int {body}")
+    bank.route()(lambda: bank.sql("SELECT debit()"))
+    with pytest.raises(UsageError, match="escape"):
+        bank.post()
+    assert_nothing_happened(bank)
+
+
+@pytest.mark.parametrize("flush", [False, True])
+@pytest.mark.parametrize("after_a_commit", [False, True])
+def test_a_success_with_uncommitted_writes(bank, flush, after_a_commit):
+    @bank.route()
+    def view():
+        if after_a_commit:
+            bank.pay()
+        bank.add(6)
+        if flush:
+            bank.session.flush()
+        return {}
+
+    with pytest.raises(UsageError, match="commit=True"):
+        bank.post()
     assert_nothing_happened(bank)

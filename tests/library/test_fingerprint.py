@@ -2,6 +2,7 @@
 
 import io
 import json
+import tracemalloc
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -33,7 +34,8 @@ def print_of(data=b"", content_type=JSON, path="/", **options):
     with APP.test_request_context(
         path, method="POST", data=data, content_type=content_type, **options
     ) as context:
-        return fingerprint(context.request, Body.of(context.request, policies.DEFAULT, 2**24))
+        body = Body.of(context.request, policies.DEFAULT, 2**24)
+        return fingerprint(context.request, body, b"secret", vary=(), ignore=())
 
 
 def shuffled(node, random):
@@ -177,3 +179,54 @@ def test_json_past_the_size_limit_is_refused(make_bank):
     bank.route()(bank.pay)
     assert problem(bank.post(json="x" * 99)) == (413, "IDEMPOTENCY_BODY_TOO_LARGE")
     assert bank.post(json="x" * 98).status_code == 201
+
+
+def test_a_json_media_type_and_the_headers_in_vary_are_compared(bank):
+    bank.route(vary=["X-Dry-Run"])(bank.pay)
+
+    def status(*headers, kind="application/vnd.bank.v1+json"):
+        return bank.post(data="{}", content_type=kind, headers=headers).status_code
+
+    assert status(("X-Dry-Run", "a, b")) == status(("x-dry-run", "a,b "), ("Other", "1")) == 201
+    assert status() == status(("X-Dry-Run", "")) == status(("X-Dry-Run", "a")) == 422
+    assert status(("X-Dry-Run", "a, b"), kind="application/vnd.bank.v2+json") == 422
+    assert bank.runs == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda trace, amount: {"json": [{"meta": {"traceId": trace}, "traceId": amount}]},
+        lambda trace, amount: {"data": {"meta.traceId": trace, "traceId": amount}},
+        lambda trace, amount: multipart("b", **{"meta.traceId": trace, "traceId": amount}),
+    ],
+    ids=["json", "form", "multipart"],
+)
+def test_ignored_fields_are_not_compared_and_still_reach_the_view(bank, body):
+    bank.route(ignore=["meta.traceId"])(lambda: str(request.get_json(silent=True) or request.form))
+    assert "first" in bank.post(**body("first", "5")).text
+    assert is_replay(bank.post(**body("second", "5")))
+    assert bank.post(**body("first", "6")).status_code == 422
+
+
+def test_a_form_of_more_parts_than_flask_allows_by_default(bank):
+    @bank.route()
+    def view():
+        request.max_form_parts = 2000
+        return [len(request.form)]
+
+    values = {str(number): "x" for number in range(1500)}
+    assert bank.post(**multipart("one", **values)).json == [1500]
+    assert is_replay(bank.post(**multipart("another", **values)))
+
+
+def test_our_copy_of_a_json_body_is_gone_before_the_view_runs(bank):
+    body = json.dumps([[] for _ in range(100_000)])
+    bank.route()(lambda: [tracemalloc.get_traced_memory()[0]])
+    bank.post(key="warm")
+    tracemalloc.start()
+    try:
+        (in_use,) = bank.post(data=body, content_type=JSON).json
+    finally:
+        tracemalloc.stop()
+    assert in_use < 5 * len(body)

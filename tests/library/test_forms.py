@@ -327,3 +327,13 @@ def test_a_flask_wtf_form_is_shown_again_with_a_new_key_and_then_runs_once(bank,
 def test_only_the_field_needs_wtforms():
     program = "import sys; sys.modules['wtforms'] = None; import flask_idem"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_show_finds_each_version_of_a_form(bank):
+    bank.route(policy=FORM)(bank.check_out)
+    browser, form = visit(bank)
+    for amount in "56":
+        browser.post("/pay", data=form | {"amount": amount})
+    which = f"--caller={browser.get_cookie(COOKIE).value}", f"--key={form['idempotency_key']}"
+    shown = bank.cli("show", *which, "--response").stdout
+    assert sorted(re.findall(r"Location: (/orders/.)", shown)) == ["/orders/1", "/orders/2"]

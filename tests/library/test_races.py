@@ -7,11 +7,9 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from flask_idem import outcome_reached
-from tests.support.bank import SERVERS, Gate, in_parallel, is_replay, problem
+from flask_idem import attempt, outcome_reached
+from tests.support.bank import IN_PROGRESS, SERVERS, Gate, in_parallel, is_replay, problem
 from tests.support.processes import wait_until
-
-IN_PROGRESS = (409, "IDEMPOTENCY_KEY_IN_PROGRESS")
 
 
 def test_copies_at_once_run_once(bank):
@@ -49,6 +47,39 @@ def test_an_overtaken_attempt_is_undone_and_answers_as_a_duplicate(bank, body, s
     assert (bank.runs, bank.amounts()) == (2, [5])
 
 
+@pytest.mark.parametrize("level", [None, "SERIALIZABLE"])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_an_overtaken_attempt_does_not_get_to_refund(make_bank, database, level, resumes):
+    bank = make_bank(SQLALCHEMY_ENGINE_OPTIONS={"isolation_level": level} if level else {})
+    gate, refunds = Gate(), []
+
+    @bank.route()
+    def view():
+        if resumes:
+            attempt.step("charge", dict)
+        bank.Payment.query.filter_by(id=0).all()
+        gate.wait()
+        try:
+            return bank.pay()
+        except Exception:
+            refunds.append(1)
+            raise
+
+    with gate.holding(bank.post) as overtaken:
+        bank.lapse_reservations()
+        bank.post()
+    assert (refunds, bank.amounts(), is_replay(overtaken.result())) == ([], [5], True)
+
+
+def test_an_overtaken_attempt_that_wrote_nothing_gives_the_winners_answer(bank):
+    gate = Gate()
+    bank.route()(lambda: [bank.runs, gate.wait()])
+    with gate.holding(bank.post) as overtaken:
+        bank.lapse_reservations()
+        assert bank.post().json == [2, None]
+    assert overtaken.result().json == [2, None]
+
+
 def test_an_overtaken_attempt_that_fails_does_not_free_its_successors_key(bank):
     first, second = Gate(), Gate()
     bank.route()(lambda: (first.wait() or ("", 500)) if bank.runs == 1 else second.wait() or {})
@@ -62,7 +93,7 @@ def test_an_overtaken_attempt_that_fails_does_not_free_its_successors_key(bank):
 
 @pytest.mark.databases(*SERVERS)
 def test_a_duplicate_does_not_wait_for_a_record_that_is_not_yet_committed(bank, monkeypatch):
-    gate, records = Gate(), bank.app.extensions["idempotency"].records
+    gate, records = Gate(), bank.app.extensions["idempotency"].store.fence
     write = records.write
     monkeypatch.setattr(records, "write", lambda *a, **k: write(*a, **k) or gate.wait())
     bank.route()(bank.pay)
@@ -107,14 +138,14 @@ def test_stricter_isolation_with_renewals_and_a_race(make_bank, level):
 
 def start_waiting(bank, pool, monkeypatch):
     """Send a duplicate. Returns its future, and how many connections were out at each sleep."""
-    own_pool = bank.app.extensions["idempotency"].database._own.pool
+    own_pool = bank.app.extensions["idempotency"].store.database._own.pool
     sleep, connections = time.sleep, []
 
     def watched_sleep(seconds):
         connections.append(bank.engine.pool.checkedout() + own_pool.checkedout())
         sleep(seconds)
 
-    monkeypatch.setattr("flask_idem.lifecycle.sleep", watched_sleep)
+    monkeypatch.setattr("flask_idem.routing.duplicates.sleep", watched_sleep)
     waiter = pool.submit(bank.post)
     wait_until(lambda: len(connections) > 1, 20)
     return waiter, set(connections)
@@ -127,14 +158,14 @@ def test_a_waiting_duplicate(bank, monkeypatch, first_status, authenticates_in_d
     if authenticates_in_database:
         bank.app.before_request(lambda: bank.Payment.query.filter_by(id=0).first())
 
-    @bank.route(wait=timedelta(seconds=30))
+    @bank.route(wait=timedelta(seconds=30), atomic=True)
     def view():
         gate.wait()
         return bank.pay()[0], first_status if bank.runs == 1 else 201
 
     with ThreadPoolExecutor(1) as pool, gate.holding(bank.post):
         waiter, connections_out = start_waiting(bank, pool, monkeypatch)
-    assert connections_out == {1}  # the running view's
+    assert connections_out == {int(authenticates_in_database)}  # the running view's
     if first_status == 500 and authenticates_in_database:
         assert problem(waiter.result()) == IN_PROGRESS
         assert bank.post().status_code == 201

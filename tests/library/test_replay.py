@@ -1,12 +1,20 @@
 """What a replay holds, and what it leaves out."""
 
 import io
+from itertools import count
 
 import pytest
-from flask import Response, has_request_context, request, send_file, stream_with_context
+from flask import (
+    Response,
+    after_this_request,
+    has_request_context,
+    request,
+    send_file,
+    stream_with_context,
+)
 
 from flask_idem import UsageError
-from tests.support.bank import SERVERS, is_replay, problem
+from tests.support.bank import SERVERS, ignoring_result, is_replay, problem
 
 pytestmark = pytest.mark.databases("memory")
 
@@ -27,9 +35,14 @@ def lines(response):
     return [header for header in response.headers if header[0] not in left_out]
 
 
+@pytest.fixture(params=[None, True], ids=["default", "atomic"])
+def atomic(request):
+    return request.param
+
+
 @pytest.mark.parametrize("kind", RESPONSES)
-def test_the_same_status_headers_and_bytes(bank, kind):
-    bank.route()(lambda: bank.pay() and RESPONSES[kind]())
+def test_the_same_status_headers_and_bytes(bank, kind, atomic):
+    bank.route(atomic=atomic)(lambda: bank.pay() and RESPONSES[kind]())
     bank.app.post("/plain")(lambda: RESPONSES[kind]())
     plain, first, retry = (
         (response.status, response.data, lines(response))
@@ -39,17 +52,33 @@ def test_the_same_status_headers_and_bytes(bank, kind):
     assert bank.amounts() == [5]
 
 
-def test_repeated_headers_stay_and_cookies_dates_and_hop_by_hop_headers_go(bank):
+def test_repeated_headers_stay_and_those_of_one_moment_caller_or_connection_go(bank):
     kept = [("Link", "<a>, <b>"), ("Link", "<c>"), ("Content-Type", "text/plain")]
-    dropped = [("Set-Cookie", "s=private"), ("Date", "today"), ("Keep-Alive", "timeout=5")]
+    dropped = [("Date", "today"), ("Keep-Alive", "timeout=5"), ("Authentication-Info", "nonce=1")]
+    dropped += [("Connection", "close, X-Hop"), ("x-hop", "1")]
     bank.route()(lambda: Response("ok", headers=kept + dropped))
-    assert "Set-Cookie" in bank.post().headers
+    assert "X-Hop" in bank.post().headers
     assert list(bank.post().headers) == [
         *kept,
         ("Idempotent-Replayed", "true"),
         ("Content-Length", "2"),
     ]
-    assert b"private" not in bank.stored_bytes()
+
+
+def test_a_hooks_after_this_request_function_does_not_rework_a_replay_twice(bank):
+    numbers = count()
+
+    def rework(response):
+        response.set_data(b"<" + response.get_data() + b">")
+        response.headers.add("Link", "<a>")
+        response.headers["Request-Id"] = next(numbers)
+        return response
+
+    bank.app.before_request(ignoring_result(lambda: after_this_request(rework)))
+    bank.route()(lambda: "ok")
+    answers = [bank.post() for _ in range(2)]
+    seen = [(a.text, a.headers.getlist("Link"), a.headers["Request-Id"]) for a in answers]
+    assert seen == [("<ok>", ["<a>"], "0"), ("<ok>", ["<a>"], "1")]
 
 
 @pytest.mark.databases("sqlite", *SERVERS)
@@ -61,9 +90,13 @@ def test_a_response_at_the_limit_replays(bank):
 
 
 @pytest.mark.parametrize("kind", ["bytes", "file", "generator", "context"])
-def test_a_response_too_large_reaches_the_first_caller_and_never_runs_again(make_bank, kind):
+def test_a_response_too_large_reaches_the_first_caller_and_never_runs_again(
+    make_bank, kind, atomic
+):
     bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=1)
-    bank.route()(lambda: bank.pay() and (RESPONSES[kind](), 201, {"Location": "/payments/1"}))
+    bank.route(atomic=atomic)(
+        lambda: bank.pay() and (RESPONSES[kind](), 201, {"Location": "/payments/1"})
+    )
     bank.app.post("/plain")(lambda: RESPONSES[kind]())
     whole = bank.post("/plain").data
     assert bank.post().data == whole
@@ -78,7 +111,7 @@ def test_a_response_too_large_reaches_the_first_caller_and_never_runs_again(make
 def test_a_stream_of_rows_too_large_to_store_outlives_the_commit(make_bank, options):
     bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=1)
 
-    @bank.route()
+    @bank.route(atomic=True)
     def view():
         for amount in range(9):
             bank.pay(amount)
@@ -89,9 +122,10 @@ def test_a_stream_of_rows_too_large_to_store_outlives_the_commit(make_bank, opti
     assert bank.post().text == "012345678"
 
 
-def test_a_stream_too_slow_is_committed_before_it_ends(bank, monkeypatch):
-    monkeypatch.setattr("flask_idem.wire.responses.MAX_CAPTURE_SECONDS", -1)
-    bank.route()(lambda: bank.pay() and iter("abc"))
+def test_a_stream_too_slow_is_committed_before_it_ends(bank, monkeypatch, atomic):
+    limit = "READ_AHEAD_SECONDS" if atomic else "LONGEST_STREAM_SECONDS"
+    monkeypatch.setattr(f"flask_idem.wire.streams.{limit}", -1)
+    bank.route(atomic=atomic)(lambda: bank.pay() and iter("abc"))
     first = bank.post()
     assert (bank.amounts(), bank.post().status_code, first.text) == ([5], 410, "abc")
 
@@ -103,8 +137,8 @@ def test_a_response_past_the_packet_limit_is_too_large(make_bank):
     assert [bank.post().status_code for _ in range(2)] == [200, 410]
 
 
-def test_a_stream_runs_inside_the_transaction(bank):
-    @bank.route()
+def test_with_atomic_true_a_stream_runs_inside_the_transaction(bank):
+    @bank.route(atomic=True)
     @stream_with_context
     def view():
         yield str(bank.pay())
@@ -123,10 +157,10 @@ def test_a_stream_runs_inside_the_transaction(bank):
 
 
 @pytest.mark.parametrize("mishap", ["completion fails", "hook raises", "hook replaces"])
-def test_a_half_read_stream_that_is_not_sent_leaves_no_context_behind(make_bank, mishap):
+def test_a_half_read_stream_that_is_not_sent_leaves_no_context_behind(make_bank, mishap, atomic):
     bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=1, TESTING=False)
 
-    @bank.route()
+    @bank.route(atomic=atomic)
     @stream_with_context
     def view():
         if mishap == "completion fails":

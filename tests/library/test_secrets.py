@@ -55,3 +55,16 @@ def test_an_oversized_response_stores_not_even_its_location(make_bank):
     bank.route(secrets=["apiKey"])(lambda: ({"apiKey": SECRET}, 201, {"Location": f"/{SECRET}"}))
     assert [bank.post().status_code for _ in range(2)] == [201, 410]
     assert SECRET.encode() not in bank.stored_bytes()
+
+
+def test_a_mistake_found_after_a_real_commit_is_logged_and_no_body_is_stored(bank, caplog):
+    bank.route(secrets=["apiKey"])(lambda: bank.pay() and {"api_key": SECRET})
+    assert bank.post().json == {"api_key": SECRET}
+    assert (bank.post().status_code, bank.amounts()) == (410, [5])
+    assert "no field" in caplog.text
+
+
+def test_a_cookie_that_holds_the_secret_is_not_replayed(bank):
+    answer = {"apiKey": SECRET}, 201, {"Set-Cookie": f"key={SECRET}"}
+    bank.route(secrets=["apiKey"])(lambda: answer)
+    assert ["Set-Cookie" in bank.post().headers for _ in range(2)] == [True, False]

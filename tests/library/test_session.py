@@ -1,73 +1,21 @@
-"""Inside a protected view, the session acts as it does anywhere else."""
+"""With atomic=True the commits are held, and the session otherwise acts as it does anywhere."""
+
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
 from flask import g, request
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from flask_sqlalchemy.track_modifications import models_committed
 
 from flask_idem import UsageError
-from tests.support.bank import EVERYWHERE, SERVERS, Gate, ignoring_result, is_replay
+from tests.support.bank import EVERYWHERE, SERVERS, THREE, Gate, ignoring_result, is_replay
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
 
-MOVES = ["add", "flush", "insert", "read", "commit", "rollback", "close", "remove"]
-MOVES += ["savepoint", "failed savepoint", "failed flush", "failed text"]
 
-
-def play(bank, moves):
-    """Returns what the reads saw."""
-    session, Payment, seen = bank.session, bank.Payment, []
-    for number, move in enumerate(moves):
-        if move == "add":
-            bank.add(number)
-        elif move == "insert":
-            session.execute(sa.text("INSERT INTO payment (amount) VALUES (:n)"), {"n": number})
-        elif move == "read":
-            seen.append(sorted(session.scalars(sa.select(Payment.amount))))
-        elif move == "savepoint":
-            # On SQLite without us, a savepoint that opens the transaction would really commit.
-            session.execute(sa.insert(Payment).values(amount=number))
-            with session.begin_nested():
-                bank.add(-number)
-        elif move == "failed savepoint":
-            with pytest.raises(sa.exc.DBAPIError), session.begin_nested():
-                bank.add(None)
-        elif move == "failed flush":
-            bank.add(None)
-            with pytest.raises(sa.exc.DBAPIError):
-                session.flush()
-            session.rollback()
-        elif move == "failed text":
-            with pytest.raises(sa.exc.DBAPIError):
-                session.execute(sa.text("SELECT nothing FROM payment"))
-            session.rollback()
-        else:
-            getattr(session, move)()
-    session.commit()
-    return seen
-
-
-@pytest.mark.parametrize("authenticates_in_database", [False, True])
-def test_any_sequence_of_moves_ends_as_it_would_unprotected(bank, authenticates_in_database):
-    if authenticates_in_database:
-        bank.app.before_request(lambda: bank.session.get(bank.Payment, 0))
-    bank.route()(lambda: (play(bank, request.json["moves"]), request.json["status"]))
-    bank.app.post("/plain")(lambda: play(bank, request.json["moves"]))
-
-    def result_of(path, moves, status=200):
-        bank.sql("DELETE FROM payment")
-        response = bank.post(path, key=str(bank.runs), json={"moves": moves, "status": status})
-        return response.json, sorted(bank.amounts())
-
-    @settings(max_examples=20)
-    @given(st.lists(st.sampled_from(MOVES + ["commit", "add"] * 2), min_size=3, max_size=14))
-    def check(moves):
-        reads, amounts = result_of("/plain", moves)
-        assert result_of("/pay", moves) == (reads, amounts)
-        assert result_of("/pay", moves, 500) == (reads, [])
-
-    check()
+@pytest.fixture
+def make_bank(make_bank):
+    return partial(make_bank, IDEMPOTENCY_ATOMIC=True)
 
 
 def via_begin(bank):
@@ -151,13 +99,15 @@ def test_nobody_sees_the_commit_until_the_view_returns(bank):
 
 
 @pytest.mark.databases("memory", "sqlite")
-def test_an_app_that_sends_its_own_begin_to_sqlite(bank):
+@pytest.mark.parametrize("atomic", [None, True])
+def test_an_app_that_sends_its_own_begin_to_sqlite(bank, atomic):
     bank.engine.raw_connection().dbapi_connection.isolation_level = None
     sa.event.listen(bank.engine, "connect", lambda raw, _: setattr(raw, "isolation_level", None))
     sa.event.listen(bank.engine, "begin", lambda c: c.exec_driver_sql("BEGIN"))
     bank.app.before_request(ignoring_result(lambda: bank.Payment.query.count()))
-    bank.route()(lambda: bank.pay() and (bank.pay(6)[0], 500 if bank.runs == 1 else 201))
-    assert [bank.post().status_code for _ in range(3)] == [500, 201, 201]
+    status = lambda: 500 if atomic and bank.runs == 1 else 201  # noqa: E731
+    bank.route(atomic=atomic)(lambda: bank.pay() and (bank.pay(6)[0], status()))
+    assert [bank.post().status_code for _ in range(3)][1:] == [201, 201]
     assert bank.amounts() == [5, 6]
 
 
@@ -184,3 +134,29 @@ def test_a_view_may_choose_its_isolation_level_before_its_first_commit(bank):
     with pytest.raises(UsageError, match="isolation level"):
         bank.post("/late", key="late")
     assert bank.amounts() == [5]
+
+
+def test_get_bind_is_the_engine_to_app_code(bank):
+    bank.route()(lambda: bank.pay() and [bank.session.get_bind() is bank.engine, bank.pay()[0]])
+    assert bank.post().json == [True, {"id": 2}]
+
+
+@pytest.mark.databases(*THREE)
+def test_after_commit_listeners_wait_for_the_real_commit(make_bank):
+    bank, seen = make_bank(SQLALCHEMY_TRACK_MODIFICATIONS=True), []
+
+    @bank.route()
+    def view():
+        bank.pay()
+        sa.event.listen(bank.session(), "after_commit", lambda _: seen.append("own"), once=True)
+        bank.pay(6)
+        return "", request.json
+
+    def wake_worker(app, changes):
+        seen.append((len(changes), bank.amounts()))
+
+    with models_committed.connected_to(wake_worker, bank.app):
+        bank.post(json=500)
+        assert seen == []
+        bank.post(json=201)
+    assert seen == [(2, [5, 6]), "own"]

@@ -1,10 +1,10 @@
 from contextlib import suppress
 
 import pytest
-from flask import abort, redirect
+from flask import abort
 
 from flask_idem import UsageError, attempt
-from tests.support.bank import EVERYWHERE, SERVERS, Gate, is_replay
+from tests.support.bank import EVERYWHERE, SERVERS, THREE, UNKNOWN, Gate, is_replay, problem
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
 
@@ -22,7 +22,7 @@ def step(bank, amount, calls=None):
 def test_a_retry_resumes_after_the_committed_steps(bank):
     calls = []
 
-    @bank.route()
+    @bank.route(atomic=True)
     def view():
         first = step(bank, 1, calls)
         if bank.runs == 1:
@@ -67,10 +67,52 @@ def test_what_is_pending_after_a_step_is_undone_before_a_hook_can_commit_it(bank
     assert bank.amounts() == [1]
 
 
-def test_a_refusal_keeps_the_steps_and_a_redirect_completes(bank):
-    bank.route()(lambda: step(bank, 1) and (abort(409) if bank.runs == 1 else redirect("/done")))
-    assert [bank.post().status_code for _ in range(3)] == [409, 302, 302]
-    assert (bank.runs, bank.amounts()) == (2, [1])
+def test_a_refusal_after_the_steps_is_stored_and_one_before_them_is_not(bank):
+    @bank.route()
+    def view():
+        if bank.runs == 2:
+            return "", 402  # As a check for the funds would, which the step has taken.
+        step(bank, 1)
+        return abort(502) if bank.runs == 1 else bank.pay(-1) and abort(409)
+
+    assert [bank.post().status_code for _ in range(4)] == [502, 402, 409, 409]
+    assert (bank.runs, bank.amounts()) == (3, [1, -1])
+
+
+@pytest.mark.databases(*THREE)
+def test_a_step_is_visible_as_soon_as_it_returns(bank):
+    bank.route()(lambda: attempt.step("pay", bank.pay) and bank.amounts())
+    assert bank.post().json == [5]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda bank: bank.add(2) and step(bank, 1),
+        lambda bank: bank.pay(2) and step(bank, 1),
+        lambda bank: step(bank, 1) and bank.pay(2),
+    ],
+    ids=["uncommitted before", "before", "after"],
+)
+def test_a_write_outside_the_steps_makes_a_failure_a_case(bank, view):
+    bank.route()(lambda: view(bank) and abort(502))
+    bank.post()
+    assert (problem(bank.post()), sorted(bank.amounts())) == (UNKNOWN, [1, 2])
+
+    bank.sql("DELETE FROM payment WHERE amount = 2")
+    bank.cli("resolve", bank.cases()[0]["id"], "--free")
+    bank.post()
+    assert bank.amounts().count(1) == 1
+
+
+@pytest.mark.databases("mariadb")
+def test_a_procedure_in_a_step_is_part_of_it(bank):
+    bank.sql("CREATE PROCEDURE debit() INSERT INTO payment (amount) VALUES (5)")
+    bank.route()(
+        lambda: attempt.step("debit", lambda: bank.run("CALL debit()") and 1) and ("", 502)
+    )
+    assert [bank.post().status_code for _ in range(2)] == [502, 502]
+    assert bank.amounts() == [5]
 
 
 @pytest.mark.databases("sqlite", *SERVERS)
@@ -122,7 +164,7 @@ def test_a_completion_that_loses_straight_after_a_step_leaves_no_lock(bank):
     ],
 )
 def test_misuse(bank, misuse, cause):
-    bank.route()(lambda: misuse(bank))
+    bank.route(atomic=True)(lambda: misuse(bank))
     with pytest.raises(UsageError, match=cause):
         bank.post()
     assert bank.amounts() == []

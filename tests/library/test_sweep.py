@@ -45,7 +45,7 @@ def test_a_sweep_ends_although_reservations_keep_lapsing(bank):
     bank.post()
     bank.lapse_reservations()
     batches = 0
-    for _ in islice(bank.app.extensions["idempotency"].expiry.sweep_reservations(), 5):
+    for _ in islice(bank.app.extensions["idempotency"].store.expiry.sweep_reservations(), 5):
         batches += 1
         bank.post(key=str(batches))
         bank.lapse_reservations()
@@ -58,7 +58,7 @@ def test_several_apps_sweep_in_the_background_at_once(make_bank):
     for bank in banks:
         bank.route()(dict)
     in_parallel(lambda number: banks[number].post(key=str(number)), 2)
-    expiry = banks[0].app.extensions["idempotency"].expiry
+    expiry = banks[0].app.extensions["idempotency"].store.expiry
     in_parallel(lambda _: sum(expiry.sweep_records()), 3)
     wait_until(lambda: banks[0].count("records") == 2, 30)
     banks[0].sql("UPDATE idempotency_records SET expires_at = 0")

@@ -1,5 +1,6 @@
 """A small app with a ledger, to which each test adds the views that it needs."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,10 @@ from flask_idem import Idempotency, idempotent
 KEY = "0123456789abcdef"
 BODY = {"amount": 5}
 EVERYWHERE = ("memory", "sqlite", "postgresql", "psycopg2", "mariadb")
+#: Each database once, and each with a second connection to look on from.
+THREE = ("sqlite", "postgresql", "mariadb")
+UNKNOWN = (409, "IDEMPOTENCY_OUTCOME_UNKNOWN")
+IN_PROGRESS = (409, "IDEMPOTENCY_KEY_IN_PROGRESS")
 SERVERS = ("postgresql", "psycopg2", "mariadb")
 
 
@@ -60,6 +65,13 @@ class Bank:
 
         return register
 
+    def plain_route(self, path="/plain"):
+        """Register a view with no guard."""
+        return self.app.post(path, endpoint=path)
+
+    def run(self, statement):
+        return self.session.execute(sa.text(statement))
+
     def add(self, amount=5, **columns):
         payment = self.Payment(amount=amount, **columns)
         self.session.add(payment)
@@ -87,6 +99,9 @@ class Bank:
 
     def count(self, table):
         return self.sql(f"SELECT count(*) FROM idempotency_{table}")[0][0]
+
+    def cases(self):
+        return json.loads(self.cli("cases", "--json").stdout)
 
     def stored_bytes(self):
         """Everything in our tables."""

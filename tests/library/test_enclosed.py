@@ -1,0 +1,92 @@
+"""An app's own tests, each inside a transaction that is rolled back."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+import sqlalchemy as sa
+from flask import abort, request
+
+from flask_idem import attempt
+from flask_idem.testing import expire_keys
+from tests.support.bank import THREE, UNKNOWN, ignoring_result, is_replay, problem
+from tests.support.processes import wait_until
+
+pytestmark = pytest.mark.databases("memory", *THREE)
+
+
+def engines_replaced(bank, connection, monkeypatch):
+    """Flask-SQLAlchemy's recipe."""
+    with bank.app.app_context():
+        monkeypatch.setitem(bank.db.engines, None, connection)
+
+
+def session_replaced(bank, connection, monkeypatch):
+    """SQLAlchemy's."""
+    factory = sa.orm.sessionmaker(connection, join_transaction_mode="create_savepoint")
+    bank.session = bank.db.session = sa.orm.scoped_session(factory)
+
+
+@pytest.fixture(params=[engines_replaced, session_replaced])
+def recipe(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["own contexts", "pushed context"])
+def amounts(request, bank, recipe):
+    """Encloses the test, and gives a function that reads the rows."""
+    bank.app.before_request(ignoring_result(lambda: bank.session.get(bank.Payment, 0)))
+    with ExitStack() as stack:
+        connection = stack.enter_context(bank.engine.connect())
+        stack.callback(connection.begin().rollback)
+        connection.execute(sa.insert(bank.Payment).values(amount=1))
+        recipe(bank, connection, stack.enter_context(pytest.MonkeyPatch.context()))
+        if request.param:
+            stack.enter_context(bank.app.app_context())
+        yield lambda: sorted(connection.scalars(sa.select(bank.Payment.amount)))
+    assert (bank.amounts(), bank.count("records"), bank.count("reservations")) == ([], 0, 0)
+
+
+def test_each_mode_acts_as_it_does_in_production(bank, amounts):
+    def answer():
+        return {} if request.json == 200 else abort(request.json)
+
+    def twice(path, status):
+        first, retry = (bank.post(path, key=f"{path}{status}", json=status) for _ in range(2))
+        assert first.status_code == status
+        return "replay" if is_replay(retry) else retry.status_code
+
+    bank.route("/read")(lambda: bank.Payment.query.count() and (bank.session.commit() or answer()))
+    bank.route("/real")(lambda: bank.pay(2) and answer())
+    bank.route("/held", atomic=True)(lambda: bank.pay(3) and answer())
+    bank.route("/ours", commit=True)(lambda: bank.add(4) and (bank.session.flush() or answer()))
+    bank.route("/step")(lambda: attempt.step("pay", lambda: bank.pay(5)) and answer())
+    bank.route("/case", atomic=False)(answer)
+    paths = ["/read", "/real", "/held", "/ours", "/step", "/case"]
+    assert [twice(path, 200) for path in paths] == ["replay"] * 6
+    assert amounts() == [1, 2, 3, 4, 5]
+    assert [twice(path, 500) for path in paths] == [500, 409, 500, 500, 500, 409]
+    assert amounts() == [1, 2, 2, 3, 4, 5, 5]
+    assert problem(bank.post("/real", key="/real500", json=500)) == UNKNOWN
+
+
+@pytest.mark.databases("postgresql")
+def test_the_helpers_commands_and_domain_keys_see_the_tests_records(bank, amounts):
+    bank.route(commit=True)(lambda: [bank.idem.once("pay", 1, lambda: bank.add() and 1).ran])
+    assert bank.post().json == [True]
+    assert json.loads(bank.cli("stats", "--json").stdout)["outcomes"] == 1
+    assert expire_keys(bank.app) == 1
+    assert (bank.post().json, amounts()) == ([False], [1, 5])
+
+
+@pytest.mark.databases("sqlite")
+def test_dropping_the_tables_logs_nothing(make_bank, caplog):
+    bank, sweeps = make_bank(IDEMPOTENCY_SWEEP_SECONDS=0.02), []
+    bank.route()(bank.pay)
+    bank.post()
+    with bank.app.app_context():
+        bank.db.drop_all()
+    own_engine = bank.app.extensions["idempotency"].store.database._own
+    sa.event.listen(own_engine, "handle_error", sweeps.append)
+    wait_until(lambda: len(sweeps) > 1)
+    assert caplog.text == ""
