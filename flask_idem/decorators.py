@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
+from flask import Flask
+
 from .config.options import Options, check_options
 from .errors import UsageError
 from .routing.gate import enter_decorated_gate
-from .routing.marks import DECORATION, Decoration, View, mark_exempt
+from .routing.marks import DECORATION, Decoration, View, exempt_endpoint, mark_exempt
 from .routing.placement import gated
 
 T = TypeVar("T")
@@ -43,7 +45,21 @@ def _decorate(decoration: Decoration, view: View) -> View:
     return gate
 
 
-def exempt(target: T) -> T:
-    """Keep a view, a view class, a blueprint or a named endpoint out of ``protect()``."""
-    mark_exempt(target)
+def exempt(target: T, *, app: Flask | None = None) -> T:
+    """Keep a view, a view class, a blueprint or a named endpoint out of ``protect()``.
+
+    That holds in every app which has it, unless an endpoint's name is given with its ``app``.
+    """
+    if isinstance(target, str) and isinstance(app, Flask | None):
+        exempt_endpoint(target, app)
+    elif app is None and (callable(target) or hasattr(target, "__dict__")):
+        mark_exempt(target)
+    else:
+        raise UsageError(
+            "exempt() takes one view, view class, blueprint or endpoint name. Only a name takes"
+            " app=, which is a Flask app."
+        )
     return target
+
+
+mark_exempt(exempt)  # So that it shows in a list of decorators that are applied for each request.

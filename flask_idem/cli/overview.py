@@ -6,7 +6,7 @@ from typing import Any
 import click
 from flask import current_app
 
-from ..config.terms import Mode, Terms
+from ..config.terms import Mode
 from ..lifecycle.runtime import Runtime
 from ..routing.routes import Route, routes_of, write_routes
 from .shell import command, print_fields, print_rows
@@ -20,7 +20,7 @@ def routes(runtime: Runtime, strict: bool, as_json: bool) -> None:
     """List each write route and what protects it."""
     rows, faults, known = [], [], routes_of(current_app)
     for rule, method in sorted(write_routes(current_app), key=lambda pair: (pair[0].rule, pair[1])):
-        route = known.find(current_app, rule.endpoint, method)
+        route = known.check(current_app, rule.endpoint, method)
         guard = _describe(route)
         if route is None and known.is_exempt(current_app, rule.endpoint, method):
             guard["guard"] = "exempt"
@@ -47,14 +47,16 @@ def _describe(route: Route | None) -> dict[str, Any]:
         "guard": entrance if terms.stores else "unprotected",
         "policy": terms.policy.name,
         "key": "required" if terms.required else "optional" if terms.reads_key else "ignored",
-        "mode": _mode(terms) if terms.stores else None,
+        "mode": _mode(route) if terms.stores else None,
         "retention": retention.removesuffix(", 0:00:00") if terms.stores else None,
     }
 
 
-def _mode(terms: Terms) -> str:
+def _mode(route: Route) -> str:
+    terms = route.terms
     options = [] if terms.mode is Mode.DEFAULT else [f"atomic={terms.mode.value}"]
-    options += ["commit=True"] if terms.options.get("commit") else []
+    flags = ["commit"] if route.decorations else ["commit", "skip_decorators", "repeat_decorators"]
+    options += [f"{flag}=True" for flag in flags if terms.options.get(flag)]
     return ", ".join(options) or "default"
 
 

@@ -10,8 +10,9 @@ from flask import Flask
 
 from ..config.terms import Mode, Terms
 from ..errors import RETRYABLE, Reason
-from ..policies import BodyField
+from ..policies import FormField, Header
 from ..routing.routes import routes_of, write_routes
+from ..wire.forms import FORM_TYPES
 from ..wire.responses import REPLAY_HEADER
 
 Node = dict[str, Any]
@@ -50,7 +51,7 @@ def _amended(app: Flask, api: Any, to_dict: Callable[[], Node]) -> Callable[[], 
             if operation is None or (path, method) in seen:
                 continue
             seen.add((path, method))
-            route = routes_of(app).find(app, rule.endpoint, method)
+            route = routes_of(app).check(app, rule.endpoint, method)
             if route and route.terms.reads_key:
                 writer.describe(operation, route.terms)
         return document
@@ -87,14 +88,13 @@ class _OpenApi:
         policy = terms.policy
         description = f"Makes the request safe to retry: {policy.key_format}."
         required = terms.required and not terms.options.get("document_as_optional")
-        if isinstance(policy.key, BodyField):
+        if not isinstance(policy.key, Header):
             field = {
                 "type": "object",
                 "properties": {policy.key.name: {"description": description}},
             }
-            self.extend_body(
-                operation, field | ({"required": [policy.key.name]} if required else {})
-            )
+            extend = self.extend_form if isinstance(policy.key, FormField) else self.extend_body
+            extend(operation, field | ({"required": [policy.key.name]} if required else {}))
             return
         header = {"name": policy.key.name, "in": "header", "required": required}
         schema = {"type": "string", "pattern": f"^(?:{policy.key_pattern})$"}
@@ -111,7 +111,11 @@ class _OpenApi:
 
     def _describe_errors(self, responses: Node, terms: Terms) -> None:
         policy = terms.policy
-        absent = {"missing": not terms.required, "outcome_unknown": terms.mode is Mode.ATOMIC}
+        absent = {
+            "missing": not terms.required,
+            "reused": policy.changed_request_is_new,
+            "outcome_unknown": terms.mode is Mode.ATOMIC,
+        }
         by_status = defaultdict(list)
         for reason in _MEANINGS:
             if not absent.get(reason):
@@ -148,6 +152,11 @@ class _OpenApi:
         content = operation.setdefault("requestBody", {}).setdefault("content", {})
         _combine(content.setdefault("application/json", {}), "allOf", schema)
 
+    def extend_form(self, operation: Node, schema: Node) -> None:
+        content = operation.setdefault("requestBody", {}).setdefault("content", {})
+        for media_type in [name for name in FORM_TYPES if name in content] or FORM_TYPES[:1]:
+            _combine(content.setdefault(media_type, {}), "allOf", schema)
+
 
 class _Swagger(_OpenApi):
     """OpenAPI 2, which has no media types and no ``anyOf``."""
@@ -164,6 +173,17 @@ class _Swagger(_OpenApi):
         if body is None:
             parameters.append(body := {"name": "body", "in": "body"})
         _combine(body, "allOf", schema)
+
+    def extend_form(self, operation: Node, schema: Node) -> None:
+        ((name, field),) = schema["properties"].items()
+        field |= {
+            "name": name,
+            "in": "formData",
+            "type": "string",
+            "required": "required" in schema,
+        }
+        others = [p for p in operation.get("parameters", []) if p.get("name") != name]
+        operation["parameters"] = [*others, field]
 
 
 def _combine(holder: Node, keyword: str, schema: Node) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from flask import Response
+from flask import Request, Response
 
 from ..storage.fence import Overtaken
 from .exchange import Exchange
@@ -18,48 +18,56 @@ class Delivery:
     that this attempt has been overtaken.
     """
 
-    def __init__(self, start_response: Callable[..., Any]) -> None:
-        self.exchange: Exchange | None = None
-        self.is_under_way = True
-        self._start_response = start_response
-        self._head: tuple[Any, ...] = ()
+    # Defaults, and no __init__, since the writes that are not guarded come through here too.
+    exchange: Exchange | None = None
+    _environ: dict[str, Any] | None = None
+    _head: tuple[Any, ...] = ()
 
     def run(
-        self, wsgi_app: Callable[..., Iterable[bytes]], environ: dict[str, Any]
+        self,
+        wsgi_app: Callable[..., Iterable[bytes]],
+        environ: dict[str, Any],
+        start_response: Callable[..., Any],
     ) -> Iterable[bytes]:
-        environ[DELIVERY] = self
-        try:
-            return self._deliver(wsgi_app, environ)
-        finally:
-            self.exchange = None
-
-    def _deliver(
-        self, wsgi_app: Callable[..., Iterable[bytes]], environ: dict[str, Any]
-    ) -> Iterable[bytes]:
+        environ[DELIVERY], self._environ, self._start_response = self, environ, start_response
         try:
             try:
                 body = wsgi_app(environ, self._start)
             except BaseException:
                 self._hand_over(None)
                 raise
-            self._hand_over(int(self._head[0][:3]) if self._head else 200)
+            return body if self.exchange is None else self._send(self.exchange, body)
         except Overtaken:
             if self.exchange is None:
                 raise
-            return self.exchange.answer_overtaken()(environ, self._start_response)
-        if self._head:
-            self._start_response(*self._head)
-        streamed = self.exchange and self.exchange.capture and self.exchange.capture.streamed
-        return _Stream(body, streamed) if streamed else body
+            return self.exchange.answer_overtaken()(environ, start_response)
+        finally:
+            self.exchange = self._environ = None
+
+    def awaits(self, request: Request) -> bool:
+        """Whether this is its request, and not one that the app has made from a copy of that."""
+        if self._environ is None or self.exchange is not None:
+            return False
+        return self._environ.get("werkzeug.request") in (None, request)
 
     def _start(self, *head: Any, **options: Any) -> Any:
-        if self.exchange is None or not self.is_under_way:
+        if self.exchange is None:
             return self._start_response(*head, **options)
         self._head = *head, *options.values()
-        return None
+        self._written: list[bytes] = []
+        return self._written.append  # WSGI's write(), which middleware inside ours may use.
+
+    def _send(self, exchange: Exchange, body: Iterable[bytes]) -> Iterable[bytes]:
+        self._hand_over(int(self._head[0][:3]) if self._head else 200)
+        if self._head:
+            write = self._start_response(*self._head)
+            for data in self._written:
+                write(data)
+        streamed = exchange.capture and exchange.capture.streamed
+        return _Stream(body, streamed) if streamed else body
 
     def _hand_over(self, status: int | None) -> None:
-        self.is_under_way = False
+        self._environ = None
         if exchange := self.exchange:
             # A half-read stream_with_context would leave its request on the thread, for the next.
             if status is None and exchange.capture and exchange.capture.streamed:

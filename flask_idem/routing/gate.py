@@ -6,13 +6,16 @@ from typing import Any
 from flask import Flask, Request, has_request_context, request_tearing_down
 from flask.globals import current_app, request
 
+from ..lifecycle.attempt import current_attempt
 from .delivery import DELIVERY, Delivery
-from .exchange import EXCHANGE, Exchange
+from .exchange import EXCHANGE, Exchange, TurnedBack
 from .marks import Decoration, View
 from .routes import Route, routes_of
 
 #: In the request's ``vars``, while our hooks stand ready to catch the gate's answer.
 IS_DISPATCHING = "idempotency_is_dispatching"
+#: There too, the gate's answer, which stands whatever a decorator's ``except`` or ``finally`` does.
+TURNED_BACK = "idempotency_turned_back"
 
 current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
 current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
@@ -20,7 +23,7 @@ current_request: Callable[[], Request] = request._get_current_object  # type: ig
 
 def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
     delivery: Delivery | None = request.environ.get(DELIVERY)
-    is_served = delivery is not None and delivery.is_under_way and delivery.exchange is None
+    is_served = delivery is not None and delivery.awaits(request)
     exchange = vars(request)[EXCHANGE] = Exchange(app, request, route, is_served=is_served)
     if delivery and is_served:
         delivery.exchange = exchange
@@ -33,19 +36,32 @@ def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
 
 def _end_unserved(_app: Flask, exc: BaseException | None = None, **_: object) -> None:
     exchange: Exchange | None = vars(current_request()).get(EXCHANGE)
-    if exchange and not exchange.is_served:
+    # A copy of the request's context is torn down too, on a thread that is not the attempt's.
+    if exchange and not exchange.is_served and exchange.attempt in (None, current_attempt.get()):
         exchange.hand_over(None if exc else 200)
+
+
+def _pass(exchange: Exchange) -> None:
+    """From beneath decorators, which must not get to handle what the gate has to say."""
+    try:
+        exchange.pass_gate()
+    except BaseException as error:
+        response = error.response if isinstance(error, TurnedBack) else exchange.recover(error)
+        vars(current_request())[TURNED_BACK] = response
+        raise TurnedBack(response) from None
 
 
 def enter_placed_gate(gate: View, call: Callable[[], Any]) -> Any:
     """It stops only the requests of a route that ``protect()`` has placed it for."""
     exchange = vars(current_request()).get(EXCHANGE) if has_request_context() else None
     if exchange and exchange.route.gate is gate and exchange.attempt is None:
-        exchange.pass_gate()
+        _pass(exchange)
     return call()
 
 
 def enter_decorated_gate(decoration: Decoration, _gate: View, call: Callable[[], Any]) -> Any:
+    if not has_request_context():
+        return call()  # A command or a job shares the function.
     app, request = current_flask(), current_request()
     exchange: Exchange | None = vars(request).get(EXCHANGE)
     if exchange and exchange.attempt:
@@ -59,7 +75,7 @@ def enter_decorated_gate(decoration: Decoration, _gate: View, call: Callable[[],
     elif decoration not in exchange.route.decorations:
         exchange.route = routes_of(app).of_decoration(app, request, decoration)
     if vars(request).get(IS_DISPATCHING):
-        exchange.pass_gate()
+        _pass(exchange)
         return call()
     # Called from a hook or a test, with none of our code further out to catch the gate's answer.
     try:

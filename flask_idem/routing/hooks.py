@@ -12,7 +12,7 @@ from flask.blueprints import BlueprintSetupState
 
 from .delivery import Delivery
 from .exchange import EXCHANGE
-from .gate import IS_DISPATCHING, current_request, open_exchange
+from .gate import IS_DISPATCHING, TURNED_BACK, current_request, open_exchange
 from .routes import (
     GUARDED_METHODS,
     PROTECTED,
@@ -24,6 +24,8 @@ from .routes import (
 )
 
 Method = Callable[..., Any]
+#: A new route's endpoint, with each of its write methods.
+Added = list[tuple[str, str]]
 
 
 def protect(target: Flask | Blueprint, protection: Protection) -> None:
@@ -42,22 +44,26 @@ def _join_app(state: BlueprintSetupState) -> None:
     state.app.extensions[REGISTERED][state.blueprint] = getattr(state.blueprint, PROTECTED)
 
 
-def check_routes(app: Flask, endpoint: str | None = None) -> None:
+def check_routes(app: Flask, added: Added | None = None) -> None:
     """Bring a mistake to light at start-up, and not at the route's first request."""
     if ROUTES in app.extensions:
-        for rule, method in write_routes(app, endpoint):
-            routes_of(app).check(app, rule.endpoint, method)
+        everything = ((rule.endpoint, method) for rule, method in write_routes(app))
+        for endpoint, method in everything if added is None else added:
+            routes_of(app).check_at_start_up(app, endpoint, method)
 
 
-def after_each_route(app: Flask, function: Callable[[str], None]) -> None:
-    """Call ``function`` with the endpoint of each route that is added from now on."""
+def after_each_route(app: Flask, function: Callable[[Added], None]) -> None:
+    """Call ``function`` for each route that is added from now on."""
     add_url_rule = app.add_url_rule
 
     @wraps(add_url_rule)
     def add_and_tell(rule: str, endpoint: str | None = None, *args: Any, **options: Any) -> None:
         add_url_rule(rule, endpoint, *args, **options)
         view = options.get("view_func") or next(iter(args), None)
-        function(endpoint or view.__name__)  # type: ignore[union-attr]
+        endpoint = endpoint or view.__name__  # type: ignore[union-attr]
+        # Not from the URL map, which would sort all its rules again each time.
+        methods = options.get("methods") or getattr(view, "methods", None) or ()
+        function([(endpoint, m) for m in GUARDED_METHODS.intersection(map(str.upper, methods))])
 
     vars(app)["add_url_rule"] = add_and_tell
 
@@ -73,12 +79,15 @@ def install_hooks(app: Flask) -> None:
         )
 
 
+# Every request of the app comes through these, so they do little until it proves to be guarded.
+
+
 def _delivering(wsgi_app: Method) -> Method:
     @wraps(wsgi_app, updated=())
     def deliver(environ: dict[str, Any], start_response: Method) -> Iterable[bytes]:
-        if environ.get("REQUEST_METHOD") in GUARDED_METHODS:
-            return Delivery(start_response).run(wsgi_app, environ)
-        return wsgi_app(environ, start_response)  # type: ignore[no-any-return]
+        if environ.get("REQUEST_METHOD") not in GUARDED_METHODS:
+            return wsgi_app(environ, start_response)  # type: ignore[no-any-return]
+        return Delivery().run(wsgi_app, environ, start_response)
 
     return deliver
 
@@ -113,11 +122,14 @@ def _dispatching(dispatch_request: Method) -> Method:
             # A hidden decorator opens its exchange only when the request gets to it.
             if EXCHANGE not in state:
                 raise
-            return state[EXCHANGE].recover(error)
+            if TURNED_BACK not in state or not isinstance(error, Exception):
+                return state[EXCHANGE].recover(error)
+            result = None
         finally:
             state[IS_DISPATCHING] = False
         if EXCHANGE in state:
             state[EXCHANGE].leave_view()
+            return state.get(TURNED_BACK, result)
         return result
 
     return dispatch

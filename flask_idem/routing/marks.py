@@ -1,9 +1,12 @@
 """The marks that ``@idempotent`` and ``exempt`` leave on views."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
+
+from flask import Flask
 
 from ..config.options import Options
 
@@ -13,9 +16,13 @@ View = Callable[..., Any]
 DECORATION = "_idempotent"
 _EXEMPT = "_idempotency_exempt"
 _EXEMPT_METHODS = "_idempotency_exempt_methods"
+#: In ``app.extensions``.
+_EXEMPT_ENDPOINTS = "idempotency.exempt"
 
-#: Like a mark on a view, an exempt name holds for every app that has such an endpoint.
-_exempt_endpoints: set[str] = set()
+#: Like a mark on a view, a name that is given with no app holds for every app.
+_exempt_everywhere: set[str] = set()
+#: The views that each name has in all protected apps, to tell when it catches more than was meant.
+_views_named: defaultdict[str, set[str]] = defaultdict(set)
 
 
 @dataclass(eq=False)
@@ -26,21 +33,38 @@ class Decoration:
 
 
 def mark_exempt(target: object) -> None:
-    if isinstance(target, str):
-        _exempt_endpoints.add(target)
-    elif isinstance(target, MethodType):
+    if isinstance(target, MethodType):
         # A bound method takes no attributes, and its function is shared with other instances.
-        vars(target.__self__).setdefault(_EXEMPT_METHODS, set()).add(target.__name__)
+        names = getattr(target.__self__, _EXEMPT_METHODS, ())
+        setattr(target.__self__, _EXEMPT_METHODS, {*names, target.__name__})
     else:
         setattr(target, _EXEMPT, True)
 
 
 def is_exempt(target: object) -> bool:
-    if isinstance(target, str):
-        return target in _exempt_endpoints
     owner = getattr(target, "__self__", getattr(target, "view_class", None))
     return (
         hasattr(target, _EXEMPT)
         or hasattr(owner, _EXEMPT)
         or getattr(target, "__name__", None) in getattr(owner, _EXEMPT_METHODS, ())
     )
+
+
+def is_marked(view: object) -> bool:
+    return hasattr(view, DECORATION) or is_exempt(view)
+
+
+def exempt_endpoint(name: str, app: Flask | None) -> None:
+    names = app.extensions.setdefault(_EXEMPT_ENDPOINTS, set()) if app else _exempt_everywhere
+    names.add(name)
+
+
+def is_exempt_endpoint(name: str, app: Flask) -> bool:
+    return name in _exempt_everywhere or name in app.extensions.get(_EXEMPT_ENDPOINTS, ())
+
+
+def views_exempted_with(name: str, view: str) -> list[str]:
+    """Note that ``name`` is ``view`` in some app, and return all the views that it exempts."""
+    views = _views_named[name]
+    views.add(view)
+    return sorted(views) if name in _exempt_everywhere else []

@@ -1,28 +1,25 @@
-"""Following a view's decorators down to the view itself, and putting a gate there."""
+"""What answers an endpoint, and putting a gate in front of it."""
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial, wraps
-from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any
 
 from flask import Flask
 from flask.views import MethodView
 
+from .layers import PLACED, Stack, is_placed, real_name
 from .marks import DECORATION, Decoration, View, is_exempt
 
-#: On a gate that ``protect()`` has placed, and pointing to it, since ``wraps`` copies attributes.
-_PLACED = "_idempotency_gate"
-_TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+#: Gets a gate and a call of the view behind it, and makes that call if the request may pass.
+Enter = Callable[[View, Callable[[], Any]], Any]
 
 _placing = threading.Lock()
 
 
-def gated(view: View, enter: Callable[[View, Callable[[], Any]], Any]) -> View:
-    """``view`` behind a gate. ``enter`` gets the gate and a call of the view, and makes it."""
-
+def gated(view: View, enter: Enter) -> View:
     def gate(*args: Any, **kwargs: Any) -> Any:
         return enter(wrapper, partial(view, *args, **kwargs))
 
@@ -34,55 +31,40 @@ def gated(view: View, enter: Callable[[View, Callable[[], Any]], Any]) -> View:
     return wrapper
 
 
-class Stack(NamedTuple):
-    """A function and the decorators around it, from the outermost in."""
-
-    decorators: list[Any]
-    view: Any
-
-    @classmethod
-    def of(cls, view: Any) -> "Stack":
-        decorators: list[Any] = []
-        while not _is_placed(view):
-            layer = _unbound(view)
-            inner = _wrapped_by(layer)
-            if inner is None or any(layer is seen for seen in decorators):
-                break
-            decorators.append(layer)
-            view = inner
-        return cls(decorators, view)
-
-
 class Endpoint:
     """What answers one method of one endpoint: a function, or a class and one of its methods."""
 
     def __init__(self, app: Flask, name: str, method: str) -> None:
-        self._name = name
         self._function = app.view_functions.get(name)
-        self._class = getattr(self._function, "view_class", None)
         self._method = method.lower()
-        dispatches_by_method = self._class is not None and issubclass(self._class, MethodView)
-        self._attribute = self._method if dispatches_by_method else "dispatch_request"
+        classes = (getattr(layer, "view_class", None) for layer in _layers_of(self._function))
+        self._class = next(filter(inspect.isclass, classes), None)
+        has_method = self._class and issubclass(self._class, MethodView)
+        has_method = has_method and hasattr(self._class, self._method)
+        self._attribute = self._method if has_method else "dispatch_request"
 
     def _layers(self) -> list[Any]:
         """Everything that may bear one of our marks, from the outermost in."""
-        names = dict.fromkeys(("dispatch_request", self._attribute))
-        views = filter(None, [self._function, *(getattr(self._class, n, None) for n in names)])
+        # Some class-based views list decorators to be applied anew for each request.
+        listed = getattr(self._class, "method_decorators", None) or ()
+        listed = listed.get(self._method, ()) if isinstance(listed, dict) else listed
         return [
-            layer
-            for view in views
-            for stack in [Stack.of(view)]
-            for layer in (view, *stack.decorators, stack.view)
+            *_layers_of(self._function),
+            *_layers_of(getattr(self._class, "dispatch_request", None)),
+            *reversed(listed),
+            *_layers_of(getattr(self._class, self._attribute, None)),
         ]
 
+    @property
+    def view_name(self) -> str:
+        view = self._class or Stack.of(self._function).view
+        return f"{getattr(view, '__module__', '')}.{getattr(view, '__qualname__', '')}"
+
     def is_exempt(self) -> bool:
-        return any(map(is_exempt, [self._name, *self._layers()]))
+        return any(map(is_exempt, self._layers()))
 
     def decorations(self) -> list[Decoration]:
-        # Some class-based views list decorators to be applied anew for each request.
-        listed = getattr(self._class, "method_decorators", ())
-        listed = listed.get(self._method, ()) if isinstance(listed, dict) else listed
-        marks = (getattr(layer, DECORATION, None) for layer in (*self._layers(), *listed))
+        marks = (getattr(layer, DECORATION, None) for layer in self._layers())
         return list(dict.fromkeys(mark for mark in marks if isinstance(mark, Decoration)))
 
     def decoration_above_the_route(self) -> Decoration | None:
@@ -91,41 +73,51 @@ class Endpoint:
         if not isinstance(view, FunctionType):
             return None
         named = getattr(inspect.getmodule(view), view.__name__, None)
-        is_same = hasattr(named, DECORATION) and inspect.unwrap(named) is inspect.unwrap(view)  # type: ignore[arg-type]
-        return getattr(named, DECORATION) if is_same else None
+        is_same = isinstance(named, FunctionType) and inspect.unwrap(named) is inspect.unwrap(view)
+        return getattr(named, DECORATION, None) if is_same else None
 
     def obstacle(self) -> str | None:
         """The name of the decorator that no gate can be put beneath, if there is one."""
-        decorators, view = self._stack()
-        if not decorators or _is_placed(view) or any(_holders(decorators[-1], view)):
-            return None
-        # wraps() has overwritten a wrapper's own name and module, but not its code's.
-        layer = decorators[-1]
-        if type(layer) is FunctionType:
-            name = layer.__code__.co_qualname.rpartition(".<locals>")[0] or layer.__code__.co_name
-            return f"{layer.__globals__.get('__name__')}.{name}"
-        return f"{type(layer).__module__}.{type(layer).__qualname__}"
+        with _placing:
+            stack = self._stack()
+            if is_placed(stack.view):
+                return None
+            if stack.decorators:
+                return None if stack.slots_of_view() else real_name(stack.decorators[-1])
+        is_replaceable = type(stack.view) in (FunctionType, staticmethod, classmethod)
+        return None if self._class is None or is_replaceable else real_name(stack.view)
 
-    def place_gate(self, enter: Callable[[View, Callable[[], Any]], Any]) -> View | None:
+    def place_gate(self, enter: Enter) -> View | None:
         """Return the gate, or ``None`` if the function is bare and the gate may as well be outside.
 
         Apps share their views, so a gate is placed once, and ``enter`` decides whom it stops.
         """
         with _placing:
-            decorators, view = self._stack()
-            if _is_placed(view):
+            stack = self._stack()
+            view = stack.view
+            if not stack.decorators and type(view) in (staticmethod, classmethod):
+                view = view.__func__
+            if is_placed(view):
                 return view  # type: ignore[no-any-return]
-            if not decorators and not isinstance(view, FunctionType if self._class else ()):
-                return None
             gate = gated(view, enter)
-            setattr(gate, _PLACED, gate)
-            if not decorators:
-                setattr(self._class, self._attribute, gate)
-                return gate
-            for replace in list(_holders(decorators[-1], view)):
-                replace(gate)
-            decorators[-1].__wrapped__ = gate
+            setattr(gate, PLACED, gate)
+            if stack.decorators:
+                for slot in stack.slots_of_view():
+                    slot.put(gate)
+                if getattr(stack.decorators[-1], "__wrapped__", None) is view:
+                    stack.decorators[-1].__wrapped__ = gate
+            elif owner := self._owner():
+                method = gate if view is stack.view else type(stack.view)(gate)
+                setattr(owner, self._attribute, method)
+            else:
+                return None
             return gate
+
+    def _owner(self) -> type | None:
+        """The class that defines the method. Set on a subclass, it could hide a mixin's."""
+        bases = self._class.__mro__ if self._class else ()
+        owner = next((base for base in bases if self._attribute in vars(base)), None)
+        return None if owner is MethodView else owner
 
     def _stack(self) -> Stack:
         if self._class is None:
@@ -133,41 +125,6 @@ class Endpoint:
         return Stack.of(inspect.getattr_static(self._class, self._attribute, None))
 
 
-def _is_placed(view: Any) -> bool:
-    return view is not None and getattr(view, _PLACED, None) is view
-
-
-def _unbound(view: Any) -> Any:
-    while isinstance(view, MethodType | staticmethod | classmethod | partial):
-        view = view.func if isinstance(view, partial) else view.__func__
-    return view
-
-
-def _wrapped_by(layer: Any) -> Any:
-    if hasattr(layer, "__wrapped__") or type(layer) is not FunctionType:
-        return getattr(layer, "__wrapped__", None)
-    # Without wraps(), a decorator shows itself by a borrowed name, or by passing everything on.
-    held = [f for _, f in _cells(layer) if type(f) is FunctionType and f is not layer]
-    if layer.__code__.co_name != layer.__name__:
-        held = [function for function in held if function.__name__ == layer.__name__]
-    elif layer.__code__.co_flags & _TAKES_ANYTHING != _TAKES_ANYTHING:
-        return None
-    return held[0] if len(held) == 1 else None
-
-
-def _cells(function: FunctionType) -> Iterator[tuple[CellType, Any]]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):
-            yield cell, cell.cell_contents
-
-
-def _holders(layer: Any, view: Any) -> Iterator[Callable[[View], None]]:
-    """For each place in which a decorator keeps ``view``, a way to put something else there."""
-    if type(layer) is FunctionType:
-        for cell, content in _cells(layer):
-            if content is view:
-                yield partial(setattr, cell, "cell_contents")
-    else:
-        for name, value in getattr(layer, "__dict__", {}).items():
-            if value is view and name != "__wrapped__":
-                yield partial(setattr, layer, name)
+def _layers_of(view: Any) -> list[Any]:
+    stack = Stack.of(view)
+    return [view, *stack.decorators, stack.view]

@@ -1,20 +1,20 @@
 """Which of an app's routes are guarded, and on what terms."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flask import Flask, Request
-from flask.sansio.scaffold import Scaffold
 from werkzeug.routing import Rule
 
 from ..config.options import Options
 from ..config.settings import Settings
 from ..config.terms import Terms
+from ..errors import UsageError
 from ..lifecycle.runtime import runtime_of
 from ..signals import log
-from .marks import Decoration, View, is_exempt
-from .placement import Endpoint
+from .marks import Decoration, View, is_exempt, is_exempt_endpoint, views_exempted_with
+from .placement import Endpoint, Enter
 
 GUARDED_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})
 
@@ -43,15 +43,14 @@ class Route:
     gate: View | None = None
     #: Why no keyed request can be served.
     fault: str | None = None
+    #: Whether the fault is a slip in the app's own code, which should keep the app from starting.
+    is_mistaken: bool = False
 
 
 class Routes:
-    def __init__(
-        self,
-        defaults: Options,
-        settings: Settings,
-        enter_placed_gate: Callable[[View, Callable[[], Any]], Any],
-    ) -> None:
+    """One app's routes."""
+
+    def __init__(self, defaults: Options, settings: Settings, enter_placed_gate: Enter) -> None:
         self._defaults = defaults
         self._settings = settings
         self._enter_placed_gate = enter_placed_gate
@@ -60,23 +59,35 @@ class Routes:
 
     def find(self, app: Flask, endpoint: str, method: str) -> Route | None:
         """At first use, when the app is complete, and with the gate in its place."""
-        if (endpoint, method) not in self._known:
-            route = self.check(app, endpoint, method)
-            if route and not (
-                route.decorations or route.fault or route.terms.options.get("skip_decorators")
-            ):
-                gate = Endpoint(app, endpoint, method).place_gate(self._enter_placed_gate)
-                route = replace(route, gate=gate)
-            self._known[endpoint, method] = route
-        return self._known[endpoint, method]
+        try:
+            return self._known[endpoint, method]
+        except KeyError:
+            pass
+        route = self.check(app, endpoint, method)
+        if route and not (
+            route.decorations or route.fault or route.terms.options.get("skip_decorators")
+        ):
+            gate = Endpoint(app, endpoint, method).place_gate(self._enter_placed_gate)
+            route = replace(route, gate=gate)
+        self._known[endpoint, method] = route
+        return route
 
     def check(self, app: Flask, endpoint: str, method: str) -> Route | None:
         """Raise if the route's options are at odds, and log once if it cannot be guarded."""
         route = self._resolve(app, endpoint, method)
-        if route and route.fault and route.fault not in self._reported:
-            self._reported.add(route.fault)
-            log.error("%s", route.fault)
+        if route and route.fault:
+            self._report(route.fault)
         return route
+
+    def check_at_start_up(self, app: Flask, endpoint: str, method: str) -> None:
+        self._known.pop((endpoint, method), None)  # A command or a test may have looked early.
+        if (route := self.check(app, endpoint, method)) and route.is_mistaken:
+            raise UsageError(route.fault)
+
+    def _report(self, message: str) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            log.error("%s", message)
 
     def of_decoration(self, app: Flask, request: Request, decoration: Decoration) -> Route:
         """For a decorator that is hidden, or applied anew for each request, so not remembered."""
@@ -84,8 +95,11 @@ class Routes:
         return Route(Terms(options | decoration.options, self._settings), (decoration,))
 
     def is_exempt(self, app: Flask, endpoint: str, method: str) -> bool:
-        in_exempt_blueprint = any(map(is_exempt, _scaffolds(app, endpoint)))
-        return in_exempt_blueprint or Endpoint(app, endpoint, method).is_exempt()
+        return (
+            any(map(is_exempt, _scaffolds(app, endpoint)))
+            or is_exempt_endpoint(endpoint, app)
+            or Endpoint(app, endpoint, method).is_exempt()
+        )
 
     def _resolve(self, app: Flask, name: str, method: str) -> Route | None:
         endpoint = Endpoint(app, name, method)
@@ -94,22 +108,31 @@ class Routes:
             for decoration in decorations:
                 options = options | decoration.options
             return Route(Terms(options, self._settings), tuple(decorations))
-        fault = None
         if misplaced := endpoint.decoration_above_the_route():
-            options = options | misplaced.options
             fault = (
                 f"Move @idempotent beneath the route decorator of {name}. Above it, it protects"
                 " nothing."
             )
-        elif not is_protected or name not in app.view_functions or endpoint.is_exempt():
+            terms = Terms(options | misplaced.options, self._settings)
+            return Route(terms, fault=fault, is_mistaken=True)
+        if not is_protected or name not in app.view_functions or endpoint.is_exempt():
             return None
-        elif not options.get("skip_decorators") and (obstacle := endpoint.obstacle()):
+        if len(views := views_exempted_with(name, endpoint.view_name)) > 1:
+            self._report(
+                f"exempt({name!r}) holds for every app, and so unguards different views:"
+                f" {', '.join(views)}. Pass app= to say which app is meant."
+            )
+        if is_exempt_endpoint(name, app):
+            return None
+        terms = Terms(options, self._settings)
+        if not options.get("skip_decorators") and (obstacle := endpoint.obstacle()):
             fault = (
                 f"protect() cannot put its gate beneath {obstacle}, which decorates {name}, so"
                 " keyed requests to it fail. Put @idempotent beneath that decorator, exempt the"
                 " view, or pass skip_decorators=True if a replay may skip its decorators."
             )
-        return Route(Terms(options, self._settings), fault=fault)
+            return Route(terms, fault=fault)
+        return Route(terms)
 
     def _inherited(self, app: Flask, endpoint: str) -> tuple[Options, bool]:
         """The options of the app and its blueprints, and whether they protect the endpoint."""
@@ -137,13 +160,13 @@ def describe(request: Request) -> str:
     return f"{request.method} {request.url_rule}"
 
 
-def write_routes(app: Flask, endpoint: str | None = None) -> Iterator[tuple[Rule, str]]:
-    for rule in app.url_map.iter_rules(endpoint):
+def write_routes(app: Flask) -> Iterator[tuple[Rule, str]]:
+    for rule in app.url_map.iter_rules():
         for method in sorted(GUARDED_METHODS.intersection(rule.methods or GUARDED_METHODS)):
             yield rule, method
 
 
-def _scaffolds(app: Flask, endpoint: str) -> list[Scaffold]:
+def _scaffolds(app: Flask, endpoint: str) -> list[object]:
     """The app, then each blueprint down to the endpoint's own."""
     parts = endpoint.split(".")
     names = (".".join(parts[:length]) for length in range(1, len(parts)))

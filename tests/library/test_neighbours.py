@@ -18,7 +18,7 @@ from tests.support.bank import ignoring_result, is_replay
 pytestmark = pytest.mark.databases("memory")
 
 
-@pytest.mark.parametrize("entrance", ["decorator", "hooks"])
+@pytest.mark.parametrize("entrance", ["decorator", "protect"])
 def test_flask_login_turns_a_revoked_caller_away_from_its_replay(make_bank, entrance):
     bank = make_bank(SECRET_KEY="test")
     ann = type("User", (flask_login.UserMixin,), {"id": 1})()
@@ -27,7 +27,7 @@ def test_flask_login_turns_a_revoked_caller_away_from_its_replay(make_bank, entr
     scope = {"scope": lambda: flask_login.current_user.get_id()}
     guard = idempotent(**scope) if entrance == "decorator" else lambda view: view
     bank.app.post("/pay")(flask_login.login_required(guard(lambda: bank.pay())))
-    if entrance == "hooks":
+    if entrance == "protect":
         bank.idem.protect(bank.app, **scope)
     assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
     users.clear()
@@ -46,10 +46,10 @@ def test_a_refreshed_jwt_still_replays(make_bank):
     assert bank.post().status_code == 401
 
 
-@pytest.mark.parametrize("entrance", ["decorator", "hooks"])
+@pytest.mark.parametrize("entrance", ["decorator", "protect"])
 def test_cors_and_compression_apply_to_each_replay_afresh(bank, entrance):
     CORS(bank.app, origins=["https://a.test", "https://b.test"])
-    if entrance == "hooks":
+    if entrance == "protect":
         bank.idem.protect(bank.app)
         bank.app.post("/pay")(lambda: "x" * 2000)
     else:
@@ -61,18 +61,19 @@ def test_cors_and_compression_apply_to_each_replay_afresh(bank, entrance):
     assert (retry.access_control_allow_origin, is_replay(retry)) == ("https://b.test", True)
 
 
-@pytest.mark.parametrize("where", ["default", "view"])
+@pytest.mark.parametrize("where", ["default", "decorator", "protect"])
 def test_flask_limiter_counts_replays(bank, where):
     bank.idem.protect(bank.app)
     defaults = ["2/hour"] if where == "default" else []
     limiter = Limiter(lambda: "ann", app=bank.app, storage_uri="memory://", default_limits=defaults)
-    view = lambda: bank.pay()  # noqa: E731
-    bank.app.post("/pay")(view if defaults else limiter.limit("2/hour")(idempotent(view)))
+    view = idempotent(bank.pay) if where == "decorator" else bank.pay
+    bank.app.post("/pay")(view if defaults else limiter.limit("2/hour")(view))
     assert [bank.post().status_code for _ in range(3)] == [201, 201, 429]
+    assert bank.amounts() == [5]
 
 
 @pytest.mark.databases("postgresql", "psycopg2")
-@pytest.mark.parametrize("atomic", [True, False])
+@pytest.mark.parametrize("atomic", [None, True, False])
 def test_row_level_security_set_up_before_the_view(bank, atomic):
     role = bank.engine.url.database
     bank.sql(
@@ -137,16 +138,25 @@ class RoutingSession(Session):
 
 
 @pytest.mark.databases("sqlite", "postgresql", "mariadb")
-def test_a_session_that_reads_from_a_replica(make_bank, tmp_path):
+@pytest.mark.parametrize(("atomic", "rows_seen"), [(None, 0), (True, 1)])
+def test_a_session_that_reads_from_a_replica(make_bank, tmp_path, atomic, rows_seen):
     bank = make_bank(
         session_options={"class_": RoutingSession},
         SQLALCHEMY_BINDS={"replica": f"sqlite:///{tmp_path}/far_behind.db"},
     )
     bank.db.metadata.create_all(bank.engines["replica"])
     bank.app.get("/count")(lambda: {"rows": bank.Payment.query.count()})
-    bank.route()(lambda: bank.idem.once("pay", 1, dict) and bank.pay())
-    assert bank.post().json == bank.post().json == {"id": 1}
-    assert (bank.runs, bank.post("/count", method="GET").json) == (1, {"rows": 0})
+
+    @bank.route(atomic=atomic)
+    def view():
+        bank.idem.once("pay", 1, dict)
+        bank.add()
+        bank.session.commit()
+        # No replica will ever see a held commit, so only then does the read go to the primary.
+        return {"rows": bank.Payment.query.count()}
+
+    assert bank.post().json == bank.post().json == {"rows": rows_seen}
+    assert (bank.amounts(), bank.post("/count", method="GET").json) == ([5], {"rows": 0})
 
 
 class ShardedSession(Session):
@@ -154,10 +164,28 @@ class ShardedSession(Session):
         return self._db.engines[request.headers.get("Shard")]
 
 
-def test_a_session_that_writes_to_a_shard_is_not_redirected_to_the_primary(make_bank):
+@pytest.fixture
+def sharded(make_bank):
     bank = make_bank(
         session_options={"class_": ShardedSession}, SQLALCHEMY_BINDS={"east": "sqlite://"}
     )
-    bank.route()(bank.pay)
+    bank.Payment.__table__.create(bank.engines["east"])
+    return bank
+
+
+def amounts_in_the_east(bank):
+    with bank.engines["east"].connect() as connection:
+        return connection.scalars(sa.select(bank.Payment.amount)).all()
+
+
+def test_a_session_writes_to_its_shard_once(sharded):
+    sharded.route()(sharded.pay)
+    assert [is_replay(sharded.post(headers=[("Shard", "east")])) for _ in range(2)] == [False, True]
+    assert (amounts_in_the_east(sharded), sharded.amounts()) == ([5], [])
+
+
+def test_a_write_to_a_shard_cannot_be_held_and_is_not_redirected_to_the_primary(sharded):
+    sharded.route(atomic=True)(sharded.pay)
     with pytest.raises(UsageError, match="another bind"):
-        bank.post(headers=[("Shard", "east")])
+        sharded.post(headers=[("Shard", "east")])
+    assert amounts_in_the_east(sharded) == sharded.amounts() == []

@@ -6,7 +6,7 @@ from flask_smorest import Api, Blueprint
 from flask_sqlalchemy import SQLAlchemy
 from openapi_spec_validator import validate
 
-from flask_idem import Idempotency, UsageError, exempt, idempotent, policies
+from flask_idem import Idempotency, exempt, idempotent, policies
 
 
 class PaymentSchema(ma.Schema):
@@ -40,6 +40,7 @@ def build(version="3.1.0", api_first=True, inner_guard=lambda view: view):
     add("/exempt", exempt)
     add("/debit", idempotent(policy=policies.WALLET))
     add("/quiet", idempotent(document_as_optional=True))
+    add("/form", idempotent(policy=policies.FORM))
     add("/stripe", idempotent(policy=policies.STRIPE))
 
     @blp.route("/orders/<int:order>")
@@ -81,7 +82,9 @@ def test_the_document_is_valid_and_shows_each_key(version, api_first):
     assert key_of(paths["/orders/{order}"]["delete"])["name"] == "Idempotency-Key"
     for plain in (paths["/exempt"]["post"], paths["/orders/{order}"]["get"]):
         assert "Idempoten" not in str(plain)
-    assert key_of(paths["/debit"]["post"]) is None
+    assert key_of(paths["/debit"]["post"]) is key_of(paths["/form"]["post"]) is None
+    assert "idempotency_key" in str(paths["/form"]["post"])
+    assert "IDEMPOTENCY_KEY_REUSED" not in str(paths["/form"]["post"])
     assert "alreadyProcessed" in str(paths["/debit"]["post"]["responses"]["201"])
     assert "'required': ['operationId']" in str(paths["/debit"]["post"])
 
@@ -110,7 +113,16 @@ def test_format_errors_and_replay_header_match_the_wire():
     assert app.test_client().post("/quiet", json={}).status_code == 400
 
 
-def test_the_decorator_beneath_the_response_schema_is_refused():
-    app, _ = build(inner_guard=idempotent)
-    with pytest.raises(UsageError, match=r"above @blp\.response"):
-        app.test_client().put("/orders/1", headers={"Idempotency-Key": "k" * 16})
+def test_the_decorator_beneath_the_response_schema_is_documented_too():
+    _, api = build(inner_guard=idempotent(required=False))
+    operation = api.spec.to_dict()["paths"]["/orders/{order}"]["put"]
+    assert key_of(operation)["required"] is False
+    assert "Idempotent-Replayed" in operation["responses"]["200"]["headers"]
+
+
+def test_reading_the_document_early_fixes_no_routes_terms():
+    app, api = build()
+    api.spec.to_dict()
+    exempt("bank./hooked", app=app)
+    assert key_of(api.spec.to_dict()["paths"]["/hooked"]["post"]) is None
+    assert app.test_client().post("/hooked", json={}).status_code == 201

@@ -1,0 +1,150 @@
+"""Following a view's decorators down to the view itself."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial, partialmethod
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from .marks import View, is_marked
+
+#: On a gate that ``protect()`` has placed, and pointing to it, since ``wraps`` copies attributes.
+PLACED = "_idempotency_gate"
+
+_TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_PLAIN_CALLABLES = (FunctionType, MethodType, partial)
+
+
+class Slot(NamedTuple):
+    """A place in which a decorator keeps something."""
+
+    content: Any
+    put: Callable[[View], None]
+
+
+class Stack(NamedTuple):
+    """A function and the decorators around it, from the outermost in."""
+
+    decorators: list[Any]
+    #: ``None`` if the last decorator does not show what it wraps.
+    view: Any
+
+    @classmethod
+    def of(cls, view: Any) -> "Stack":
+        decorators: list[Any] = []
+        while not is_placed(view):
+            layer = _unbound(view)
+            inner = [f for f in _wrapped_by(layer) if all(f is not seen for seen in decorators)]
+            if not inner:
+                break
+            decorators.append(layer)
+            inner = [f for f in inner if is_marked(f) or is_placed(f)] or inner
+            if len(inner) > 1:
+                return cls(decorators, None)
+            view = inner[0]
+        return cls(decorators, view)
+
+    def slots_of_view(self) -> list[Slot]:
+        """Where the last decorator keeps the view. It may be in a wrapper that it has built."""
+        holders, seen = self.decorators[-1:], set[int]()
+        while holders and self.view is not None:
+            seen.update(map(id, holders))
+            slots = [slot for holder in holders for slot in _slots(holder)]
+            if found := [slot for slot in slots if slot.content is self.view]:
+                return found
+            holders = [f for f, _ in slots if _is_view_like(f) and id(f) not in seen]
+        return []
+
+
+def is_placed(view: Any) -> bool:
+    return view is not None and getattr(view, PLACED, None) is view
+
+
+def real_name(layer: Any) -> str:
+    """``wraps`` has overwritten a wrapper's own name and module, but not its code's."""
+    if type(layer) is partial:
+        return real_name(layer.func)
+    if type(layer) is FunctionType:
+        name = layer.__code__.co_qualname
+        return f"{layer.__globals__.get('__name__')}.{_enclosing(name) or name}"
+    return f"{type(layer).__module__}.{type(layer).__qualname__}"
+
+
+def _unbound(view: Any) -> Any:
+    while True:
+        if type(view) in (MethodType, staticmethod, classmethod):
+            view = view.__func__
+        # A partial that has been passed a view is a decorator, and not a view with arguments.
+        elif type(view) is partialmethod or (type(view) is partial and not _wrapped_by(view)):
+            view = view.func
+        else:
+            return view
+
+
+def _wrapped_by(layer: Any) -> list[Any]:
+    """What ``layer`` may be a decorator of."""
+    if hasattr(layer, "__wrapped__"):
+        return [layer.__wrapped__]
+    # Without wraps(), a decorator shows itself by a borrowed name, or by passing everything on.
+    held = [f for f, _ in _slots(layer) if _is_view_like(f) and f is not layer]
+    code = getattr(layer if type(layer) is FunctionType else _call_of(layer), "__code__", None)
+    name = getattr(layer, "__name__", None)
+    is_borrowed = name is not None and name != getattr(code, "co_name", None)
+    if is_borrowed and (namesakes := [f for f in held if getattr(f, "__name__", None) == name]):
+        return namesakes
+    if code is None or code.co_flags & _TAKES_ANYTHING != _TAKES_ANYTHING:
+        return []
+    return [f for f in held if not _are_siblings(getattr(f, "__qualname__", ""), code.co_qualname)]
+
+
+def _are_siblings(name: str, other: str) -> bool:
+    """A function that was defined beside another is its helper, and was not passed to it."""
+    return name != other and _enclosing(name) == _enclosing(other) != ""
+
+
+def _enclosing(qualified_name: str) -> str:
+    return qualified_name.rpartition(".<locals>")[0]
+
+
+def _call_of(layer: Any) -> Any:
+    return inspect.getattr_static(type(layer), "__call__", None)
+
+
+def _is_view_like(value: Any) -> bool:
+    # Nothing here may touch an attribute: a closure can hold a proxy such as current_user.
+    if type(value) in _PLAIN_CALLABLES:
+        return True
+    return callable(value) and type(inspect.getattr_static(value, "__name__", None)) is str
+
+
+def _slots(layer: Any) -> Iterator[Slot]:
+    if type(layer) is FunctionType:
+        for cell in layer.__closure__ or ():
+            with suppress(ValueError):
+                yield Slot(cell.cell_contents, partial(setattr, cell, "cell_contents"))
+    elif type(layer) is partial:
+        for index, value in enumerate((layer.func, *layer.args)):
+            yield Slot(value, partial(_put_in_partial, layer, index))
+        for name, value in layer.keywords.items():
+            yield Slot(value, partial(layer.keywords.__setitem__, name))
+    elif type(layer) is not MethodType:
+        attributes = dict(getattr(layer, "__dict__", {}))
+        attributes.pop("__wrapped__", None)
+        if _calls_what_it_wraps(layer):
+            attributes["__wrapped__"] = getattr(layer, "__wrapped__", None)
+        for name, value in attributes.items():
+            yield Slot(value, partial(setattr, layer, name))
+
+
+def _calls_what_it_wraps(layer: Any) -> bool:
+    """Most objects only have ``__wrapped__`` for show, and call a reference of their own."""
+    code = getattr(_call_of(layer), "__code__", None)
+    is_storage = inspect.isdatadescriptor(inspect.getattr_static(type(layer), "__wrapped__", None))
+    return is_storage or "__wrapped__" in getattr(code, "co_names", ())
+
+
+def _put_in_partial(layer: Any, index: int, value: View) -> None:
+    parts = [layer.func, *layer.args]
+    parts[index] = value
+    layer.__setstate__((parts[0], tuple(parts[1:]), layer.keywords, vars(layer)))
