@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Protocol, TypeVar, Unpack
 
+import sqlalchemy as sa
 from flask import Blueprint, Flask, current_app
-from flask_sqlalchemy import SQLAlchemy
 
 from .cli import commands
 from .config.options import Options, Scope, check_options
@@ -23,20 +23,36 @@ from .wire.forms import idempotency_field
 Target = TypeVar("Target", Flask, Blueprint)
 
 
-class Idempotency:
-    """Declares our tables on ``db.metadata``, so create it before ``db.create_all()``.
+class SQLAlchemy(Protocol):
+    """The extension object of Flask-SQLAlchemy or of Flask-SQLAlchemy-Lite."""
 
+    @property
+    def engine(self) -> sa.Engine: ...
+
+
+class Idempotency:
+    """Declares our tables on ``metadata``, so create it before ``create_all()``.
+
+    That is ``db.metadata`` unless another is given. Flask-SQLAlchemy-Lite's ``db`` has none.
     ``scope`` returns the authenticated caller's stable id, or ``None`` if there is no caller.
     """
 
     def __init__(
-        self, db: SQLAlchemy, *, scope: Callable[[], Scope | None], app: Flask | None = None
+        self,
+        db: SQLAlchemy,
+        *,
+        scope: Callable[[], Scope | None],
+        metadata: sa.MetaData | None = None,
+        app: Flask | None = None,
     ) -> None:
-        if not isinstance(db, SQLAlchemy):
-            raise UsageError("The first argument is the app's flask_sqlalchemy.SQLAlchemy object.")
+        if not hasattr(type(db), "engines"):
+            raise UsageError(
+                "The first argument is the app's SQLAlchemy object, from Flask-SQLAlchemy or"
+                " Flask-SQLAlchemy-Lite."
+            )
         self._db = db
         self._defaults = check_options({"scope": scope})
-        self._tables = declare_tables(db.metadata)
+        self._tables = declare_tables(_choose_metadata(db, metadata))
         if app is not None:
             self.init_app(app)
 
@@ -48,8 +64,7 @@ class Idempotency:
             raise UsageError("idem.init_app(app) has already been called for this app.")
         settings = load_settings(app.config)
         with app.app_context():
-            if None not in self._db.engines:
-                raise UsageError("Set SQLALCHEMY_DATABASE_URI: our tables are in that database.")
+            _check_default_engine(self._db)
             app.extensions[EXTENSION] = Runtime(self._db, self._tables, settings)
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
         hooks.install_hooks(app)
@@ -74,6 +89,31 @@ class Idempotency:
         runtime_of(app).close()
 
 
-def _take_stock(app: Flask, endpoint: str | None = None) -> None:
-    hooks.check_routes(app, endpoint)
+def _choose_metadata(db: SQLAlchemy, given: object) -> sa.MetaData:
+    metadata = getattr(db, "metadata", None) if given is None else given
+    if not isinstance(metadata, sa.MetaData):
+        raise UsageError(
+            "Pass the MetaData that holds the app's models, as in Idempotency(db,"
+            " metadata=Model.metadata, ...), so that create_all() and Alembic see our tables."
+        )
+    if (bind := metadata.info.get("bind_key")) is not None:
+        raise UsageError(
+            f"This metadata belongs to the bind {bind!r}, and our tables must be in the default"
+            " database. Pass the metadata of that database's models."
+        )
+    return metadata
+
+
+def _check_default_engine(db: SQLAlchemy) -> None:
+    try:
+        _ = db.engine
+    except KeyError:
+        raise UsageError(
+            "Our tables are in the app's default database, and need a synchronous engine. Set"
+            ' SQLALCHEMY_DATABASE_URI, or SQLALCHEMY_ENGINES["default"] for Flask-SQLAlchemy-Lite.'
+        ) from None
+
+
+def _take_stock(app: Flask, added: hooks.Added | None = None) -> None:
+    hooks.check_routes(app, added)
     document_apis(app)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from zipfile import ZipFile
 
 import pytest
 
@@ -10,11 +11,13 @@ from tests.support.servers import PROJECT
 from tests.test_docs import README_APP
 
 CHECK = """
-import importlib.resources, sys
+import importlib.metadata, importlib.resources, importlib.util, sys
 from flask_idem.testing import check_endpoint
 
 package = importlib.resources.files("flask_idem")
 assert str(package).startswith(sys.prefix) and package.joinpath("py.typed").is_file()
+(plugin,) = importlib.metadata.distribution("flask-idem").entry_points.select(group="pytest11")
+assert importlib.util.find_spec(plugin.module)
 key = {"X-API-Key": "demo"}
 print(check_endpoint(app.test_client(), "/payments", json={"amount": 5}, headers=key))
 """
@@ -29,7 +32,11 @@ def wheel(directory):
     litter = shutil.ignore_patterns(".*", "*.egg-info", "build", "dist")
     shutil.copytree(PROJECT, source, ignore=litter)
     run(source, sys.executable, "-m", "uv", "build", "--quiet")  # by way of an sdist
-    return next(source.glob("dist/*.whl"))
+    built = next(source.glob("dist/*.whl"))
+    modules = {path.relative_to(source).as_posix() for path in source.glob("flask_idem/**/*.py")}
+    with ZipFile(built) as archive:
+        assert modules <= set(archive.namelist())
+    return built
 
 
 def git_url(_):

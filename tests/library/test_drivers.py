@@ -166,3 +166,20 @@ def test_mistakes_are_not_taken_for_outages(make_bank, database_url):
     astray.route()(astray.pay)
     with pytest.raises(sa.exc.DBAPIError):
         astray.post()
+
+
+@pytest.mark.databases("mysqlclient")
+@both_modes
+def test_a_semicolon_that_ends_no_statement(bank, atomic):
+    @bank.route(atomic=atomic)
+    def view():
+        bank.run(f"BEGIN NOT ATOMIC {INSERT}; END")
+        # The driver sends these as one statement, with the values escaped in its text.
+        bank.session.connection().connection.cursor().executemany(
+            "INSERT INTO payment (amount, reference) VALUES (%s, %s)", [(6, "it's; COMMIT")]
+        )
+        bank.session.rollback() if bank.runs == 1 else bank.session.commit()
+        return "", 500 if bank.runs == 1 else 201
+
+    assert [bank.post().status_code for _ in range(3)] == [500, 201, 201]
+    assert bank.amounts() == [5, 6]

@@ -3,12 +3,16 @@ import sys
 
 import pytest
 import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from flask_sqlalchemy_lite import SQLAlchemy
 
+from flask_idem import Idempotency
 from tests.support.bank import is_replay
 
 APP = """
 from flask import Flask
-from flask_migrate import Migrate
+from flask_migrate import Migrate, check, init, migrate, upgrade
 from flask_sqlalchemy import SQLAlchemy
 from flask_idem import Idempotency
 
@@ -17,7 +21,32 @@ app.config["SQLALCHEMY_DATABASE_URI"] = {url!r}
 db = SQLAlchemy(app)
 Migrate(app, db)
 Idempotency(db, scope=str, app=app)
+
+with app.app_context():
+    init(), migrate(), upgrade(), check()
 """
+
+#: As 0.1.0 created them.
+FIRST_TABLES = [
+    "CREATE TABLE idempotency_records (id {hash} NOT NULL, state VARCHAR(16) NOT NULL,"
+    " revision BIGINT NOT NULL, fingerprint {hash} NOT NULL, route VARCHAR(255) NOT NULL,"
+    " status SMALLINT, payload {blob} NOT NULL, written_at BIGINT NOT NULL, expires_at BIGINT,"
+    " CONSTRAINT pk_idempotency_records PRIMARY KEY (id))",
+    "CREATE INDEX ix_idempotency_records_expires_at ON idempotency_records (expires_at)",
+    "CREATE TABLE idempotency_reservations (id {hash} NOT NULL, owner BIGINT NOT NULL,"
+    " fingerprint {hash} NOT NULL, expires_at BIGINT NOT NULL,"
+    " CONSTRAINT pk_idempotency_reservations PRIMARY KEY (id)){options}",
+]
+FIRST_TYPES = {
+    "sqlite": {"hash": "BLOB", "blob": "BLOB", "options": " WITHOUT ROWID"},
+    "postgresql": {"hash": "BYTEA", "blob": "BYTEA", "options": ""},
+    "mariadb": {"hash": "BINARY(32)", "blob": "LONGBLOB", "options": ""},
+}
+
+
+def pending_changes(engine, metadata):
+    with engine.connect() as connection:
+        return compare_metadata(MigrationContext.configure(connection), metadata)
 
 
 def schema(engine):
@@ -38,9 +67,8 @@ def schema(engine):
 @pytest.mark.databases("sqlite", "postgresql", "mariadb")
 def test_flask_migrate_makes_the_same_tables_as_create_all(make_bank, database_url, tmp_path):
     (tmp_path / "app.py").write_text(APP.format(url=database_url))
-    for command in ("init", "migrate", "upgrade", "check"):
-        flask = [sys.executable, "-m", "flask", "db", command]
-        printed = subprocess.check_output(flask, cwd=tmp_path, stderr=subprocess.STDOUT, timeout=60)
+    program = [sys.executable, "app.py"]
+    printed = subprocess.check_output(program, cwd=tmp_path, stderr=subprocess.STDOUT, timeout=60)
     assert b"No new upgrade operations detected" in printed
     (migration,) = (path.read_text() for path in tmp_path.glob("migrations/versions/*.py"))
     assert "flask_idem" not in migration
@@ -53,3 +81,22 @@ def test_flask_migrate_makes_the_same_tables_as_create_all(make_bank, database_u
     bank.db.metadata.drop_all(bank.engine)
     bank.db.metadata.create_all(bank.engine)
     assert schema(bank.engine) == migrated
+
+
+@pytest.mark.databases(*FIRST_TYPES)
+def test_the_tables_of_the_first_release_need_no_migration(make_bank, database):
+    bank = make_bank(create_tables=False)
+    for statement in FIRST_TABLES:
+        bank.sql(statement.format(**FIRST_TYPES[database]))
+    bank.Payment.__table__.create(bank.engine)
+    assert pending_changes(bank.engine, bank.db.metadata) == []
+    bank.route()(bank.pay)
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+
+
+def test_alembic_finds_the_tables_on_the_metadata_that_was_given():
+    metadata = sa.MetaData()
+    Idempotency(SQLAlchemy(), metadata=metadata, scope=str)
+    changes = pending_changes(sa.create_engine("sqlite://"), metadata)
+    added = {subject.name for kind, subject in changes if kind == "add_table"}
+    assert added == {"idempotency_records", "idempotency_reservations"}

@@ -12,7 +12,7 @@ from flask import Blueprint, Flask
 from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, UsageError, attempt, idempotent
-from tests.support.bank import EVERYWHERE, KEY, SERVERS, Bank, is_replay
+from tests.support.bank import EVERYWHERE, KEY, SERVERS, Bank, ignoring_result, is_replay
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.databases("memory")
@@ -74,6 +74,7 @@ def test_init_app_in_the_wrong_order_or_twice(bank):
         ("SWEEP_SECONDS", "nan"),
         ("POLICY", "strype"),
         ("REPLAY_ENABLED", "maybe"),
+        ("ATOMIC", "mostly"),
         ("MAX_RESPONSE_BYTES", -1),
         ("ENCRYPTION_KEYS", "private"),
         ("ENCRYPTION_KEYS", 5),
@@ -94,6 +95,12 @@ def test_a_bad_setting(make_bank, name, value):
         {"on_refusal": "drop"},
         {"policy": "WALLET"},
         {"atomic": "false"},
+        {"commit": 1},
+        {"repeat_decorators": "yes"},
+        {"vary": "X-Api-Version"},
+        {"vary": [""]},
+        {"ignore": "meta.traceId"},
+        {"ignore": [1]},
         {"scope": None},
         {"requierd": False},
     ],
@@ -102,6 +109,31 @@ def test_a_bad_option(bank, options):
     for use in (idempotent, lambda **given: bank.idem.protect(bank.app, **given)):
         with pytest.raises(UsageError, match=f"{next(iter(options))}: "):
             use(**options)
+
+
+def test_options_that_contradict_each_other():
+    with pytest.raises(UsageError, match="on_refusal can only be 'keep'"):
+        idempotent(atomic=False, on_refusal="undo")
+
+
+@pytest.mark.parametrize(("setting", "amounts"), [("true", []), ("false", [5])])
+def test_atomic_as_the_apps_default(make_bank, setting, amounts):
+    bank = make_bank(IDEMPOTENCY_ATOMIC=setting)
+    bank.route()(lambda: bank.pay() and ("", 500))
+    assert (bank.post().status_code, bank.amounts()) == (500, amounts)
+
+
+@pytest.mark.parametrize("db", [None, SQLAlchemy, SQLAlchemy().session, Flask(__name__)])
+def test_a_first_argument_that_is_no_db(db):
+    with pytest.raises(UsageError, match="first argument"):
+        Idempotency(db, scope=str)
+
+
+def test_binds_but_no_default_database():
+    app = Flask(__name__)
+    app.config["SQLALCHEMY_BINDS"] = {"audit": "sqlite://"}
+    with pytest.raises(UsageError, match="SQLALCHEMY_DATABASE_URI"):
+        Idempotency(SQLAlchemy(app), scope=str, app=app)
 
 
 def test_attempt_outside_a_guarded_view():
@@ -153,3 +185,12 @@ print(threading.active_count())
 """
     run = [sys.executable, "-c", program]
     assert subprocess.check_output(run, env={"TZ": "UTC0"}, timeout=60).split() == [b"1", b"2"]
+
+
+@pytest.mark.databases("sqlite", "postgresql", "mariadb")
+def test_a_workers_first_connection_may_be_made_by_a_hook(make_bank):
+    make_bank()
+    worker = make_bank(create_tables=False)
+    worker.app.before_request(ignoring_result(lambda: worker.Payment.query.count()))
+    worker.route()(worker.pay)
+    assert [is_replay(worker.post()) for _ in range(2)] == [False, True]
