@@ -1,19 +1,31 @@
 PYTHON ?= python3
 SETUP = setup.cfg pyproject.toml
+PYTEST = pytest --numprocesses=auto --maxprocesses=8
+INSTALL_LOWEST = .venv/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct
+CORE_TESTS = attempt browser_state cli domain_keys drivers encryption entrances escapes \
+	fingerprint hidden_writes later_commits observability outcomes policies races recovery replay \
+	secrets session setup steps sweep testing
+EXTRA_TESTS = lite openapi
+# It is built from source, against a client library. With none installed, its tests are skipped.
+MYSQLCLIENT := $(shell for library in libmariadb mysqlclient; do \
+	pkg-config --exists $$library 2>/dev/null && echo mysqlclient && break; done)
 
 .PHONY: demo test test-lowest lint bench soak
 
 demo: .venv/.example
 	.venv/bin/python -m example_app
 
-test: .venv/.test
-	.venv/bin/pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+test: .venv/.test $(MYSQLCLIENT:%=.venv/.%)
+	.venv/bin/$(PYTEST) $(ARGS)
 
-# The lowest version of everything that setup.cfg declares, SQLAlchemy 2.0 among them.
+# First at the floors of the library and its drivers, and then with the extras that raise them.
 test-lowest: .venv/.test
 	.venv/bin/uv venv --quiet --clear --python .venv/bin/python .venv-lowest
-	.venv/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct -e ".[test]"
-	.venv-lowest/bin/pytest --numprocesses=auto --maxprocesses=8 tests/library tests/formats $(ARGS)
+	$(INSTALL_LOWEST) -e ".[test-core$(MYSQLCLIENT:%=,%)]"
+	.venv-lowest/bin/python -m tests.support.floors postgresql psycopg2 pg8000 mysql $(MYSQLCLIENT) otel
+	.venv-lowest/bin/$(PYTEST) --one-database tests/formats $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
+	$(INSTALL_LOWEST) -e ".[test-extras]"
+	.venv-lowest/bin/pytest --one-database $(EXTRA_TESTS:%=tests/library/test_%.py) $(ARGS)
 
 lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check

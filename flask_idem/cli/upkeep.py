@@ -1,5 +1,6 @@
 """``flask idem sweep`` and ``rekey``."""
 
+import io
 import sys
 
 import click
@@ -17,9 +18,8 @@ def sweep(runtime: Runtime, as_json: bool) -> None:
     # Counting first is worth its cost only if someone is watching.
     backlog = expiry.backlog() if sys.stderr.isatty() else 0
     deleted = {"reservations": 0, "records": 0}
-    with click.progressbar(
-        length=backlog, label="Sweeping", file=sys.stderr, hidden=backlog <= BATCH
-    ) as bar:
+    screen = sys.stderr if backlog > BATCH else io.StringIO()
+    with click.progressbar(length=backlog, label="Sweeping", file=screen) as bar:
         for name, batches in zip(
             deleted, (expiry.sweep_reservations, expiry.sweep_records), strict=True
         ):
