@@ -6,7 +6,6 @@ from copy import deepcopy
 from typing import Any
 
 import flask
-from flask.globals import request_ctx
 from flask.sessions import SessionMixin, session_json_serializer
 
 from ..storage.records import SessionChange
@@ -51,7 +50,10 @@ def apply_changes(changes: Iterable[SessionChange]) -> None:
 
 def _session() -> SessionMixin:
     # Through flask.session it would count as read, and the response would gain a Vary: Cookie.
-    context = vars(request_ctx._get_current_object())  # type: ignore[attr-defined]
+    contexts: Any = flask.globals
+    context = vars(contexts.app_ctx._get_current_object())
+    if "_session" not in context:  # Until Flask 3.2, a request has a context of its own.
+        context = vars(contexts.request_ctx._get_current_object())
     session: SessionMixin = context.get("_session", context.get("session"))
     return session
 
