@@ -10,13 +10,20 @@ if TYPE_CHECKING:
     from .extension import Idempotency
     from .lifecycle.domain_keys import Once
     from .lifecycle.handle import attempt
+    from .operations.cases import RecoveryCase
+    from .operations.keys import Erased, KeyRecord
     from .signals import Outcome, outcome_reached
+    from .tasks.task import Task
 
 __all__ = [
+    "Erased",
     "Idempotency",
     "IdempotencyError",
+    "KeyRecord",
     "Once",
     "Outcome",
+    "RecoveryCase",
+    "Task",
     "UsageError",
     "attempt",
     "exempt",

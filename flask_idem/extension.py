@@ -1,26 +1,33 @@
 """The extension object, which is shared by apps and keeps none of them."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Protocol, TypeVar, Unpack
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 import sqlalchemy as sa
 from flask import Blueprint, Flask, current_app
 
 from .cli import commands
-from .config.options import Options, Scope, check_options
+from .config.options import OnceOptions, Options, Scope, TaskOptions, check_options
 from .config.settings import load_settings
 from .contrib.smorest import document_apis
 from .errors import UsageError
 from .lifecycle.domain_keys import Once, run_once
 from .lifecycle.runtime import EXTENSION, Runtime, runtime_of
+from .operations import cases, keys, stats
+from .operations.cases import Choice, RecoveryCase
+from .operations.keys import Erased, KeyRecord
 from .routing import hooks
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
-from .storage.tables import declare_tables
-from .wire.forms import idempotency_field
+from .storage.tables import declare_tables, declare_task_table
+from .tasks.outbox import OUTBOX, Outbox, listen_for_work, outbox_of
+from .tasks.task import Task
+from .wire.forms import offer_field_to_templates
 
 Target = TypeVar("Target", Flask, Blueprint)
+P = ParamSpec("P")
 
 
 class SQLAlchemy(Protocol):
@@ -53,6 +60,7 @@ class Idempotency:
         self._db = db
         self._defaults = check_options({"scope": scope})
         self._tables = declare_tables(_choose_metadata(db, metadata))
+        self._tasks: dict[str, Task[Any]] = {}
         if app is not None:
             self.init_app(app)
 
@@ -67,10 +75,11 @@ class Idempotency:
             _check_default_engine(self._db)
             app.extensions[EXTENSION] = Runtime(self._db, self._tables, settings)
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
+        app.extensions[OUTBOX] = Outbox(app, self._tasks)
         hooks.install_hooks(app)
         hooks.after_each_route(app, partial(_take_stock, app))
         _take_stock(app)
-        app.add_template_global(idempotency_field)
+        app.context_processor(offer_field_to_templates)
         app.cli.add_command(commands)
 
     def protect(self, target: Target, **options: Unpack[Options]) -> Target:
@@ -80,13 +89,73 @@ class Idempotency:
         hooks.protect(target, Protection(self._defaults, check_options(options)))
         return target
 
-    def once(self, name: str, key: Scope, function: Callable[[], Any], /) -> Once:
-        """Run ``function`` once per ``name`` and ``key``, for ever, in the caller's transaction."""
-        return run_once(runtime_of(current_app), name, key, function)
+    def once(
+        self, name: str, key: Scope, function: Callable[[], Any], /, **options: Unpack[OnceOptions]
+    ) -> Once:
+        """Run ``function`` once per ``name`` and ``key``, in the caller's transaction."""
+        return run_once(runtime_of(current_app), name, key, function, options)
+
+    @overload
+    def task(self, function: Callable[P, Any], /) -> Task[P]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> Callable[[Callable[P, Any]], Task[P]]: ...
+    def task(self, function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
+        """Declare a task. The first adds a table, so declare it before ``create_all()``."""
+        if function is None:
+            return partial(self.task, **options)
+        task: Task[Any] = Task(function, options)
+        known = self._tasks.get(task.name)
+        # An app factory may declare the same task for each app.
+        if known and _origin(known.function) != _origin(function):
+            raise UsageError(f"Two tasks are named {task.name!r}. Give one another name=.")
+        self._tasks[task.name] = task
+        declare_task_table(self._tables.records.metadata)
+        listen_for_work()
+        return task
+
+    def lookup(self, caller: Scope, key: str) -> KeyRecord | None:
+        """What became of a caller's key. ``None`` means that a request with it would run anew."""
+        return keys.lookup(current_app, caller, key)
+
+    def erase(self, caller: Scope) -> Erased:
+        """Remove everything readable that is stored for a caller. Their keys stay used."""
+        return keys.erase(runtime_of(current_app), caller)
+
+    def stats(self) -> dict[str, int | None]:
+        """Count records, reservations and tasks. This reads the tables in full."""
+        return stats.stats(runtime_of(current_app), outbox_of(current_app).names)
+
+    def cases(self, **which: Unpack[Choice]) -> list[RecoveryCase]:
+        """The open recovery cases, oldest first."""
+        return cases.find(runtime_of(current_app), which)
+
+    def resolve(
+        self,
+        case: RecoveryCase | str | Iterable[RecoveryCase | str] | None = None,
+        /,
+        *,
+        free: bool = False,
+        status: int | None = None,
+        body: Any = None,
+        headers: Mapping[str, str] | None = None,
+        **which: Unpack[Choice],
+    ) -> int:
+        """Close cases, and return how many. Name them, or choose them as ``cases`` does.
+
+        ``free=True`` lets the work run again. A ``status`` says that it is done, and is what
+        retries get, with ``body`` as JSON.
+        """
+        outcome = cases.outcome_of(free, status, body, headers or {})
+        return cases.resolve(runtime_of(current_app), case, which, outcome)
 
     def close(self, app: Flask) -> None:
         """Stop the app's background jobs and close our connections, until its next request."""
+        outbox_of(app).close()
         runtime_of(app).close()
+
+
+def _origin(function: Any) -> object:
+    return inspect.unwrap(function).__code__
 
 
 def _choose_metadata(db: SQLAlchemy, given: object) -> sa.MetaData:

@@ -2,7 +2,7 @@
 
 from flask.cli import AppGroup
 
-from . import cases, keys, overview, upkeep
+from . import cases, keys, overview, upkeep, work
 
 commands = AppGroup("idem", help="Inspect and maintain idempotency keys.")
 for command in (
@@ -10,8 +10,10 @@ for command in (
     overview.stats,
     keys.show,
     keys.forget,
+    keys.erase,
     cases.cases,
     cases.resolve,
+    work.work,
     upkeep.sweep,
     upkeep.rekey,
 ):

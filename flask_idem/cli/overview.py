@@ -8,7 +8,9 @@ from flask import current_app
 
 from ..config.terms import Mode
 from ..lifecycle.runtime import Runtime
+from ..operations.stats import stats as count_everything
 from ..routing.routes import Route, routes_of, write_routes
+from ..tasks.outbox import outbox_of
 from .shell import command, print_fields, print_rows
 
 
@@ -62,5 +64,5 @@ def _mode(route: Route) -> str:
 
 @command
 def stats(runtime: Runtime, as_json: bool) -> None:
-    """Count records and reservations. This reads both tables in full."""
-    print_fields(runtime.store.inventory.counts(), as_json)
+    """Count records, reservations and tasks. This reads the tables in full."""
+    print_fields(count_everything(runtime, outbox_of(current_app).names), as_json)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import wraps
 from typing import Any
 
@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from ..errors import UsageError
 from ..lifecycle.runtime import runtime_of
-from ..storage.identity import ID_BYTES
+from ..storage.identity import parse_id
 
 Fields = Mapping[str, Any]
 
@@ -36,22 +36,15 @@ def command(function: Callable[..., None]) -> click.Command:
 
 
 def record_id(text: str) -> bytes:
-    parsed = bytes.fromhex(text)
-    if len(parsed) != ID_BYTES:
-        raise ValueError(f"a record id is {2 * ID_BYTES} hexadecimal digits")
-    return parsed
+    return parse_id(text)  # click names the type after this function.
 
 
-def moment(text: str) -> int:
-    """Milliseconds since 1970. A time with no offset is in UTC, as all those that we print are."""
-    parsed = datetime.fromisoformat(text)
-    return int(parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp() * 1000)
+def moment(text: str) -> datetime:
+    return datetime.fromisoformat(text)
 
 
-def timestamp(milliseconds: int | None) -> str | None:
-    if milliseconds is None:
-        return None
-    return datetime.fromtimestamp(milliseconds / 1000, UTC).isoformat(timespec="seconds")
+def timestamp(time: datetime | None) -> str | None:
+    return time.isoformat(timespec="seconds") if time else None
 
 
 def print_rows(rows: Sequence[Fields], as_json: bool, if_empty: str) -> None:

@@ -40,6 +40,8 @@ def _enclosing_connection(session: Session) -> sa.Connection | None:
     bind: Any = None
     with suppress(Exception):  # A session that routes may be unable to choose without a query.
         bind = session.get_bind()
+    if isinstance(bind, sa.Engine) and "connect" in vars(bind):
+        bind = bind.connect()  # Flask-SQLAlchemy-Lite has it hand out the test's one connection.
     return bind if isinstance(bind, sa.Connection) and bind.in_transaction() else None
 
 

@@ -306,8 +306,9 @@ class WatchedConnection:
                 )
             except BaseException:
                 # SQLAlchemy takes a failed commit to have ended its transaction.
-                with suppress(Exception):
-                    self.raw.rollback()
+                if watch.enclosing() is None:
+                    with suppress(Exception):
+                        self.raw.rollback()
                 self._end_transaction(is_lost=True)
                 raise
             try:

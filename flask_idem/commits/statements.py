@@ -79,7 +79,9 @@ def read_statement(sql: str, dialect: Dialect) -> Statement:
         and len(parts := _code(sql).rstrip("; \n").split(";")) > 1
     ):
         kinds = {_kind(part, _verb(part), dialect) for part in parts}
-        if kinds & ENDINGS:
+        if dialect.commits_implicitly and kind not in ENDINGS:
+            kind = Kind.ROUTINE  # MySQL's blocks and escapes hide where a statement ends.
+        elif kinds & ENDINGS:
             kind = Kind.SELF_COMMITTING
         elif kinds & WRITES:
             kind = Kind.WRITE

@@ -1,13 +1,13 @@
 """The options of ``@idempotent`` and ``protect``."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, TypedDict
 from uuid import UUID
 
 from marshmallow import ValidationError
-from marshmallow.fields import List, Raw, String
-from marshmallow.validate import Length, OneOf
+from marshmallow.fields import Integer, List, Raw, String
+from marshmallow.validate import Length, OneOf, Range
 
 from ..errors import UsageError
 from ..policies import Policy
@@ -61,17 +61,30 @@ class Options(TypedDict, total=False):
     repeat_decorators: Annotated[bool, _flag()]
 
 
-_SCHEMA = schema_of(Options)
+class TaskOptions(TypedDict, total=False):
+    name: Annotated[str, String(validate=Length(1, 200))]
+    atomic: Annotated[bool | None, _flag(or_none=True)]
+    retries: Annotated[int, Integer(strict=True, validate=Range(0, 10_000))]
+    backoff: Annotated[timedelta, _duration(least=timedelta(0))]
+
+
+class OnceOptions(TypedDict, total=False):
+    payload: Annotated[Any, Raw(allow_none=True)]
+    retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
 
 
 def check_options(options: Options) -> Options:
-    if options and (faults := _SCHEMA.validate(options)):
-        raise UsageError(
-            f"Correct these options. {describe_faults(faults, str)}"
-            f" The options are {', '.join(_SCHEMA.fields)}."
-        )
+    check_against(Options, options)
     check_together(options)
     return options
+
+
+def check_against(declaration: type, options: Mapping[str, Any]) -> None:
+    if options and (faults := schema_of(declaration).validate(options)):
+        raise UsageError(
+            f"Correct these options. {describe_faults(faults, str)}"
+            f" The options are {', '.join(declaration.__annotations__)}."
+        )
 
 
 def check_together(options: Options) -> None:

@@ -37,6 +37,8 @@ class Settings:
     lease_seconds: Annotated[float, Float(validate=_SECONDS)] = 60
     max_attempt_seconds: Annotated[float, Float(validate=_SECONDS)] = 300
     sweep_seconds: Annotated[float, Float(validate=Range(0, 86_400))] = 30
+    poll_seconds: Annotated[float, Float(validate=Range(0, 86_400))] = 1
+    resume_seconds: Annotated[float, Float(validate=_SECONDS)] = 300
     key_retention_days: Annotated[
         float | None, Float(allow_none=True, validate=Range(0, 36_500))
     ] = None

@@ -1,1 +1,1 @@
-"""Work in the background: renewing leases, storing late outcomes and sweeping."""
+"""Work in the background: renewing leases, storing late outcomes, sweeping and running tasks."""

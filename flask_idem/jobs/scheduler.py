@@ -17,7 +17,7 @@ from ..storage.database import first_line
 #: A worker may be recycled before one whole interval has passed.
 _LATEST_FIRST_RUN_SECONDS = 5
 #: Each kind of job has threads of its own, so that a long sweep cannot hold up a renewal.
-_THREADS = {"renewal": 4, "outcome": 2, "sweep": 1}
+THREADS = {"renewal": 4, "outcome": 2, "sweep": 1, "task": 4, "poll": 1}
 
 
 class Job:
@@ -62,7 +62,7 @@ def _scheduler(pid: int) -> BackgroundScheduler:
     scheduler = BackgroundScheduler(
         timezone=UTC,
         logger=logging.getLogger("flask_idem.scheduler"),
-        executors={f"flask_idem.{kind}": ThreadPoolExecutor(n) for kind, n in _THREADS.items()},
+        executors={f"flask_idem.{kind}": ThreadPoolExecutor(n) for kind, n in THREADS.items()},
     )
     scheduler.start()
     return scheduler

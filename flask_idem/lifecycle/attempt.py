@@ -1,4 +1,4 @@
-"""One run of a view, from the gate to its outcome."""
+"""One run of a view or a task, from the gate to its outcome."""
 
 import os
 from contextlib import AbstractContextManager, suppress
@@ -74,9 +74,10 @@ class Attempt:
         reserved: tuple[Operation, Finding] | None = None,
     ) -> None:
         self._runtime = runtime
-        self._terms = terms
+        self.terms = terms
         self._watch = watch
         self._mode = terms.mode if reserved else Mode.DEFAULT
+        self.operation = reserved[0] if reserved else None
         self._seed = reserved[0].id if reserved else os.urandom(16)
         self._journal = reserved and Journal(
             runtime.store, *reserved, terms.retention_ms, watch.via
@@ -89,7 +90,7 @@ class Attempt:
         self._status: int | None = None
         self._redirect: StoredResponse | None = None
         self._before_view: SessionTransaction | None = None
-        self._is_freed = self._has_failed = self._is_concluded = False
+        self.is_freed = self._has_failed = self._is_concluded = False
 
     # What a view can ask for
 
@@ -99,7 +100,7 @@ class Attempt:
         return identity.derived_key(self._seed, name)
 
     def free(self) -> None:
-        self._is_freed = True
+        self.is_freed = self.steps.is_freed = True
 
     def outside_transaction(self) -> AbstractContextManager[None]:
         return self._watch.deliberately()
@@ -123,7 +124,7 @@ class Attempt:
             journal.open_case()
         session = watch.sessions.in_transaction()
         has_earlier_writes = watch.enclosing() or (session and has_uncommitted_changes(session))
-        if self._terms.options.get("commit") and has_earlier_writes:
+        if self.terms.options.get("commit") and has_earlier_writes:
             # The app's later hook commits what its earlier ones wrote, whatever the view does.
             self._before_view = watch.sessions.current().begin_nested()
         if self._mode is Mode.ATOMIC:
@@ -141,7 +142,7 @@ class Attempt:
 
     @property
     def commits_with_response(self) -> bool:
-        return self._mode is Mode.ATOMIC or bool(self._terms.options.get("commit"))
+        return self._mode is Mode.ATOMIC or bool(self.terms.options.get("commit"))
 
     @property
     def would_close_a_cursor(self) -> bool:
@@ -154,10 +155,10 @@ class Attempt:
 
     def expect(self, status: int) -> None:
         """Undo now what an answer with ``status`` would, so that its error handler can write."""
-        undoes = self._terms.options.get("on_refusal") == "undo"
-        if status >= 500 or self._is_freed or (status >= 400 and undoes):
+        undoes = self.terms.options.get("on_refusal") == "undo"
+        if status >= 500 or self.is_freed or (status >= 400 and undoes):
             self._undo_held_commits()
-        if (status >= 400 or self._is_freed) and self.commits_with_response:
+        if (status >= 400 or self.is_freed) and self.commits_with_response:
             self._undo_uncommitted_writes()
 
     def finish(self, status: int, response: StoredResponse | None) -> None:
@@ -226,19 +227,21 @@ class Attempt:
 
     @property
     def _has_succeeded(self) -> bool:
-        return self._status is not None and self._status < 400 and not self._is_freed
+        return self._status is not None and self._status < 400 and not self.is_freed
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
         watch = self._watch
         if status < 500:
             watch.raise_if_doomed()
         # If an error handler makes a success of writes that are gone, that is no outcome.
-        self._is_freed |= self.is_undone and status < 400
+        self.is_freed |= self.is_undone and status < 400
+        if status < 400 and not self.is_freed:
+            self.steps.check_all_reached()
         self._status, watch.is_answered = status, True
         self.expect(status)
         if self._journal:
             self._prepare_outcome(self._journal, response)
-        if self._has_succeeded and self._terms.options.get("commit"):
+        if self._has_succeeded and self.terms.options.get("commit"):
             watch.sessions.current().commit()
         if hold := watch.hold:
             if self._has_succeeded and watch.has_uncommitted_writes():
@@ -278,7 +281,7 @@ class Attempt:
     @property
     def _is_refusal_beyond_policy(self) -> bool:
         status = self._status or 0
-        return status >= 400 and status not in self._terms.policy.stored_refusals
+        return status >= 400 and status not in self.terms.policy.stored_refusals
 
     # Undoing
 
@@ -286,7 +289,7 @@ class Attempt:
         self.leave_view()
         self._status, self._has_failed = None, True
         if self._journal:
-            self._journal.outcome, self._journal.is_freeing = None, self._is_freed
+            self._journal.outcome, self._journal.is_freeing = None, self.is_freed
         self._undo_held_commits()
         if self.commits_with_response:
             self._undo_uncommitted_writes()
@@ -312,7 +315,7 @@ class Attempt:
         journal = self._journal
         progress = bool(journal and (journal.steps or journal.is_bound))
         left = Left(has_written, progress, self.steps.has_unreached)
-        return decide(self._status, left, self._terms, is_freed=self._is_freed)
+        return decide(self._status, left, self.terms, is_freed=self.is_freed)
 
     def _conclude(self, journal: Journal) -> None:
         self._is_concluded = True
@@ -347,7 +350,7 @@ class Attempt:
             else:
                 # After a failure the provider may have the derived key. Only the view can say not.
                 has_answered = self._status is not None and self._status < 500
-                journal.withdraw(unbind=self._is_freed or has_answered)
+                journal.withdraw(unbind=self.is_freed or has_answered)
                 if self._redirect and has_answered:
                     journal.keep_redirect(self._redirect)
             leases.release(journal.operation, self._watch.via())

@@ -12,9 +12,19 @@ from ..commits.written import merged
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id, redirect_id
 from ..storage.payloads import seal
-from ..storage.records import Case, Finding, Operation, Record, State, StoredResponse, Written
+from ..storage.records import (
+    UNSETTLED,
+    Case,
+    Finding,
+    Operation,
+    Record,
+    State,
+    StoredResponse,
+    Written,
+)
 from ..storage.reservations import Via
 from ..storage.store import Store
+from .task_results import progress_state
 
 #: A case lists this many commits one by one, and the rest as one.
 _LISTED_COMMITS = 20
@@ -47,7 +57,7 @@ class Journal:
         #: Whether a write has committed outside any step, and whether one may have.
         self.has_written = self.may_have_written = False
         self.is_bound = finding.is_bound
-        self.is_overtaken = False
+        self.is_overtaken = self.has_diverged = False
         #: What the next commit carries once the attempt has answered, unless it is to free the key.
         self.outcome: Record | None = None
         self.is_freeing = False
@@ -62,7 +72,7 @@ class Journal:
         self.steps: dict[str, str] = {}
         self._seen = _Version()
         if record := finding.record:
-            self.steps = store.payloads.unpack(record.id, record.payload, dict[str, str])
+            self.steps = store.payloads.case(record).steps
             self._seen = _Version(record.revision, record.state)
 
     # With the view's commits
@@ -80,7 +90,7 @@ class Journal:
             if self._step:
                 steps, has_other_writes = self._step
                 is_case = self.has_written or has_other_writes
-                record = self._case(written, steps) if is_case else self._build(State.STEPS, steps)
+                record = self._case(written, steps) if is_case else self._progress(steps)
             elif self.outcome and is_last:
                 record = self.outcome
             elif self.is_freeing or self._shows_key:
@@ -114,8 +124,8 @@ class Journal:
         finally:
             self._step = None
         self.steps = steps
-        if not self.has_written and self._seen.state != State.STEPS:
-            self._write_alone(self._build(State.STEPS, steps))  # It could not join that commit.
+        if not self.has_written and self._seen.state in (None, State.UNKNOWN):
+            self._write_alone(self._progress(steps))  # It could not join that commit.
 
     def _needs_listing(self, written: Written) -> bool:
         if self.is_freeing or self._shows_key:
@@ -135,7 +145,7 @@ class Journal:
 
     def bind(self) -> None:
         """Tie the key to this request. That is a row of its own, which no transaction need see."""
-        if not (self.is_bound or self.steps or self._shows_key):
+        if self.operation.may_change and not (self.is_bound or self.steps or self._shows_key):
             self._write_binding()
             self.is_bound = self._has_own_binding = True
 
@@ -170,7 +180,7 @@ class Journal:
         """Take back a case that was opened for writes that did not happen, or do not count."""
         now = self._read()
         if now.state == State.UNKNOWN and self.steps:
-            self._write_alone(self._build(State.STEPS, self.steps))
+            self._write_alone(self._progress(self.steps))
         elif now.state == State.UNKNOWN:
             fence, record_id = self._store.fence, self.operation.id
             self._run(lambda pooled: fence.delete(pooled, record_id, now.revision or 0))
@@ -191,8 +201,19 @@ class Journal:
         commits = self._commits if written is None else _with(self._commits, written)
         self._listed = {name for commit in commits for name in commit}
         key = operation.key if self._shows_key else None
-        case = Case(operation.caller, key, self._retention_ms, commits, steps or self.steps)
+        case = Case(
+            operation.caller,
+            key,
+            self._retention_ms,
+            commits,
+            steps or self.steps,
+            self.has_diverged,
+        )
         return self._build(State.UNKNOWN, case)
+
+    def _progress(self, steps: dict[str, str]) -> Record:
+        case = Case(self.operation.caller, None, self._retention_ms, steps=steps)
+        return self._build(progress_state(steps), case)
 
     def _build(
         self,
@@ -228,7 +249,7 @@ class Journal:
     def _write(self, pooled: PoolProxiedConnection, record: Record, flush: bool = True) -> None:
         seen = self._current(pooled).revision
         self._unconfirmed[record.revision] = record.state
-        retention_ms = None if record.state == State.UNKNOWN else self._retention_ms
+        retention_ms = None if record.state in UNSETTLED else self._retention_ms
         # In the app's transaction, skipping the flush would skip it for the app's writes too.
         flush = flush or self._via() is not None
         try:

@@ -1,4 +1,4 @@
-"""The JSON results of steps and domain keys."""
+"""The JSON results of steps, tasks and domain keys."""
 
 import json
 from collections.abc import Collection
@@ -23,6 +23,9 @@ class Results:
             text = flask.json.dumps(value)
         except (TypeError, ValueError) as error:
             raise UsageError(f"The result of {what} must be JSON: {error}.") from error
+        return self.vetted(text, f"The result of {what}")
+
+    def vetted(self, text: str, what: str) -> str:
         if self.secrets:
             refuse_secrets(json.loads(text), self.secrets, what)
             self.stored.append(text)

@@ -26,6 +26,7 @@ _DETAILS = {
         "An earlier attempt may or may not have taken effect, and will not be run again."
         " The API's operator has to resolve it."
     ),
+    "not_stored": "This key has been used, and its record erased. Do not send it again.",
     "unavailable": "A newer version of this server has used this key. Retry with the same key.",
 }
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2

@@ -275,9 +275,11 @@ class Exchange:
             raise Overtaken  # It is the attempt of an outer request.
         self.attempt.abandon()
         self._undo_session_with_the_writes()
-        finding = None
+        finding = Finding("outcome_unknown") if self.attempt.steps.has_diverged else None
         with suppress(DBAPIError):
-            finding = duplicates.find(self._runtime, self._watch, self._terms, self._operation)
+            finding = finding or duplicates.find(
+                self._runtime, self._watch, self._terms, self._operation
+            )
         return self._answer_duplicate(self._operation, finding or duplicates.IN_PROGRESS)
 
     def _answer_if_duplicate(self) -> Response | None:

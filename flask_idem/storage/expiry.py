@@ -6,8 +6,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from .database import Database
+from .records import State
 
 BATCH = 250
+
+
+def has_expired(database: Database) -> sa.ColumnElement[bool]:
+    """Format 1 gave unfinished steps an expiry too, and it does not hold."""
+    records = database.tables.records.c
+    steps = sa.literal_column(f"'{State.STEPS}'", sa.String)
+    return sa.and_(records.expires_at <= database.dialect.now, records.state != steps)
 
 
 def purge_statements(
@@ -19,7 +27,7 @@ def purge_statements(
     Each checks again, since the key may have started a new life in the meantime.
     """
     records, reservations = database.tables
-    expired = records.c.expires_at <= database.dialect.now
+    expired = has_expired(database)
     is_leftover = sa.exists().where(records.c.id == reservations.c.id, expired)
     return (
         sa.delete(reservations).where(chosen(reservations.c.id), is_leftover),
@@ -34,7 +42,7 @@ class Expiry:
         now = database.dialect.now
         self._is_lapsed = self._reservations.c.expires_at <= now
         self._lapsed = sa.select(self._reservations.c.id).where(self._is_lapsed)
-        self._expired = sa.select(records.c.id).where(records.c.expires_at <= now)
+        self._expired = sa.select(records.c.id).where(has_expired(database))
         self._oldest = self._expired.order_by(records.c.expires_at)
 
     def purge(self, ids: Sequence[bytes]) -> int:

@@ -50,12 +50,14 @@ class Fence:
         self._put_again = compile_(sa.update(records).where(this_key, is_spare).values(values))
         self._delete = compile_(sa.delete(records).where(as_seen))
         self._remove = compile_(sa.delete(records).where(this_key))
-        self._read_revision, self._read_payload = (
+        expired = records.c.expires_at <= dialect.now
+        self._remove_expired = compile_(sa.delete(records).where(this_key, expired))
+        revision = sa.select(records.c.revision).where(this_key)
+        content = sa.select(records.c.fingerprint, records.c.payload, expired).where(this_key)
+        self._peek = compile_(content)
+        self._read_revision, self._read_content = (
             compile_(query.with_for_update(read=True) if dialect.stale_reads else query)
-            for query in (
-                sa.select(column).where(this_key)
-                for column in (records.c.revision, records.c.payload)
-            )
+            for query in (revision, content)
         )
 
     def build(
@@ -112,16 +114,25 @@ class Fence:
     def remove(self, pooled: PoolProxiedConnection, record_id: bytes) -> None:
         self._remove.run(pooled, {"id": record_id})
 
-    def insert_or_read(self, connection: sa.Connection, record: Record) -> bytes | None:
-        """Insert as the view would, or return the payload of the record that is in the way."""
+    def insert_or_read(
+        self, connection: sa.Connection, record: Record, retention_ms: int | None
+    ) -> tuple[bytes, bytes] | None:
+        """Insert as the view would, or return the fingerprint and payload that are in the way."""
+        pooled, values = connection.connection, _values(record, None, retention_ms)
         try:
-            if self._insert_if_absent.execute(connection, _values(record)).rowcount:
-                return None
+            # MySQL counts an ignored insert as a write, and locks the row that was in its way.
+            stale_reads = self._database.dialect.stale_reads
+            found = self._peek.run(pooled, values).fetchall() if stale_reads else None
+            while not found or found[0][2]:
+                if found:
+                    self._remove_expired.execute(connection, values)
+                if self._insert_if_absent.execute(connection, values).rowcount:
+                    return None
+                found = self._read_content.run(pooled, values).fetchall()
         except sa.exc.DBAPIError as error:
             self._database.explain_missing_table(error)
             raise
-        found = self._read_payload.run(connection.connection, {"id": record.id})
-        return bytes(found.fetchall()[0][0])
+        return bytes(found[0][0]), bytes(found[0][1])
 
 
 def _values(record: Record, seen: int | None = None, retention_ms: int | None = None) -> Values:

@@ -36,6 +36,13 @@ def as_parts(value: object, what: str) -> tuple[str, ...]:
     return tuple(str(getattr(part, "value", part)) for part in parts)
 
 
+def parse_id(text: str) -> bytes:
+    parsed = bytes.fromhex(text)
+    if len(parsed) != ID_BYTES:
+        raise ValueError(f"a record id is {2 * ID_BYTES} hexadecimal digits")
+    return parsed
+
+
 def caller_prefix(caller: tuple[str, ...]) -> bytes:
     return digest(caller)[:CALLER_BYTES]
 

@@ -1,27 +1,31 @@
-"""The queries behind the command line and the test helpers."""
+"""The queries behind the operator's API and the test helpers."""
 
 from collections.abc import Iterator
+from secrets import randbits
 from typing import Any
 
 import sqlalchemy as sa
 
 from .database import Database
-from .expiry import BATCH, Expiry
+from .expiry import BATCH, has_expired
 from .identity import ID_BYTES
-from .records import Record, State
+from .records import UNSETTLED, Record, State
 
 
 def as_record(entry: sa.Row[Any]) -> Record:
     return Record(*(getattr(entry, name) for name in Record.__struct_fields__))
 
 
+def starts_with(ids: sa.ColumnElement[bytes], prefix: bytes) -> sa.ColumnElement[bool]:
+    return ids.between(prefix, prefix.ljust(ID_BYTES, b"\xff"))
+
+
 class Inventory:
-    def __init__(self, database: Database, expiry: Expiry) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._expiry = expiry
         self._records, self._reservations = database.tables
-        now = database.dialect.now
-        self._expired = sa.func.coalesce(self._records.c.expires_at <= now, sa.false())
+        self._now = now = database.dialect.now
+        self._expired = sa.func.coalesce(has_expired(database), sa.false())
         self._live = self._reservations.c.expires_at > now
         self._running = sa.exists().where(self._reservations.c.id == self._records.c.id, self._live)
         self._entries = sa.select(
@@ -38,88 +42,119 @@ class Inventory:
         rows = self._database.rows(query.where(self._reservations.c.id == record_id))
         return rows[0] if rows else None
 
-    def cases(
-        self, route: str | None = None, since_ms: int | None = None, until_ms: int | None = None
-    ) -> list[sa.Row[Any]]:
-        columns = self._records.c
-        query = self._entries.where(self._is_case()).order_by(columns.written_at)
-        if route is not None:
-            query = query.where(columns.route == route)
-        if since_ms is not None:
-            query = query.where(columns.written_at >= since_ms)
-        if until_ms is not None:
-            query = query.where(columns.written_at < until_ms)
-        return self._database.rows(query)
+    def unsettled(self, resume_ms: int, tasks: sa.Table | None) -> list[sa.Row[Any]]:
+        """The records that are cases, as entries."""
+        return self._database.rows(self._entries.where(self._is_case(resume_ms, tasks)))
+
+    def count_cases(self, resume_ms: int, tasks: sa.Table | None) -> int:
+        ids = sa.select(self._records.c.id).where(self._is_case(resume_ms, tasks))
+        both = (
+            ids
+            if tasks is None
+            else ids.union(sa.select(tasks.c.id).where(tasks.c.due_at.is_(None)))
+        )
+        count = sa.select(sa.func.count()).select_from(both.subquery())
+        return int(self._database.rows(count)[0][0])
+
+    def _is_case(self, resume_ms: int, tasks: sa.Table | None) -> sa.ColumnElement[bool]:
+        records = self._records.c
+        # Neither kind expires, and saying so lets the index pass over everything that does. Steps
+        # of format 1 have an expiry, and are found once that has passed.
+        is_kept = sa.or_(records.expires_at.is_(None), records.expires_at <= self._now)
+        is_abandoned = self._is(State.STEPS) & (records.written_at <= self._now - resume_ms)
+        if tasks is not None:
+            is_abandoned &= ~sa.exists().where(
+                tasks.c.id == records.id, tasks.c.due_at.is_not(None)
+            )
+        return sa.and_(is_kept, self._is(State.UNKNOWN) | is_abandoned, ~self._running)
 
     def counts(self) -> dict[str, int]:
         records, reservations = self._records, self._reservations
         current = ~self._expired
         kinds = {
-            "outcomes": sa.and_(records.c.state == State.DONE.value, current),
-            "unfinished_steps": sa.and_(records.c.state == State.STEPS.value, current),
-            "bindings": sa.and_(records.c.state == State.BOUND.value, current),
-            "domain_keys": records.c.state == State.DOMAIN.value,
-            "cases": self._is_case(),
+            "outcomes": self._is(State.DONE, State.FINISHED, State.ERASED) & current,
+            "unfinished_steps": self._is(State.STEPS),
+            "bindings": self._is(State.BOUND) & current,
+            "domain_keys": self._is(State.DOMAIN) & current,
             "expired": self._expired,
         }
-        has_outcome = sa.exists().where(
-            records.c.id == reservations.c.id, records.c.state == State.DONE.value
-        )
+        has_outcome = sa.exists().where(records.c.id == reservations.c.id, self._is(State.DONE))
         leases = {"running": sa.and_(self._live, ~has_outcome), "lapsed_reservations": ~self._live}
         return self._count(records, kinds) | self._count(reservations, leases)
 
+    def age_of_oldest_unsettled(self) -> int | None:
+        age = self._now - sa.func.min(self._records.c.written_at)
+        return self._database.rows(sa.select(age).where(self._is(*UNSETTLED)))[0][0]  # type: ignore[no-any-return]
+
     def ids_from(self, prefix: bytes) -> set[bytes]:
         """Of records and of reservations."""
-        last = prefix.ljust(ID_BYTES, b"\xff")
         columns = self._records.c.id, self._reservations.c.id
-        query = sa.union(*(sa.select(ids).where(ids.between(prefix, last)) for ids in columns))
+        query = sa.union(*(sa.select(ids).where(starts_with(ids, prefix)) for ids in columns))
         return {bytes(row.id) for row in self._database.rows(query)}
 
-    def outcomes_of(self, caller_prefix: bytes) -> list[bytes]:
+    def ids_of(self, caller_prefix: bytes, *states: State) -> list[bytes]:
         ids = self._records.c.id
-        in_range = ids.between(caller_prefix, caller_prefix.ljust(ID_BYTES, b"\xff"))
-        query = sa.select(ids).where(in_range, self._records.c.state == State.DONE.value)
-        return [row.id for row in self._database.rows(query)]
+        query = sa.select(ids).where(starts_with(ids, caller_prefix), self._is(*states))
+        return [bytes(row.id) for row in self._database.rows(query)]
 
     def forget(self, ids: list[bytes]) -> int:
+        """Cases and domain keys stay."""
+        forgettable = ~self._is(State.UNKNOWN, State.DOMAIN)
+        records, reservations = self._records, self._reservations
+        has_record = sa.exists().where(records.c.id == reservations.c.id, forgettable)
         forgotten = 0
-        for start in range(0, len(ids), BATCH):
-            batch = ids[start : start + BATCH]
-            self._database.execute(self._expire().where(self._records.c.id.in_(batch)))
-            forgotten += self._expiry.purge(batch)
+        for batch in _batches(ids):
+            # A finished attempt leaves its reservation, which would block the key.
+            self._database.execute(
+                sa.delete(reservations).where(reservations.c.id.in_(batch), has_record)
+            )
+            forgotten += self._database.execute(
+                sa.delete(records).where(records.c.id.in_(batch), forgettable)
+            )
         return forgotten
+
+    def erase(self, ids: list[bytes], empty_payload: bytes) -> int:
+        """The new revision stops any attempt that is running."""
+        columns = self._records.c
+        # MySQL reads a column's new value in the assignments after its own, so the order matters.
+        values = [
+            (columns.expires_at, sa.case((~self._is(*UNSETTLED), columns.expires_at))),
+            (columns.state, State.ERASED.value),
+            (columns.revision, randbits(63)),
+            (columns.fingerprint, bytes(ID_BYTES)),
+            (columns.payload, empty_payload),
+        ]
+        update = sa.update(self._records).ordered_values(*values)
+        return sum(self._database.execute(update.where(columns.id.in_(b))) for b in _batches(ids))
 
     def expire_all(self) -> int:
         """Bring forward the end of every retention and every lease."""
         self._database.execute(sa.update(self._reservations).values(expires_at=0))
-        return self._database.execute(self._expire().where(self._records.c.expires_at.is_not(None)))
+        expires = self._records.c.expires_at.is_not(None) & ~self._is(State.STEPS)
+        return self._database.execute(sa.update(self._records).where(expires).values(expires_at=0))
 
-    def pages(self) -> Iterator[list[sa.Row[Any]]]:
-        """Every record, a few at a time, since each may hold megabytes."""
-        ids, after = self._records.c.id, b""
-        query = sa.select(ids, self._records.c.revision, self._records.c.payload).order_by(ids)
+    def pages(self, table: sa.Table) -> Iterator[list[sa.Row[Any]]]:
+        """Every row, a few at a time, since each may hold megabytes."""
+        ids, after = table.c.id, b""
+        query = sa.select(table).order_by(ids)
         while rows := self._database.rows(query.where(ids > after).limit(50)):
             yield rows
             after = rows[-1].id
 
-    def rewrite_payload(self, row: sa.Row[Any], payload: bytes) -> int:
-        """The revision stays, because the content does: a running attempt is not disturbed."""
-        columns = self._records.c
-        as_seen = sa.and_(columns.id == row.id, columns.revision == row.revision)
-        return self._database.execute(
-            sa.update(self._records).where(as_seen).values(payload=payload)
-        )
+    def rewrite_payload(self, table: sa.Table, row: sa.Row[Any], payload: bytes) -> int:
+        """A record's revision stays, as its content does, so a running attempt is not disturbed."""
+        as_seen = table.c.id == row.id
+        if table is self._records:
+            as_seen &= table.c.revision == row.revision
+        return self._database.execute(sa.update(table).where(as_seen).values(payload=payload))
 
-    def _is_case(self) -> sa.ColumnElement[bool]:
-        records = self._records.c
-        # Cases never expire, and saying so lets the index pass over everything that does.
-        unknown = sa.and_(records.expires_at.is_(None), records.state == State.UNKNOWN.value)
-        return sa.and_(unknown, ~self._running)
-
-    def _expire(self) -> sa.Update:
-        expirable = self._records.c.state.not_in([State.UNKNOWN.value, State.DOMAIN.value])
-        return sa.update(self._records).where(expirable).values(expires_at=0)
+    def _is(self, *states: State) -> sa.ColumnElement[bool]:
+        return self._records.c.state.in_([state.value for state in states])
 
     def _count(self, table: sa.Table, kinds: dict[str, Any]) -> dict[str, int]:
         counts = (sa.func.count(sa.case((test, 1))).label(name) for name, test in kinds.items())
         return self._database.rows(sa.select(*counts).select_from(table))[0]._asdict()
+
+
+def _batches(ids: list[bytes]) -> Iterator[list[bytes]]:
+    return (ids[start : start + BATCH] for start in range(0, len(ids), BATCH))

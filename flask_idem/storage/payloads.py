@@ -9,15 +9,17 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import msgpack
 
 from ..errors import UsageError
-from .records import Record, StoredResponse
+from .records import Case, Record, StoredResponse
 
 T = TypeVar("T")
 
 _PLAIN, _ENCRYPTED = b"\x03", b"\x04"
 #: By first byte, whether a payload is encrypted. The first two are format 1's.
 _IS_ENCRYPTED = {b"\x01": False, b"\x02": True, _PLAIN: False, _ENCRYPTED: True}
+EMPTY = _PLAIN + msgpack.encode(None)
 _NONCE_BYTES = 12
 _OUTCOME: Any = bytes | StoredResponse
+_PROGRESS: Any = Case | dict[str, str]
 
 
 def is_known_format(payload: bytes) -> bool:
@@ -66,6 +68,11 @@ class Payloads:
             return None
         nonce, sealed = content[:_NONCE_BYTES], content[_NONCE_BYTES:]
         return msgpack.decode(AESGCM(secret).decrypt(nonce, sealed, None), type=StoredResponse)
+
+    def case(self, record: Record) -> Case:
+        """Of any record that is not yet an outcome. Format 1 kept only the steps for some."""
+        content: Case | dict[str, str] = self.unpack(record.id, record.payload, _PROGRESS)
+        return content if isinstance(content, Case) else Case((), None, None, steps=content)
 
     def _decrypt(self, record_id: bytes, token: bytes) -> bytes:
         try:

@@ -10,14 +10,22 @@ from msgspec import Struct
 class State(StrEnum):
     #: An outcome. The payload is a ``StoredResponse``, sealed unless an operator supplied it.
     DONE = "done"
-    #: An attempt that has committed steps. The payload maps their names to JSON texts.
+    #: Steps that wait for someone to finish them. It never expires. The payload is a ``Case``.
     STEPS = "steps"
+    #: The same, but all of them belong to tasks that have finished, so only the answer is missing.
+    FINISHED = "finished"
     #: An attempt that may have taken effect, and has no outcome. The payload is a ``Case``.
     UNKNOWN = "unknown"
     #: A binding: a derived key has been handed out for this request. There is no payload.
     BOUND = "bound"
+    #: A key that stays used, although all that was stored for it has been erased.
+    ERASED = "erased"
     #: A domain key. The payload is a JSON text.
     DOMAIN = "domain"
+
+
+#: These never expire.
+UNSETTLED = State.STEPS, State.UNKNOWN
 
 
 class Record(Struct, frozen=True):
@@ -54,14 +62,36 @@ Written = dict[str, list[str]]
 
 
 class Case(Struct, frozen=True, array_like=True):
-    """What an operator needs to find out how an attempt ended."""
+    """How far an attempt got: what an operator needs to settle it, and a retry to resume it."""
 
     caller: tuple[str, ...]
     #: Only under ``atomic=False``, where a provider may know the operation by nothing else.
     key: str | None
     retention_ms: int | None
     commits: list[Written] = []
+    #: By name, each finished step's JSON result.
     steps: dict[str, str] = {}
+    #: Whether a resumed attempt took another way than these steps.
+    has_diverged: bool = False
+
+
+class Resumption(Struct, frozen=True, array_like=True):
+    """The request in whose place a task is to be finished."""
+
+    fingerprint: bytes
+    caller: tuple[str, ...]
+    route: str
+    retention_ms: int | None
+    #: The steps that its view had passed when it called the task.
+    earlier_steps: list[str]
+
+
+class Call(Struct, frozen=True, array_like=True):
+    """The payload of a waiting task."""
+
+    #: The JSON of the positional and the keyword arguments.
+    arguments: str
+    resumes: Resumption | None = None
 
 
 class Operation(Struct, frozen=True):
@@ -76,7 +106,9 @@ class Operation(Struct, frozen=True):
     key: str
     route: str
     #: Computes the fingerprint as format 1 did.
-    first_fingerprint: Callable[[], bytes]
+    first_fingerprint: Callable[[], bytes] = bytes
+    #: Whether a retry could bring another request under the same key. A task's cannot.
+    may_change: bool = True
 
     def matches(self, fingerprint: bytes | memoryview) -> bool:
         stored = bytes(fingerprint)
@@ -86,7 +118,9 @@ class Operation(Struct, frozen=True):
 class Finding(Struct, frozen=True):
     """How a key stands. A verdict that turns the operation away is an error's ``reason``."""
 
-    verdict: Literal["reserved", "done", "in_progress", "reused", "outcome_unknown", "unavailable"]
+    verdict: Literal[
+        "reserved", "done", "in_progress", "reused", "outcome_unknown", "unavailable", "not_stored"
+    ]
     record: Record | None = None
     #: How long ago the record was written.
     age_ms: int = 0

@@ -7,7 +7,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from .compiled import Values
 from .database import Database
-from .expiry import purge_statements
+from .expiry import has_expired, purge_statements
 from .identity import binding_id
 from .payloads import is_known_format
 from .records import Finding, Operation, Record, State
@@ -45,6 +45,8 @@ class _Look(NamedTuple):
             # A newer format may compute its fingerprints another way.
             if not is_known_format(record.payload):
                 return Finding("unavailable")
+            if record.state == State.ERASED:
+                return Finding("not_stored")
             if not operation.matches(record.fingerprint):
                 return _REUSED
             if record.state == State.DONE:
@@ -73,7 +75,7 @@ class Reservations:
 
         record = [records.c[name] for name in _Look._fields[:4]]
         age = (dialect.now - records.c.written_at).label("age")
-        expired = (records.c.expires_at <= dialect.now).label("expired")
+        expired = has_expired(database).label("expired")
         bound = records.alias("bound")
         holds = sa.or_(bound.c.expires_at.is_(None), bound.c.expires_at > dialect.now)
         # Outer joins give one row whatever exists, and show both tables at the same instant.

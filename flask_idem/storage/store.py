@@ -10,7 +10,8 @@ from .fence import Fence
 from .inventory import Inventory
 from .payloads import Payloads
 from .reservations import Reservations
-from .tables import Tables
+from .tables import Tables, find_table
+from .task_queue import TaskQueue
 
 
 class Store:
@@ -20,4 +21,13 @@ class Store:
         self.fence = Fence(database, self.payloads)
         self.reservations = Reservations(database)
         self.expiry = Expiry(database)
-        self.inventory = Inventory(database, self.expiry)
+        self.inventory = Inventory(database)
+        self._tasks: TaskQueue | None = None
+
+    @property
+    def tasks(self) -> TaskQueue | None:
+        """``None`` until the app declares a task, which it may do after its set-up."""
+        if self._tasks is None:
+            table = find_table(self.database.tables.records.metadata, "tasks")
+            self._tasks = None if table is None else TaskQueue(self.database, table)
+        return self._tasks

@@ -1,4 +1,4 @@
-"""Our two tables, in stock types so that Alembic can generate and compare them."""
+"""Our tables, in stock types so that Alembic can generate and compare them."""
 
 from typing import NamedTuple
 
@@ -19,11 +19,16 @@ class Tables(NamedTuple):
     reservations: sa.Table
 
 
+def find_table(metadata: sa.MetaData, name: str) -> sa.Table | None:
+    prefix = f"{metadata.schema}." if metadata.schema else ""
+    return metadata.tables.get(f"{prefix}idempotency_{name}")
+
+
 def declare_tables(metadata: sa.MetaData) -> Tables:
     """Times are milliseconds since 1970, by the database's clock."""
-    prefix = f"{metadata.schema}." if metadata.schema else ""
-    if f"{prefix}idempotency_records" in metadata.tables:
-        return Tables(*(metadata.tables[f"{prefix}idempotency_{name}"] for name in Tables._fields))
+    declared = [find_table(metadata, name) for name in Tables._fields]
+    if declared[0] is not None and declared[1] is not None:
+        return Tables(declared[0], declared[1])
     records = sa.Table(
         "idempotency_records",
         metadata,
@@ -55,3 +60,27 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
         mariadb_engine="InnoDB",
     )
     return Tables(records, reservations)
+
+
+def declare_task_table(metadata: sa.MetaData) -> None:
+    """Only with an app's first task, so that an app with none needs no migration."""
+    if find_table(metadata, "tasks") is not None:
+        return
+    sa.Table(
+        "idempotency_tasks",
+        metadata,
+        sa.Column("id", _HASH, nullable=False),
+        sa.Column("name", sa.String(ROUTE_LENGTH), nullable=False),
+        sa.Column("payload", _BLOB, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        # Null once the task has become a case.
+        sa.Column("due_at", sa.BigInteger),
+        sa.Column("tries", sa.Integer, nullable=False),
+        sa.Column("owner", sa.BigInteger),
+        sa.Column("error", sa.String(ROUTE_LENGTH)),
+        sa.PrimaryKeyConstraint("id", name="pk_idempotency_tasks"),
+        # By name first, so that no backlog of one task lies in the way of another.
+        sa.Index("ix_idempotency_tasks_name_due_at", "name", "due_at"),
+        mysql_engine="InnoDB",
+        mariadb_engine="InnoDB",
+    )

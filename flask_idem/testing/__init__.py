@@ -5,11 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .check import Report, check_endpoint
-    from .database import expire_keys
+    from .database import expire_keys, run_tasks
 
-__all__ = ["Report", "check_endpoint", "expire_keys"]
+__all__ = ["Report", "check_endpoint", "expire_keys", "run_tasks"]
 
-_HOMES = {"Report": ".check", "check_endpoint": ".check", "expire_keys": ".database"}
+_HOMES = {
+    "Report": ".check",
+    "check_endpoint": ".check",
+    "expire_keys": ".database",
+    "run_tasks": ".database",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,9 @@ from flask import Flask
 from sqlalchemy.orm import Session
 
 from ..commits.sessions import has_uncommitted_changes
+from ..jobs.worker import Ending
 from ..lifecycle.runtime import runtime_of
+from ..tasks.outbox import outbox_of
 from .send import has_own_context
 
 
@@ -23,9 +25,29 @@ def expire_keys(app: Flask) -> int:
         return runtime_of(app).store.inventory.expire_all()
 
 
+def run_tasks(app: Flask) -> int:
+    """Run every waiting task now, in this thread, and return how many finished.
+
+    That takes in tasks that are backing off, and those that a view has left half done.
+    """
+    commit_fixtures(app)
+    if (queue := runtime_of(app).store.tasks) is None:
+        return 0
+    with _session_of(app):
+        queue.make_all_due()
+        endings = outbox_of(app).worker().drain()
+    return endings[Ending.DONE] + endings[Ending.DISMISSED]
+
+
 def commit_fixtures(app: Flask) -> None:
     with _session_of(app) as session:
         session.commit()
+
+
+def is_enclosed(app: Flask) -> bool:
+    """Whether the test runs inside a transaction that it will roll back."""
+    with _session_of(app):
+        return runtime_of(app).enclosing() is not None
 
 
 def read_tables(app: Flask, ignored: Collection[str]) -> dict[str, Counter[str]]:

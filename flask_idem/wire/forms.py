@@ -38,6 +38,12 @@ _FIELD_BYTES = 4096
 _MAX_CSRF_TOKENS = 32
 
 
+def offer_field_to_templates() -> dict[str, object]:
+    """As a global, for macros too. At set-up that would fix Jinja's options before the app has."""
+    current_app.jinja_env.globals.setdefault("idempotency_field", idempotency_field)
+    return {}
+
+
 def idempotency_field(name: str = FORM.key.name) -> Markup:
     """The hidden field of a form whose view has ``policy=FORM``, with a new key in it."""
     return Markup('<input type="hidden" name="{}" value="{}">').format(name, issue_key())

@@ -63,8 +63,7 @@ def refuse_secrets(value: Any, secrets: Collection[str], what: str) -> None:
     for secret, holder, name in locate(value, secrets):
         if holder[name] is not None:
             raise UsageError(
-                f"The result of {what} is stored, and it holds the secret {secret!r}."
-                " Make the secret outside it."
+                f"{what} is stored, and it holds the secret {secret!r}. Make the secret outside it."
             )
 
 

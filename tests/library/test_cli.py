@@ -72,6 +72,9 @@ def test_show_and_stats_tell_each_state_apart(bank):
         "expired": 1,
         "running": 0,
         "lapsed_reservations": 1,
+        "waiting_tasks": 0,
+        "unknown_tasks": 0,
+        "oldest_unfinished_seconds": pytest.approx(30, abs=30),
     }
 
 

@@ -1,12 +1,13 @@
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
 from flask import request
 
-from flask_idem import UsageError
+from flask_idem import IdempotencyError, UsageError, policies
 from flask_idem.testing import expire_keys
-from tests.support.bank import EVERYWHERE, SERVERS, in_parallel
+from tests.support.bank import EVERYWHERE, SERVERS, in_parallel, problem
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
 
@@ -97,3 +98,37 @@ def test_rivals_get_the_first_result(bank):
     assert sorted(result.ran for result in results) == [False] * 7 + [True]
     assert {result.value["id"] for result in results} == {1}
     assert bank.amounts() == [5]
+
+
+def test_a_known_key_with_another_payload_is_the_policys_mismatch(bank):
+    @bank.route(policy=policies.TANITAR, commit=True)
+    def view():
+        return [bank.idem.once("award", 1, lambda: bank.add() and 1, payload=request.json).ran]
+
+    assert bank.post(key="a", json={"to": 1, "points": 5}).json == [True]
+    assert bank.post(key="b", json={"points": 5, "to": 1}).json == [False]
+    assert problem(bank.post(key="c", json={"to": 1, "points": 6})) == (409, "ACCESS_REPLAYED")
+    with bank.app.app_context():
+        with pytest.raises(IdempotencyError, match="other details"):
+            bank.idem.once("award", 1, dict, payload=None)
+        assert bank.idem.once("award", 1, dict) == (1, False)
+        with pytest.raises(UsageError, match="must be JSON"):
+            bank.idem.once("award", 2, dict, payload=object())
+    assert bank.amounts() == [5]
+
+
+@pytest.mark.parametrize("swept", [False, True])
+def test_a_key_with_a_retention_runs_again_once_it_has_expired(bank, swept):
+    def grant():
+        with bank.app.app_context():
+            result = bank.idem.once("daily", 1, lambda: 7, retention=timedelta(days=1))
+            bank.session.commit()
+        return result.ran
+
+    assert [grant(), grant()] == [True, False]
+    assert bank.sql("SELECT expires_at - written_at FROM idempotency_records") == [(86_400_000,)]
+    assert expire_keys(bank.app) == 1
+    if swept:
+        bank.cli("sweep")
+        assert bank.count("records") == 0
+    assert [grant(), grant()] == [True, False]

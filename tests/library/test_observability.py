@@ -55,6 +55,10 @@ def test_a_failing_listener_changes_nothing(bank, caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
+def metrics_of(reader):
+    return reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+
+
 def test_opentelemetry(bank):
     reader = InMemoryMetricReader()
     instrument(bank.app, MeterProvider([reader]))
@@ -64,7 +68,17 @@ def test_opentelemetry(bank):
         bank.post()
     assert span.attributes["idempotency.outcome"] == "replayed"
     assert len(span.attributes["idempotency.record_id"]) == 64
-    counter, histogram = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    counter, histogram, *_ = metrics_of(reader)
     counts = {p.attributes["idempotency.outcome"]: p.value for p in counter.data.data_points}
     assert counts == {"completed": 1, "replayed": 2}
     assert sum(point.count for point in histogram.data.data_points) == 3
+
+
+def test_gauges(bank):
+    reader = InMemoryMetricReader()
+    instrument(bank.app, MeterProvider([reader]))
+    mail = bank.task(lambda: None)
+    bank.route()(lambda: mail.defer() or mail.defer() or (bank.pay() and abort(500)))
+    bank.post()
+    gauges = {metric.name: metric.data.data_points[0].value for metric in metrics_of(reader)[2:]}
+    assert gauges == {"idempotency.cases": 1, "idempotency.tasks.waiting": 2}

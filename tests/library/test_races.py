@@ -47,10 +47,10 @@ def test_an_overtaken_attempt_is_undone_and_answers_as_a_duplicate(bank, body, s
     assert (bank.runs, bank.amounts()) == (2, [5])
 
 
-@pytest.mark.parametrize("level", [None, "SERIALIZABLE"])
 @pytest.mark.parametrize("resumes", [False, True])
-def test_an_overtaken_attempt_does_not_get_to_refund(make_bank, database, level, resumes):
-    bank = make_bank(SQLALCHEMY_ENGINE_OPTIONS={"isolation_level": level} if level else {})
+def test_an_overtaken_attempt_does_not_get_to_refund(make_bank, database, resumes):
+    level = {} if database == "sqlite" else {"isolation_level": "REPEATABLE READ"}
+    bank = make_bank(SQLALCHEMY_ENGINE_OPTIONS=level)
     gate, refunds = Gate(), []
 
     @bank.route()

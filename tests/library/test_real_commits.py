@@ -163,7 +163,7 @@ def test_a_view_chooses_its_isolation_level_at_any_time(bank, route, level):
     def view():
         for amount in (1, 2):
             bank.session.connection(execution_options={"isolation_level": level})
-            bank.Payment.query.count()
+            bank.run("SELECT 1")
             bank.sql("INSERT INTO payment (amount) VALUES (0)")
             bank.add(amount)
             bank.session.commit()

@@ -4,6 +4,7 @@ import pytest
 from flask import abort
 
 from flask_idem import UsageError, attempt
+from flask_idem.testing import expire_keys
 from tests.support.bank import EVERYWHERE, SERVERS, THREE, UNKNOWN, Gate, is_replay, problem
 
 pytestmark = pytest.mark.databases(*EVERYWHERE)
@@ -56,7 +57,7 @@ def test_a_step_that_raises_is_undone_even_if_the_view_carries_on(bank):
         )
         abort(500)
 
-    bank.post(), bank.post()
+    bank.post()
     assert (bank.amounts(), called) == ([1], [1])
 
 
@@ -175,3 +176,41 @@ def test_without_a_key_a_step_just_runs(bank):
     bank.route(required=False)(lambda: step(bank, 1))
     assert [bank.post(key=None).json for _ in range(2)] == [[1, 1], [1, 2]]
     assert (bank.amounts(), bank.count("records")) == ([1, 1], 0)
+
+
+@pytest.mark.databases(*THREE)
+@pytest.mark.parametrize("atomic", [None, True])
+@pytest.mark.parametrize("change", ["renamed", "dropped"])
+def test_a_changed_sequence_of_steps_becomes_a_case(bank, change, atomic):
+    refunds = []
+
+    @bank.route(atomic=atomic)
+    def view():
+        if bank.runs == 1:
+            return step(bank, 1) and abort(502)
+        try:
+            return step(bank, 2) if change == "renamed" else {}
+        except Exception:
+            refunds.append(1)
+
+    bank.post()
+    assert problem(bank.post()) == problem(bank.post()) == UNKNOWN
+    assert (bank.amounts(), bank.runs, refunds) == ([1], 2, [])
+    assert [(case["kind"], case["steps"]) for case in bank.cases()] == [
+        ("changed steps", ["pay 1"])
+    ]
+
+
+@pytest.mark.databases(*THREE)
+@pytest.mark.parametrize("expiry", ["NULL", "1"], ids=["as stored now", "as format 1 stored it"])
+def test_unfinished_steps_are_listed_and_never_swept(bank, expiry):
+    bank.route()(lambda: step(bank, 1) and (abort(502) if bank.runs == 1 else {}))
+    bank.post()
+    assert bank.cases() == []  # A retry may yet come.
+    bank.sql(f"UPDATE idempotency_records SET written_at = 0, expires_at = {expiry}")
+    expire_keys(bank.app)
+    bank.cli("sweep")
+    (case,) = bank.cases()
+    assert (case["kind"], case["caller"], case["steps"]) == ("unfinished steps", ["ann"], ["pay 1"])
+    assert "already resumes" in bank.cli("resolve", case["id"], "--free").output
+    assert (bank.post().status_code, bank.amounts(), bank.cases()) == (200, [1], [])

@@ -4,6 +4,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import sqlalchemy as sa
 from flask import Flask, request
@@ -27,7 +28,7 @@ class Bank:
         self.app.config.update(
             {"SQLALCHEMY_DATABASE_URI": url, "TESTING": True, "IDEMPOTENCY_SWEEP_SECONDS": 0}
         )
-        self.app.config.update(config)
+        self.app.config.update({"IDEMPOTENCY_POLL_SECONDS": 0} | config)
         self.db = db = SQLAlchemy(self.app, session_options=session_options)
         self.session = db.session
 
@@ -71,6 +72,19 @@ class Bank:
 
     def run(self, statement):
         return self.session.execute(sa.text(statement))
+
+    def task(self, function=None, /, **options):
+        """Declare a task, and create the table that the first one adds."""
+        if function is None:
+            return partial(self.task, **options)
+        task = self.idem.task(function, **options)
+        self.db.metadata.create_all(self.engine)
+        return task
+
+    def work(self):
+        """Run the tasks that are due, and return how many finished and how many failed."""
+        result = self.cli("work", "--once", "--json", catch_exceptions=False)
+        return tuple(json.loads(result.stdout).values())
 
     def add(self, amount=5, **columns):
         payment = self.Payment(amount=amount, **columns)

@@ -1,0 +1,70 @@
+"""``flask idem work``."""
+
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+
+import click
+from flask import current_app
+
+from ..jobs.worker import Ending, Worker
+from ..lifecycle.runtime import Runtime
+from ..tasks.outbox import outbox_of
+from .shell import command, print_fields
+
+_REPORT_SECONDS = 60
+#: While the database is away, a worker asks no more often than this.
+_OUTAGE_SECONDS = 1
+
+
+@command
+@click.option("--once", is_flag=True, help="Run what is due, and exit.")
+@click.option("--threads", type=click.IntRange(1, 256), default=1, show_default=True)
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.001, 3600),
+    default=0.025,
+    show_default=True,
+    help="Seconds between two looks at an empty queue.",
+)
+def work(runtime: Runtime, once: bool, threads: int, interval: float, as_json: bool) -> None:
+    """Run tasks. SIGTERM or Ctrl-C lets those that have started finish, and leaves the rest."""
+    worker = outbox_of(current_app).worker()
+    worker.report_unknown_names()
+    if runtime.enclosing() is None:
+        runtime.start()
+
+    def serve() -> Counter[Ending]:
+        return worker.drain() if once else _serve(worker, interval)
+
+    stops = (signal.SIGTERM, signal.SIGINT)
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = [signal.signal(s, lambda *_: worker.stop()) for s in stops] if is_main else []
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            others = [pool.submit(serve) for _ in range(threads - 1)]
+            endings = sum((other.result() for other in others), serve())
+    finally:
+        for number, handler in zip(stops, usual, strict=False):
+            signal.signal(number, handler)
+    finished = endings[Ending.DONE] + endings[Ending.DISMISSED]
+    print_fields({"finished": finished, "failed": endings[Ending.FAILED]}, as_json)
+
+
+def _serve(worker: Worker, interval: float) -> Counter[Ending]:
+    endings: Counter[Ending] = Counter()
+    reported = monotonic()
+    while not worker.is_stopping:
+        pause = interval
+        try:
+            endings += worker.drain()
+            if monotonic() > reported + _REPORT_SECONDS:
+                reported = monotonic()
+                worker.report_unknown_names()
+        except Exception as error:
+            worker.report_outage(error)
+            pause = max(interval, _OUTAGE_SECONDS)
+        worker.pause(pause)
+    return endings

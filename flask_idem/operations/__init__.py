@@ -1,0 +1,1 @@
+"""What an operator can ask and do. The commands are thin shells over this."""

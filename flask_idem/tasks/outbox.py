@@ -1,0 +1,111 @@
+"""One app's tasks, and when this process looks for work."""
+
+import os
+import weakref
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import click
+import sqlalchemy as sa
+from flask import Flask, current_app, has_app_context, request_started
+from sqlalchemy.orm import Session
+
+from ..errors import UsageError
+from ..jobs.scheduler import Job
+from ..jobs.worker import Ending, Worker
+from ..lifecycle.runtime import runtime_of
+from ..storage.task_queue import Row, TaskQueue
+from .runs import Run
+
+if TYPE_CHECKING:
+    from .task import Task
+
+OUTBOX = "idempotency.outbox"
+#: In a session's ``info``, from a ``defer`` until the next commit.
+_HAS_DEFERRED = "flask_idem.has_deferred"
+_REPORT_SECONDS = 60
+
+
+class Outbox:
+    """Like the runtime, it does not keep its app alive."""
+
+    def __init__(self, app: Flask, tasks: Mapping[str, "Task[Any]"]) -> None:
+        self._app = weakref.ref(app)
+        self._runtime = runtime_of(app)
+        self._tasks = tasks
+        #: By process id, since threads do not survive a fork.
+        self._background: dict[int, tuple[Worker, list[Job]]] = {}
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._tasks.keys()
+
+    def worker(self) -> Worker:
+        if (queue := self._runtime.store.tasks) is None or not self._tasks:
+            raise UsageError("This app has no tasks. Import the module that declares them.")
+        lease_ms = int(self._runtime.leases.seconds * 1000)
+        return Worker(queue, self.names, partial(self._run, queue), lease_ms)
+
+    def _run(self, queue: TaskQueue, row: Row) -> Ending:
+        # MySQL may compare names without regard to case.
+        app, task = self._app(), self._tasks.get(row.name)
+        return Run(app, queue, task, row)() if app and task else Ending.POSTPONED
+
+    def start(self) -> Worker | None:
+        """Run tasks in the background from now on, unless that is left to others."""
+        runtime, pid = self._runtime, os.getpid()
+        if pid not in self._background:
+            seconds = runtime.settings.poll_seconds
+            is_unseen = runtime.store.database.in_memory or runtime.enclosing()
+            if not (self._tasks and seconds) or is_unseen:
+                return None
+            worker, jobs = started = self.worker(), list[Job]()
+            if self._background.setdefault(pid, started) is started:
+                runtime.start()
+                jobs += (
+                    Job(worker.wake, seconds, "poll"),
+                    Job(self._report, _REPORT_SECONDS, "poll"),
+                )
+        return self._background[pid][0]
+
+    def _report(self) -> None:
+        with suppress(KeyError, UsageError):  # Closed, or the tables are gone, as between tests.
+            self._background[os.getpid()][0].report_unknown_names()
+
+    def close(self) -> None:
+        if background := self._background.pop(os.getpid(), None):
+            background[0].stop()
+            for job in background[1]:
+                job.cancel()
+
+
+def outbox_of(app: Flask) -> Outbox:
+    runtime_of(app)  # Says how to set the app up.
+    outbox: Outbox = app.extensions[OUTBOX]
+    return outbox
+
+
+def wake_after_commit(session: Session) -> None:
+    session.info[_HAS_DEFERRED] = True
+
+
+@cache
+def listen_for_work() -> None:
+    """Called for a task's declaration, so that an app with no tasks pays nothing."""
+
+    def start(app: Flask, **_: object) -> None:
+        if outbox := app.extensions.get(OUTBOX):
+            outbox.start()
+
+    request_started.connect(start, weak=False)
+
+    @sa.event.listens_for(Session, "after_commit")
+    def wake(session: Session) -> None:
+        if session.in_nested_transaction() or not session.info.pop(_HAS_DEFERRED, False):
+            return
+        # A command would exit in the middle of the task, or wait for it.
+        is_command = click.get_current_context(silent=True) is not None
+        if has_app_context() and not is_command and (worker := outbox_of(current_app).start()):
+            worker.wake()
