@@ -10,7 +10,7 @@ from flask_jwt_extended import create_access_token
 
 import flask_idem
 from flask_idem.cli import commands
-from flask_idem.config.options import Options
+from flask_idem.config.options import OnceOptions, Options, TaskOptions
 from flask_idem.routing.routes import write_routes
 from flask_idem.config.settings import Settings
 from tests.support.servers import PROJECT
@@ -33,7 +33,9 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path):
     names = {"__name__": __name__}
-    exec(README_APP.replace("bank.db", str(tmp_path / "bank.db")), names)
+    no_threads = 'app.config["IDEMPOTENCY_POLL_SECONDS"] = 0\ndb = '
+    source = README_APP.replace("bank.db", str(tmp_path / "bank.db"))
+    exec(source.replace("\ndb = ", f"\n{no_threads}"), names)
     if EXAMPLES[name] != README_APP:
         exec(EXAMPLES[name], names)
     app = names["app"]
@@ -72,7 +74,7 @@ def test_the_manual_names_everything_public():
     manual = "".join(page.read_text() for page in PAGES)
     names = [
         *flask_idem.__all__,
-        *Options.__annotations__,
+        *(name for kind in (Options, OnceOptions, TaskOptions) for name in kind.__annotations__),
         *(f"IDEMPOTENCY_{field.name.upper()}" for field in dataclasses.fields(Settings)),
         *(field.name for field in dataclasses.fields(flask_idem.policies.Policy)),
         *(f"flask idem {command}" for command in commands.commands),
