@@ -7,12 +7,14 @@ import hashlib
 import os
 import signal
 import uuid
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
-from flask import Flask, current_app, request
+from flask import Flask, current_app, g, request
 from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy.orm import Session
 
 from flask_idem import Idempotency, attempt, idempotent
 from tests.faults import sqlite_trace
@@ -22,7 +24,7 @@ OPENING_BALANCE = 100
 AMOUNT = 10
 
 db = SQLAlchemy()
-idem = Idempotency(db, scope=lambda: "the only caller")
+idem = Idempotency(db, scope=lambda: request.view_args["account"])
 
 
 class Account(db.Model):
@@ -62,20 +64,22 @@ def start(account):
     reach("Start")
 
 
-def debit(account):
+def debit(account, session=db.session):
     """Return a receipt, which differs on every run and so tells whose write was kept."""
     receipt = uuid.uuid4().hex
-    db.session.execute(
+    session.execute(
         sa.update(Account).filter_by(id=account).values(balance=Account.balance - AMOUNT)
     )
-    db.session.add(Entry(receipt=receipt, account=account))
+    session.add(Entry(receipt=receipt, account=account))
     return receipt
 
 
 def charge(account):
     """Call a provider, then book what it did."""
     note(f"{account}.charge", attempt.derived_key("charge"))
-    return debit(account)
+    receipt = debit(account)
+    note(f"{account}.booked", receipt)
+    return receipt
 
 
 def finish(*receipts):
@@ -108,14 +112,60 @@ def step(account):
     return finish(attempt.step("charge", partial(charge, account)), debit(account))
 
 
+def only_a_step(account):
+    start(account)
+    return {"receipts": [attempt.step("debit", partial(debit, account))]}, 201
+
+
 def once(account):
     start(account)
     return finish(idem.once("debit", account, partial(debit, account)).value)
 
 
-def not_atomic(account):
+def provider(account):
     start(account)
     return finish(charge(account))
+
+
+def refund_on_failure(account):
+    try:
+        return provider(account)
+    except Exception:
+        note(f"{account}.refund", os.getpid())
+        raise
+
+
+def no_commit(account):
+    start(account)
+    receipt = debit(account)
+    db.session.flush()
+    return {"receipts": [receipt]}, 201
+
+
+def later_hook(account):
+    g.is_commit_due = True
+    return no_commit(account)
+
+
+def other_connection(account):
+    start(account)
+    with Session(db.engine) as session, session.begin():
+        receipt = debit(account, session)
+    return finish(receipt)
+
+
+def raw_cursor(account):
+    start(account)
+    receipt = uuid.uuid4().hex
+    mark = "?" if db.engine.name == "sqlite" else "%s"
+    with closing(db.engine.raw_connection()) as connection:
+        cursor = connection.cursor()
+        cursor.execute(
+            f"UPDATE account SET balance = balance - {AMOUNT} WHERE id = {mark}", [account]
+        )
+        cursor.execute(f"INSERT INTO entry VALUES ({mark}, {mark})", [receipt, account])
+        connection.commit()
+    return finish(receipt)
 
 
 def upload(account):
@@ -140,6 +190,33 @@ def read_form_early():
         request.form.get("csrf_token")
 
 
+def commit_if_due(response):
+    if g.get("is_commit_due") and response.status_code < 400:
+        db.session.commit()
+    return response
+
+
+#: A route is a guard and a view, as in `/atomic/plain/<account>`.
+GUARDS = {
+    "unprotected": lambda view: view,
+    "default": idempotent,
+    "atomic": idempotent(atomic=True),
+    "commit": idempotent(commit=True),
+    "at_most_once": idempotent(atomic=False),
+}
+VIEWS = {
+    view.__name__: view
+    for view in (
+        *(plain, read_after_commit, several_commits, step, once, provider, refund_on_failure),
+        *(only_a_step, no_commit, later_hook, other_connection, raw_cursor, upload),
+    )
+}
+
+
+def dispatch(view, account):
+    return VIEWS[view](account)
+
+
 def create_app(**config):
     app = Flask(__name__)
     app.config.from_prefixed_env()
@@ -148,14 +225,9 @@ def create_app(**config):
     idem.init_app(app)
     app.before_request(authenticate)
     app.before_request(read_form_early)
-
-    views = [plain, read_after_commit, several_commits, step, once, upload]
-    routes = {view.__name__: idempotent(view) for view in views}
-    routes["not_atomic"] = idempotent(atomic=False)(not_atomic)
-    routes["unprotected_plain"] = plain
-    routes["unprotected_read_after_commit"] = read_after_commit
-    for name, view in routes.items():
-        app.add_url_rule(f"/{name}/<account>", name, view, methods=["POST"])
+    app.after_request(commit_if_due)
+    for name, guard in GUARDS.items():
+        app.add_url_rule(f"/{name}/<view>/<account>", name, guard(dispatch), methods=["POST"])
 
     if "SQLITE_TRACE" in app.config:
         sqlite_trace.install(partial(note, "statements"))

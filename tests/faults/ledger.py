@@ -11,7 +11,7 @@ import pytest
 import requests
 import sqlalchemy as sa
 
-from tests.faults.app import AMOUNT, OPENING_BALANCE, Account, Entry, db
+from tests.faults.app import AMOUNT, OPENING_BALANCE, Account, Entry, create_app, db, idem
 from tests.support.processes import HOST, Server
 from tests.support.servers import PROJECT, Gunicorn, wait_until
 
@@ -21,6 +21,7 @@ TIMEOUT = 30
 LEASE = 1.5
 
 IN_PROGRESS = (409, "IDEMPOTENCY_KEY_IN_PROGRESS")
+UNKNOWN = (409, "IDEMPOTENCY_OUTCOME_UNKNOWN")
 UNAVAILABLE = (503, "IDEMPOTENCY_STORE_UNAVAILABLE")
 
 reservations = db.metadata.tables["idempotency_reservations"]
@@ -55,11 +56,13 @@ class Ledger:
 
     def __enter__(self):
         db.metadata.create_all(self.engine)
+        self._operators_app = create_app(**self.config())
         return self
 
     def __exit__(self, *exception):
         self.background.shutdown(cancel_futures=True)
         self.engine.dispose()
+        close_app(self._operators_app)
 
     def config(self, **overrides):
         usual = {
@@ -78,6 +81,12 @@ class Ledger:
         with self.engine.connect() as connection:
             result = connection.execute(statement)
             return result.scalars().all() if result.returns_rows else None
+
+    def command(self, *arguments):
+        """Run `flask idem ...`, and return what it prints."""
+        result = self._operators_app.test_cli_runner().invoke(args=["idem", *arguments, "--json"])
+        assert result.exit_code == 0, result.output
+        return json.loads(result.output)
 
     def open_account(self):
         account = uuid.uuid4().hex
@@ -98,12 +107,12 @@ class Ledger:
 class Payment:
     """One operation, with a key and an account of its own."""
 
-    def __init__(self, ledger, server, view="plain"):
+    def __init__(self, ledger, server, view="plain", mode="default"):
         self.ledger = ledger
         self.server = server
         self.account = ledger.open_account()
         self.key = str(uuid.uuid4())
-        self.path = f"/{view}/{self.account}"
+        self.path = f"/{mode}/{view}/{self.account}"
 
     def send(self, headers=None, **body):
         """Return the response, or None if the server died before it answered."""
@@ -150,6 +159,22 @@ class Payment:
     def balance(self):
         return self.ledger.execute(sa.select(Account.balance).filter_by(id=self.account))[0]
 
+    @property
+    def cases(self):
+        return [case for case in self.ledger.command("cases") if case["caller"] == [self.account]]
+
+    def assert_is_a_case(self, *answers):
+        """The answers and one more say so, and none invites a retry. Returns the listed case."""
+        runs, receipts = self.runs, self.receipts
+        for answer in (*answers, self.send()):
+            assert problem(answer) == UNKNOWN
+            assert answer.json()["retryable"] is False
+            assert "Retry-After" not in answer.headers
+        assert (self.runs, self.receipts) == (runs, receipts)
+        assert self.balance == OPENING_BALANCE - AMOUNT * len(receipts)
+        (case,) = self.cases
+        return case
+
     def assert_paid_once(self, *answers):
         """The answers and one more replay agree, and the ledger holds just what they say."""
         replay = self.send()
@@ -159,6 +184,7 @@ class Payment:
         receipts = replay.json()["receipts"]
         assert sorted(self.receipts) == sorted(receipts)
         assert self.balance == OPENING_BALANCE - AMOUNT * len(receipts)
+        assert self.cases == []
 
     def assert_outlasts_its_lease(self, spot):
         """Duplicates are answered while the view is held, so none can have hung on its locks."""
@@ -170,6 +196,12 @@ class Payment:
         assert duplicates == [IN_PROGRESS, IN_PROGRESS]
         self.assert_paid_once(slow.result())
         assert self.runs == 1
+
+
+def close_app(app):
+    idem.close(app)
+    with app.app_context():
+        db.engine.dispose()
 
 
 def is_replay(response):
@@ -184,3 +216,6 @@ def problem(response):
 def on(*databases):
     """Run a test, or a module, on each of these databases."""
     return pytest.mark.parametrize("backend", databases, indirect=True)
+
+
+in_both_modes = pytest.mark.parametrize("mode", ["default", "atomic"])

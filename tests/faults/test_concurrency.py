@@ -7,8 +7,8 @@ pytestmark = on("sqlite", "postgresql", "mariadb")
 
 def test_sixteen_copies_at_once_pay_once(ledger):
     with ledger.server(workers=4, threads=4, preload=True) as server:
-        for _ in range(3):
-            payment = Payment(ledger, server)
+        for mode in ["default", "atomic"] * 2:
+            payment = Payment(ledger, server, mode=mode)
 
             copies = [payment.begin() for _ in range(16)]
 
@@ -23,7 +23,7 @@ def test_sixteen_copies_at_once_pay_once(ledger):
 def test_twelve_threads_on_a_pool_of_two_all_finish(ledger):
     config = {"SQLALCHEMY_ENGINE_OPTIONS": {"pool_size": 2, "max_overflow": 0}}
     with ledger.server(workers=1, threads=12, config=config) as server:
-        payments = [Payment(ledger, server) for _ in range(24)]
+        payments = [Payment(ledger, server, mode=mode) for mode in ["default", "atomic"] * 12]
 
         # Authentication takes the session's connection first, which is what could deadlock.
         futures = [payment.begin({"Authenticate": "yes"}) for payment in payments]

@@ -6,15 +6,34 @@ The statements come from a recording run, so the matrix follows the code whereve
 import os
 import re
 import signal
+from functools import partial
 from itertools import product
 
 import pytest
 
-from tests.faults.app import AMOUNT, OPENING_BALANCE
 from tests.faults.ledger import UNAVAILABLE, Payment, is_replay, on, problem
 from tests.support.proxy import Proxy
 
-VIEWS = ["plain", "several_commits", "step", "once", "not_atomic"]
+RAN, REPLAYED, CASE = "ran", "replayed", "case"
+#: Where the response commits with the writes, no fault can leave a case.
+NO_CASE, SOME_CASES = {RAN, REPLAYED}, {RAN, CASE, REPLAYED}
+
+#: For each guard and view, how its operations end. The faults have to bring about every ending.
+ENDINGS = {
+    "default/plain": SOME_CASES,
+    "default/several_commits": SOME_CASES,
+    "default/step": SOME_CASES,
+    "default/once": SOME_CASES,
+    "default/other_connection": SOME_CASES,
+    "default/raw_cursor": SOME_CASES,
+    "default/later_hook": NO_CASE,
+    "commit/no_commit": NO_CASE,
+    "atomic/plain": NO_CASE,
+    "atomic/several_commits": NO_CASE,
+    "atomic/step": NO_CASE,
+    "atomic/once": NO_CASE,
+    "at_most_once/provider": {CASE, REPLAYED},
+}
 
 
 class WireTap:
@@ -87,61 +106,95 @@ def shape(sql):
     return re.match(r"[A-Za-z_\s]*", sql)[0]
 
 
-def warm_up(ledger, server, view):
+def warm_up(payment):
     """Get connecting out of the way, and return the worker's id."""
-    payment = Payment(ledger, server, view)
     assert payment.send().status_code == 201
     return payment.wait_for("run")
 
 
-def assert_one_effect(payment, view, broken):
+def assert_lists_what_was_written(case, view, receipts):
+    """Each of these views' commits debits the account and adds one entry."""
+    commits = case["commits"]
+    # A domain key is one of the view's writes too, and is listed under our table.
+    tables = [{name for name in commit if "idempotency" not in name} for commit in commits]
+    assert tables == [{"account", "entry"}] * len(receipts)
+    if view != "raw_cursor":  # Its keys are known to no one but the view.
+        assert sorted(key for commit in commits for key in commit["entry"]) == sorted(receipts)
+
+
+def assert_one_effect(payment, mode, view, broken):
     """Retry, and return how the operation ended."""
+    in_steps = payment.notes("booked") if view == "step" else []
+    committed = [receipt for receipt in payment.receipts if receipt not in in_steps]
     payment.ledger.lapse_reservations()
     answer = payment.retry()
-    if view == "not_atomic":
+
+    assert len(set(payment.notes("charge"))) <= 1
+    if mode == "at_most_once":
         assert payment.runs <= 1
-        if not answer.ok:
-            assert problem(answer)[1] == problem(payment.send())[1] == "IDEMPOTENCY_OUTCOME_UNKNOWN"
-            assert not broken
-            assert payment.balance == OPENING_BALANCE - AMOUNT * len(payment.receipts)
-            return "unknown"
+    if not answer.ok:
+        case = payment.assert_is_a_case(answer)
+        if mode != "at_most_once":
+            assert committed, "With nothing committed, the key has to be free."
+            assert_lists_what_was_written(case, view, committed)
+        # Neither a success that no retry gets, nor an invitation to retry.
+        assert broken is None or broken.status_code == 500
+        return CASE
+
     payment.assert_paid_once(answer, *([broken] if broken else []))
-    if view == "step":
-        assert len(set(payment.notes("charge"))) == 1
+    assert is_replay(answer) == bool(committed)
+    # An error in the app's own hook, or straight from the driver, is the app's to answer.
+    if broken is not None and not broken.ok and view not in ("later_hook", "raw_cursor"):
+        assert problem(broken) == UNAVAILABLE
     if view == "once":
         payment.key += "-another"
         payment.assert_paid_once(payment.send(), answer)
-    return "replayed" if is_replay(answer) else "ran"
+    return REPLAYED if committed else RAN
 
 
-def run_matrix(ledger, server, tap, view, fault):
-    warm_up(ledger, server, view)
-    statements = tap.record(Payment(ledger, server, view))
+def run_matrix(ledger, server, tap, route, fault):
+    mode, view = route.split("/")
+    new_payment = partial(Payment, ledger, server, view, mode)
+    warm_up(new_payment())
+    statements = tap.record(new_payment())
     endings = set()
     for (position, statement), moment in product(enumerate(statements), ["before", "after"]):
-        print(f"{fault} {moment} statement {position}: {statement}")
-        worker = warm_up(ledger, server, view)
-        payment = Payment(ledger, server, view)
+        print(f"{fault} {moment} statement {position}: {shape(statement)}")
+        worker = warm_up(new_payment())
+        payment = new_payment()
 
         broken, struck = tap.send(payment, fault, moment, position, worker)
 
         assert shape(struck) == shape(statement)
-        if fault == "kill":
-            assert broken is None
-        elif not broken.ok:
-            assert problem(broken) == UNAVAILABLE
-        endings.add(assert_one_effect(payment, view, broken))
-    # The faults fell on both sides of the real commit.
-    assert endings >= {"unknown" if view == "not_atomic" else "ran", "replayed"}
+        assert (broken is None) == (fault == "kill")
+        endings.add(assert_one_effect(payment, mode, view, broken))
+    assert ENDINGS[route] <= endings <= ENDINGS[route] | {RAN}
 
 
-@on("sqlite", "postgresql", "mariadb")
-@pytest.mark.parametrize("view", VIEWS)
-def test_killed_process(ledger, server, tap, view):
-    run_matrix(ledger, server, tap, view, "kill")
+# Every route meets each database and each kind of fault, though not in every combination.
+every_route = pytest.mark.parametrize("route", ENDINGS)
+plain_routes = pytest.mark.parametrize("route", ["default/plain", "atomic/plain"])
 
 
-@on("postgresql", "psycopg2", "mariadb")
-@pytest.mark.parametrize("view", VIEWS)
-def test_cut_connection(ledger, server, tap, view):
-    run_matrix(ledger, server, tap, view, "cut")
+@on("postgresql", "mariadb")
+@every_route
+def test_cut_connection(ledger, server, tap, route):
+    run_matrix(ledger, server, tap, route, "cut")
+
+
+@on("postgresql", "mariadb")
+@plain_routes
+def test_killed_process(ledger, server, tap, route):
+    run_matrix(ledger, server, tap, route, "kill")
+
+
+@on("sqlite")
+@every_route
+def test_killed_process_that_holds_the_database(ledger, server, tap, route):
+    run_matrix(ledger, server, tap, route, "kill")
+
+
+@on("psycopg2")
+@plain_routes
+def test_cut_connection_of_another_driver(ledger, server, tap, route):
+    run_matrix(ledger, server, tap, route, "cut")

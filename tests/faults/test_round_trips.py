@@ -5,8 +5,8 @@ import uuid
 import pytest
 import sqlalchemy as sa
 
-from tests.faults.app import create_app, db, idem
-from tests.faults.ledger import is_replay, on
+from tests.faults.app import create_app, db
+from tests.faults.ledger import close_app, in_both_modes, is_replay, on
 from tests.support.proxy import Proxy
 
 pytestmark = on("postgresql", "psycopg2")
@@ -59,62 +59,110 @@ def post(ledger, proxy):
     app = create_app(**ledger.config(SQLALCHEMY_DATABASE_URI=proxy.url))
     account = ledger.open_account()
 
-    def post(view, key=None):
+    def post(route, key=None):
         headers = {"Idempotency-Key": key or str(uuid.uuid4())}
-        response = app.test_client().post(f"/{view}/{account}", headers=headers)
+        response = app.test_client().post(f"/{route}/{account}", headers=headers)
         assert response.status_code == 201
         return response
 
     yield post
-    idem.close(app)
-    with app.app_context():
-        db.engine.dispose()
+    close_app(app)
 
 
 @pytest.fixture
 def round_trips(post, proxy):
-    def measure(view, key=None):
+    def measure(route, key=None):
         for _ in range(WARM_UP):
-            post(view, key)
+            post(route, key)
         with proxy.recording() as statements:
-            post(view, key)
+            post(route, key)
         return statements
 
     return measure
 
 
-@pytest.mark.parametrize("view", ["plain", "read_after_commit"])
-def test_first_request_adds_at_most_two_round_trips_and_no_savepoint(round_trips, view):
-    unprotected, protected = round_trips(f"unprotected_{view}"), round_trips(view)
+@pytest.mark.parametrize(
+    ("mode", "view", "unprotected_view", "most"),
+    [
+        ("default", "plain", "plain", 3),
+        ("default", "read_after_commit", "read_after_commit", 3),
+        ("atomic", "plain", "plain", 2),
+        ("atomic", "read_after_commit", "read_after_commit", 2),
+        ("commit", "no_commit", "plain", 2),
+        ("default", "later_hook", "later_hook", 2),
+    ],
+)
+def test_round_trips_that_a_first_request_adds(round_trips, mode, view, unprotected_view, most):
+    unprotected = round_trips(f"unprotected/{unprotected_view}")
+    protected = round_trips(f"{mode}/{view}")
 
     assert len(unprotected) >= 4
-    assert len(protected) <= len(unprotected) + 2, protected
+    assert len(protected) <= len(unprotected) + most, protected
     assert [sql for sql in protected if "SAVEPOINT" in sql] == []
 
 
-def test_replay_is_one_statement(post, round_trips):
+@in_both_modes
+def test_replay_is_one_statement(post, round_trips, mode):
     key = str(uuid.uuid4())
 
-    (statement,) = round_trips("plain", key)
+    (statement,) = round_trips(f"{mode}/plain", key)
 
     assert ";" not in statement
-    assert is_replay(post("plain", key))
+    assert is_replay(post(f"{mode}/plain", key))
 
 
-def test_only_the_views_own_commit_waits_for_the_disk(post, flushed_commits):
+@in_both_modes
+@pytest.mark.parametrize("view", ["plain", "read_after_commit"])
+def test_only_the_views_own_commit_waits_for_the_disk(post, flushed_commits, mode, view):
     flushed_commits()
 
-    post("plain")
+    post(f"{mode}/{view}")
 
     assert flushed_commits() == [["account", "entry", "idempotency_records"]]
+
+
+def test_response_of_a_view_that_wrote_nothing_waits_for_the_disk(post, flushed_commits):
+    flushed_commits()
+
+    post("default/upload")
+
+    assert flushed_commits() == [["idempotency_records"]]
+
+
+@in_both_modes
+def test_response_after_steps_waits_for_the_disk(post, flushed_commits, mode):
+    """Were it lost, a retry would resume, and run the rest of the view again."""
+    flushed_commits()
+
+    post(f"{mode}/only_a_step")
+
+    assert flushed_commits()[1:] == [["idempotency_records"]]
 
 
 def test_unknown_outcome_is_on_disk_before_the_view_writes(post, flushed_commits):
     flushed_commits()
 
-    post("not_atomic")
+    post("at_most_once/plain")
 
     assert flushed_commits()[:2] == [["idempotency_records"], ["account", "entry"]]
+
+
+@in_both_modes
+def test_binding_is_on_disk_before_a_derived_key_is_returned(
+    post, flushed_commits, monkeypatch, mode
+):
+    on_disk_by_then = []
+
+    def call_provider(name, line):
+        if name.endswith(".charge"):
+            on_disk_by_then.extend(flushed_commits())
+
+    monkeypatch.setattr("tests.faults.app.note", call_provider)
+    flushed_commits()
+
+    post(f"{mode}/provider")
+
+    assert on_disk_by_then == [["idempotency_records"]]
 
 
 def test_synchronous_commit_stays_on_in_every_session(post):
@@ -125,7 +173,7 @@ def test_synchronous_commit_stays_on_in_every_session(post):
 
     sa.event.listen(sa.Pool, "checkout", collect)
     try:
-        post("plain")
+        post("default/plain")
     finally:
         sa.event.remove(sa.Pool, "checkout", collect)
 

@@ -107,11 +107,14 @@ def assert_key_is_unbound(upload):
 
 
 def test_requests_that_arrive_together_are_all_served(ledger, server):
-    """First in this module, so that they race to start a new worker's background jobs."""
+    """First in this module, so that they race for a new worker's jobs and first connection."""
+    headers = {"Authenticate": "yes"}
     payments = [Payment(ledger, server) for _ in range(8)]
     with ExitStack() as stack:
         with frozen(server):
-            sent = [stack.enter_context(closing(send_raw(payment, {}))) for payment in payments]
+            sent = [
+                stack.enter_context(closing(send_raw(payment, headers))) for payment in payments
+            ]
 
         assert [connection.getresponse().status for connection in sent] == [201] * 8
 

@@ -1,15 +1,18 @@
 """Workers that die, fail, freeze or dawdle. Each has one thread, so a retry lands on another."""
 
+import json
 import signal
 import time
 
 import pytest
 
-from tests.faults.ledger import IN_PROGRESS, LEASE, Payment, is_replay, on, problem
+from tests.faults.ledger import IN_PROGRESS, LEASE, Payment, in_both_modes, is_replay, on, problem
 from tests.support.processes import send_signal
 from tests.support.servers import wait_until
 
 pytestmark = on("sqlite", "postgresql", "mariadb")
+with_real_commits = pytest.mark.parametrize("mode", ["default"])
+with_held_commits = pytest.mark.parametrize("mode", ["atomic"])
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +23,13 @@ def server(ledger):
 
 
 @pytest.fixture
-def payment(ledger, server):
-    payment = Payment(ledger, server)
+def view():
+    return "plain"
+
+
+@pytest.fixture
+def payment(ledger, server, view, mode):
+    payment = Payment(ledger, server, view, mode)
     yield payment
     payment.release()
     for pid in payment.notes("freeze"):
@@ -49,7 +57,8 @@ def hold_successor(payment):
     return successor
 
 
-def test_worker_killed_after_its_commit_is_retried_after_the_lease(payment):
+@with_held_commits
+def test_worker_killed_after_a_held_commit_is_retried_after_the_lease(payment):
     assert payment.send({"At-Commit": "kill"}) is None
     assert payment.receipts == []
 
@@ -57,7 +66,8 @@ def test_worker_killed_after_its_commit_is_retried_after_the_lease(payment):
     assert payment.runs == 2
 
 
-def test_exception_after_the_commit_is_retried_at_once(payment):
+@with_held_commits
+def test_exception_after_a_held_commit_is_retried_at_once(payment):
     assert payment.send({"At-Commit": "raise"}).status_code == 500
     assert payment.receipts == []
 
@@ -65,7 +75,74 @@ def test_exception_after_the_commit_is_retried_at_once(payment):
     assert payment.runs == 2
 
 
-def test_worker_frozen_after_its_commit_and_its_retry_pay_once(payment, backend):
+@with_real_commits
+@pytest.mark.parametrize("mishap", ["kill", "raise"])
+def test_failure_after_a_real_commit_is_a_case_until_it_is_resolved(payment, mishap):
+    assert not payment.send({"At-Commit": mishap})
+    (receipt,) = payment.receipts
+
+    case = payment.assert_is_a_case(payment.retry())
+    assert case["commits"] == [{"account": [], "entry": [receipt]}]
+
+    body = json.dumps({"receipts": [receipt]})
+    payment.ledger.command("resolve", case["id"], "--status=201", f"--body={body}")
+    payment.assert_paid_once()
+    assert payment.runs == 1
+
+
+@with_real_commits
+def test_late_finisher_closes_its_own_case(payment):
+    frozen = payment.begin({"At-Commit": "freeze"})
+    payment.wait_for("freeze")
+    payment.ledger.lapse_reservations()
+    payment.assert_is_a_case(payment.retry())
+
+    late = resume(payment, frozen)
+
+    assert not is_replay(late)
+    payment.assert_paid_once(late)
+    assert payment.runs == 1
+
+
+@in_both_modes
+@pytest.mark.parametrize("view", ["refund_on_failure"])
+def test_overtaken_attempt_is_stopped_without_running_its_handler(payment):
+    frozen = freeze_past_lease(payment)
+    successor = payment.send()
+
+    late = resume(payment, frozen)
+
+    first_charge, second_charge = payment.notes("charge")
+    assert first_charge == second_charge
+    assert payment.notes("refund") == []
+    payment.assert_paid_once(successor, late)
+
+
+@with_real_commits
+def test_overtaken_attempt_does_not_get_past_its_real_commit(payment):
+    frozen = payment.begin({"At-Start": "freeze", "At-Commit": "pass"})
+    payment.wait_for("freeze")
+    payment.ledger.lapse_reservations()
+    successor = payment.send({"At-Commit": "pass"})
+
+    payment.assert_paid_once(successor, resume(payment, frozen))
+
+    assert (payment.runs, len(payment.notes("pass"))) == (2, 1)
+
+
+@with_real_commits
+def test_resumed_worker_does_not_write_over_its_successors_case(payment):
+    frozen = freeze_past_lease(payment)
+    assert payment.send({"At-Commit": "raise"}).status_code == 500
+    (receipt,) = payment.receipts
+
+    case = payment.assert_is_a_case(resume(payment, frozen))
+
+    assert payment.receipts == case["commits"][0]["entry"] == [receipt]
+
+
+@with_held_commits
+def test_worker_frozen_after_a_held_commit_and_its_retry_pay_once(payment, backend):
     frozen = payment.begin({"At-Commit": "freeze"})
     payment.wait_for("freeze")
 
@@ -78,6 +155,7 @@ def test_worker_frozen_after_its_commit_and_its_retry_pay_once(payment, backend)
     payment.assert_paid_once(resume(payment, frozen), retry.result())
 
 
+@in_both_modes
 def test_resumed_worker_does_not_overwrite_its_successors_outcome(payment):
     frozen = freeze_past_lease(payment)
     successor = payment.send()
@@ -89,6 +167,7 @@ def test_resumed_worker_does_not_overwrite_its_successors_outcome(payment):
     payment.assert_paid_once(successor, late)
 
 
+@in_both_modes
 def test_resumed_worker_that_fails_does_not_free_its_successors_outcome(payment):
     frozen = freeze_past_lease(payment, then="raise")
     successor = payment.send()
@@ -99,6 +178,7 @@ def test_resumed_worker_that_fails_does_not_free_its_successors_outcome(payment)
     assert payment.runs == 2
 
 
+@in_both_modes
 def test_resumed_worker_that_fails_does_not_free_its_running_successors_key(payment):
     frozen = freeze_past_lease(payment, then="raise")
     successor = hold_successor(payment)
@@ -110,6 +190,7 @@ def test_resumed_worker_that_fails_does_not_free_its_running_successors_key(paym
     payment.assert_paid_once(successor.result())
 
 
+@in_both_modes
 def test_resumed_worker_that_finishes_before_its_successor_pays_for_both(payment):
     frozen = freeze_past_lease(payment)
     successor = hold_successor(payment)
@@ -121,6 +202,8 @@ def test_resumed_worker_that_finishes_before_its_successor_pays_for_both(payment
     payment.assert_paid_once(late, successor.result())
 
 
-@pytest.mark.parametrize("spot", ["At-Start", "At-Commit"], ids=["unwritten", "written"])
+@pytest.mark.parametrize(
+    ("mode", "spot"), [("default", "At-Start"), ("default", "At-Commit"), ("atomic", "At-Commit")]
+)
 def test_view_that_outlasts_its_lease_is_not_overtaken(payment, spot):
     payment.assert_outlasts_its_lease(spot)
