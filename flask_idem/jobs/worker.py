@@ -102,7 +102,7 @@ class Worker:
         finally:
             done = [id_ for id_, ending in ended.items() if ending is Ending.DONE]
             if over := done + [id_ for id_, ending in ended.items() if ending is Ending.DISMISSED]:
-                self._queue.finish(over, with_records=done)
+                self._queue.finish(over, with_records=done, taken_by=rows[0].owner)
         has_room = monotonic() < deadline - _BATCH_SECONDS / 2
         sizes[name] = min(2 * len(ended) if has_room else len(ended) // 2, _LARGEST_BATCH) or 1
         endings.update(ended.values())

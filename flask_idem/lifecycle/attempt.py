@@ -235,6 +235,8 @@ class Attempt:
             watch.raise_if_doomed()
         # If an error handler makes a success of writes that are gone, that is no outcome.
         self.is_freed |= self.is_undone and status < 400
+        # Storing this answer would dismiss the task, and leave its steps half done for good.
+        self.is_freed |= self.steps.has_unfinished_task and status < 500
         if status < 400 and not self.is_freed:
             self.steps.check_all_reached()
         self._status, watch.is_answered = status, True

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from werkzeug.exceptions import HTTPException
+
 from ..commits.enclosure import new_hold
 from ..commits.held import Hold
 from ..commits.watch import Watch
@@ -52,12 +54,20 @@ class Steps:
         self._callbacks = callbacks
         self._results = results
         self._is_running = False
+        self._broken_off_at: int | None = None
         #: Writes what is to commit with the next step that runs.
         self._with_next_step: Callable[[], None] | None = None
 
     @property
     def has_unreached(self) -> bool:
         return self._journal is not None and not self._journal.steps.keys() <= {*self.reached}
+
+    @property
+    def has_unfinished_task(self) -> bool:
+        """Whether a task has failed part way, and no later step or write has made up for it."""
+        watch = self._watch
+        is_broken_off = self._broken_off_at == len(self.reached)
+        return is_broken_off and not (watch.has_written or watch.has_uncommitted_writes())
 
     @property
     def has_diverged(self) -> bool:
@@ -102,6 +112,12 @@ class Steps:
                 self._with_next_step = backup.arrange
             try:
                 result = self._results.encode(function(), what)
+            except Exception as error:
+                is_refusal = isinstance(error, HTTPException) and (error.code or 0) < 500
+                if backup and self.reached[first:] and not is_refusal:
+                    self._broken_off_at = len(self.reached)
+                    self._watch.sessions.current().rollback()  # As for a step that raises.
+                raise
             finally:
                 if backup:
                     self._with_next_step = None

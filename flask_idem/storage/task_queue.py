@@ -90,11 +90,22 @@ class TaskQueue:
             )
         )
 
-    def finish(self, ids: Sequence[bytes], *, with_records: Sequence[bytes] = ()) -> int:
+    def finish(
+        self,
+        ids: Sequence[bytes],
+        *,
+        with_records: Sequence[bytes] = (),
+        taken_by: int | None = None,
+    ) -> int:
         """A deferred task's record may start to expire only once its row is gone."""
         database, records = self._database, self._database.tables.records
         among = database.dialect.among
-        finished = database.execute(sa.delete(self.table).where(among(self.table.c.id, ids)))
+        delete = sa.delete(self.table).where(among(self.table.c.id, ids))
+        if taken_by is not None:
+            # A retry may since have put its view's next task under the same id.
+            is_done = among(self.table.c.id, with_records) if with_records else sa.false()
+            delete = delete.where((self.table.c.owner == taken_by) | is_done)
+        finished = database.execute(delete)
         if with_records:
             database.execute(
                 sa.update(records)

@@ -105,7 +105,8 @@ class Run:
         if finding.verdict != "reserved":
             return over
         is_forgotten = resumes is not None and finding.record is None
-        if is_forgotten or self._row.tries > self._task.retries + 1:
+        # One try is spare, since a worker's death is charged to all of its batch.
+        if is_forgotten or self._row.tries > self._task.retries + 2:
             runtime.leases.release(operation, None)
             return over if is_forgotten else self._give_up("its worker died")
         return over if self._run(call, operation, finding) else self._fail("attempt.free()")

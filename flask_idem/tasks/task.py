@@ -80,12 +80,16 @@ class Task(Generic[P]):
         request = operation.fingerprint, operation.caller, operation.route
         resumes = Resumption(*request, attempt.terms.retention_ms, [*attempt.steps.reached])
         delay_ms = int(runtime.settings.resume_seconds * 1000)
-        return Backup(
-            arrange=partial(
-                self._enqueue, runtime, operation.id, Call(arguments, resumes), delay_ms
-            ),
-            call_off=lambda: _queue(runtime).remove(runtime.main_connection(), operation.id),
-        )
+
+        def call_off() -> None:
+            _queue(runtime).remove(runtime.main_connection(), operation.id)
+
+        def arrange() -> None:
+            if resumes.earlier_steps:
+                call_off()  # A worker that finished an earlier task may not have removed its row.
+            self._enqueue(runtime, operation.id, Call(arguments, resumes), delay_ms)
+
+        return Backup(arrange, call_off)
 
     def _enqueue(self, runtime: Runtime, task_id: bytes, call: Call, delay_ms: int) -> None:
         payload = runtime.store.payloads.pack(task_id, call)

@@ -5,7 +5,9 @@ from typing import Any
 
 
 def names_field(path: str, field: str) -> bool:
-    """A path names the end of a field's dotted name."""
+    """A path names the end of a field's dotted name, or all of it if it starts with ``$.``."""
+    if path.startswith("$."):
+        return field.removeprefix(".") == path.removeprefix("$.")
     return f".{field}".endswith(f".{path}")
 
 

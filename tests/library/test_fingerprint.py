@@ -230,3 +230,9 @@ def test_our_copy_of_a_json_body_is_gone_before_the_view_runs(bank):
     finally:
         tracemalloc.stop()
     assert in_use < 5 * len(body)
+
+
+def test_an_anchored_path_is_ignored_only_at_the_top(bank):
+    bank.route(ignore=["$.id"])(bank.pay)
+    calls = [{"id": 1, "params": {"id": 1}}, {"id": 2, "params": {"id": 1}}, {"params": {"id": 2}}]
+    assert [bank.post(json=call).status_code for call in calls] == [201, 201, 422]

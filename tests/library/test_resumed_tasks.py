@@ -1,7 +1,10 @@
 """A task that a view calls is finished for a client that never comes back."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from flask import abort, request
+from flask import abort, has_request_context, request
+from werkzeug.exceptions import Conflict
 
 from flask_idem import attempt
 from flask_idem.testing import expire_keys, run_tasks
@@ -155,3 +158,56 @@ def test_a_task_calls_another(bank):
         bank.post()
     assert (run_tasks(bank.app), bank.amounts()) == (1, [1, 2])
     assert (bank.post().json, bank.amounts()) == (["held", "shipped"], [1, 2])
+
+
+@pytest.mark.databases("sqlite")
+def test_a_second_task_is_finished_although_the_first_is_dismissed_late(bank, monkeypatch):
+    down, queue = {"first", "second"}, lambda: bank.app.extensions["idempotency"].store.tasks
+
+    def work(name, amount):
+        attempt.step(name, lambda: bank.add(-amount) and None)
+        if name in down:
+            down.remove(name)
+            abort(502)
+        bank.add(amount)
+
+    def retry_and_then_finish(*arguments, **options):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(bank.post).result().status_code == 502
+        return queue().finish(*arguments, **options)
+
+    first = bank.task(lambda: work("first", 1), name="first")
+    second = bank.task(lambda: work("second", 2), name="second")
+    bank.route()(lambda: [first(), second()])
+    bank.post()
+    monkeypatch.setattr(queue(), "finish", retry_and_then_finish)
+    assert [run_tasks(bank.app) for _ in range(2)] == [1, 1]
+    assert bank.amounts() == [-1, 1, -2, 2]
+
+
+@pytest.mark.parametrize(
+    ("then", "amounts"), [("nothing", [-5, 7]), ("refunds", [-5, 5]), ("refused", [-5])]
+)
+def test_a_view_answers_for_a_task_that_has_raised(bank, then, amounts):
+    @bank.task
+    def pay_out():
+        attempt.step("hold", lambda: bank.add(-5) and None)
+        if has_request_context():
+            bank.add(9)
+            raise Conflict if then == "refused" else TimeoutError
+        bank.add(7)
+
+    @bank.route(commit=True)
+    def view():
+        try:
+            return [pay_out()]
+        except TimeoutError:
+            if then == "refunds":
+                bank.add(5)
+            return {"status": "pending"}, 202
+
+    bank.post()
+    run_tasks(bank.app)
+    assert (bank.amounts(), bank.count("tasks")) == (amounts, 0)
+    assert is_replay(bank.post()) == (then != "nothing")

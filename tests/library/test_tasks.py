@@ -244,7 +244,7 @@ def create_app(url):
     """For `flask idem work`. Its task stops or kills its worker, as the amount says."""
     bank = Bank(url, IDEMPOTENCY_LEASE_SECONDS=1)
 
-    @bank.task(retries=1)
+    @bank.task(retries=0)
     def credit(amount):
         bank.add(amount)
         if amount < 0:
@@ -274,7 +274,7 @@ def test_sigterm_finishes_the_running_task_and_gives_back_the_rest(bank, databas
 
 @pytest.mark.databases("postgresql")
 def test_a_task_that_kills_its_workers_becomes_a_case(bank, database_url):
-    credit = crediting(bank, retries=1)
+    credit = crediting(bank, retries=0)
     defer(bank, credit, -signal.SIGKILL)
     for _ in range(2):
         assert work_in_a_process(database_url, "--once") == -signal.SIGKILL
