@@ -10,7 +10,7 @@ from tests.soak.plan import AFTER_COMMIT, KILL, Fault, Operation
 EXCEPTION = Fault("view raised", AFTER_COMMIT)
 #: Such as a Galera conflict or a busy SQLite file, after the view's first commit.
 OTHER = Fault("other", "")
-#: The view found its domain key taken, and the database could not say that it wrote nothing.
+#: The view lost a race for its domain key, and the database could not say that it wrote nothing.
 IN_DOUBT = Fault("any, with nothing written", "")
 
 #: At the most, how long the response that closes a case waits for the disk.
