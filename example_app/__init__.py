@@ -5,7 +5,7 @@ from typing import Any
 
 from flask import Flask
 
-from . import cli, operator_api, payouts, playground, shop, tanitar, wallet
+from . import cli, operator_api, outcomes, payouts, playground, shop, tanitar, wallet
 from .api import Api
 from .extensions import db, idem, limiter
 
@@ -19,7 +19,7 @@ def create_app(**overrides: Any) -> Flask:
     limiter.init_app(app)
 
     api = Api(app)
-    for contract in (operator_api, payouts, wallet, tanitar):
+    for contract in (operator_api, payouts, outcomes, wallet, tanitar):
         api.register_blueprint(contract.blueprint)
     app.register_blueprint(playground.blueprint)
     app.register_blueprint(shop.blueprint)
@@ -35,6 +35,7 @@ def settings_from_environment() -> dict[str, Any]:
         **{name: value for name, value in env.items() if name.startswith("IDEMPOTENCY_")},
         "SECRET_KEY": env.get("SECRET_KEY"),
         "PROVIDER_URL": env.get("PROVIDER_URL"),
+        "WEBHOOK_URL": env.get("WEBHOOK_URL"),
         "TANITAR_RATE_LIMIT": env.get("TANITAR_RATE_LIMIT", "600 per minute"),
         "RATELIMIT_STORAGE_URI": env.get("RATELIMIT_STORAGE_URI", "memory://"),
         "MAX_CONTENT_LENGTH": 64 * 1024,

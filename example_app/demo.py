@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from uuid import uuid4
 
 import click
 import requests
-from flask import Flask, request_started
+from flask import Flask, Response, request_finished, request_started
 
-from . import create_app, provider
+from . import create_app, merchant, provider
 from .auth import add_operator
 from .database import create_tables
 from .extensions import db, idem
@@ -61,15 +61,19 @@ def main(port: int) -> None:
     os.environ["no_proxy"] = HOST  # Our calls to ourselves must not go to a proxy.
 
     with suppress(KeyboardInterrupt), ExitStack() as running:
-        bank = provider.create_app()
+        bank, receiver = provider.create_app(), merchant.create_app()
         running.callback(provider.idem.close, bank)
+        running.callback(merchant.idem.close, receiver)
         app = create_app(
-            PROVIDER_URL=running.enter_context(serving(bank)), SECRET_KEY=secrets.token_hex()
+            PROVIDER_URL=running.enter_context(serving(bank)),
+            WEBHOOK_URL=running.enter_context(serving(receiver)) + "/webhooks",
+            SECRET_KEY=secrets.token_hex(),
+            IDEMPOTENCY_RESUME_SECONDS=2,  # Nobody would watch a demo for five minutes.
         )
         running.callback(idem.close, app)
         with app.app_context():
             create_tables(db)
-            api_key = add_operator("Demo").api_key
+            _, api_key, receiver.config["WALLET_SECRET"] = add_operator("Demo")
         client = Client(running.enter_context(serving(app, port)), api_key)
 
         created = client.send("/operator/players", {"name": "Demo player"}, str(uuid4()))
@@ -77,7 +81,9 @@ def main(port: int) -> None:
         player = f"/operator/players/{created.json()['id']}"
         show_retries(client, player)
         show_concurrent_duplicate(client, player, bank)
-        show("5. The balance", client.send(player))
+        payout_id = show_abandoned_payout(client, player, bank)
+        show_webhook(receiver, payout_id)
+        show("7. The balance", client.send(player))
         invite(client, player)
         while True:
             time.sleep(3600)
@@ -102,6 +108,42 @@ def show_concurrent_duplicate(client: Client, player: str, bank: Flask) -> None:
         duplicate = client.send(*payout)
     show("4. A concurrent duplicate: a payout of 1500, sent again while it runs", duplicate)
     show("   The first copy then finishes", first.result())
+
+
+def show_abandoned_payout(client: Client, player: str, bank: Flask) -> str:
+    def lose_answer(_sender: Flask, response: Response) -> None:
+        response.status_code = 502
+
+    key, payout = str(uuid4()), {"amount": 500, "account": "demo-account"}
+    with request_finished.connected_to(lose_answer, bank):
+        failed = client.send(f"{player}/payouts", payout, key)
+    show("5. A payout of 500 loses the bank's answer, and the client never retries", failed)
+
+    def look_up() -> requests.Response:
+        return client.send(f"/operator/requests/{key}")
+
+    show("   The client asks what became of its key", look_up())
+    finished = wait_for(lambda: look_up().json()["result"])
+    show("   It asks again, and the payout has finished by itself", look_up())
+    return str(finished["id"])
+
+
+def show_webhook(receiver: Flask, payout_id: str) -> None:
+    events = wait_for(
+        lambda: [event for event in merchant.events(receiver) if event["data"]["id"] == payout_id]
+    )
+    click.secho("\n6. The merchant has its signed webhook, by way of the outbox", bold=True)
+    for event in events:
+        click.echo(f"   {json.dumps(event)}")
+
+
+def wait_for(find: Callable[[], Any]) -> Any:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not (found := find()):
+        if time.monotonic() > deadline:
+            raise click.ClickException("No task has finished. Is IDEMPOTENCY_POLL_SECONDS 0?")
+        time.sleep(0.2)
+    return found
 
 
 @contextmanager

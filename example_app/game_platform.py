@@ -5,7 +5,6 @@ Run it as `flask --app example_app.game_platform send|resume|cases`.
 
 import json
 import os
-import time
 from collections.abc import Sequence
 from typing import Any
 from uuid import UUID, uuid4
@@ -21,7 +20,7 @@ from urllib3 import Retry
 
 from .database import create_tables
 from .schemas import MAX_AMOUNT
-from .signing import sign
+from .signing import signed_headers
 
 WALLET_SETTINGS = ("WALLET_URL", "WALLET_OPERATOR_ID", "WALLET_SECRET")
 RETRY = Retry(
@@ -96,16 +95,11 @@ def deliver(operation: Operation) -> None:
 
 
 def call_wallet(operation: Operation) -> requests.Response:
-    config, path, now = current_app.config, f"/wallet/{operation.kind}", int(time.time())
+    config, path = current_app.config, f"/wallet/{operation.kind}"
     body = json.dumps(
         {"operationId": operation.id, "playerId": operation.player_id, "amount": operation.amount}
     ).encode()
-    headers = {
-        "Content-Type": "application/json",
-        "X-Operator-Id": config["WALLET_OPERATOR_ID"],
-        "X-Timestamp": str(now),
-        "X-Signature": sign(config["WALLET_SECRET"], now, path, body),
-    }
+    headers = signed_headers(config["WALLET_OPERATOR_ID"], config["WALLET_SECRET"], path, body)
     with requests.Session() as http:
         http.mount(config["WALLET_URL"], HTTPAdapter(max_retries=RETRY))
         return http.post(config["WALLET_URL"] + path, body, headers=headers, timeout=10)

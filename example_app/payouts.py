@@ -1,5 +1,6 @@
 """A payout: money leaves through a provider, where no rollback of ours can reach it."""
 
+from typing import Any
 from uuid import UUID
 
 import requests
@@ -11,7 +12,7 @@ from werkzeug.exceptions import ServiceUnavailable
 
 from flask_idem import attempt, policies
 
-from . import ledger
+from . import ledger, webhooks
 from .api import Blueprint
 from .auth import require_api_key
 from .database import Id, Model
@@ -45,24 +46,33 @@ class PayoutSchema(Schema):
 @blueprint.post("/players/<uuid:player_id>/payouts")
 @blueprint.arguments(PayoutSchema, as_kwargs=True)
 @blueprint.response(201, PayoutSchema)
-def pay_out(player_id: UUID, amount: int, account: str) -> Payout:
+def pay_out(player_id: UUID, amount: int, account: str) -> Any:
     """Pay money out to a bank account.
 
-    After a 503 the money stays held. Retry with the same key until the payout is paid or refused.
+    After a 503 the money is held, and we go on until the payout is paid or refused. To learn which,
+    retry with the same key, look that key up, or wait for the webhook.
     """
     if not current_app.config["PROVIDER_URL"]:
         raise Refusal(501, "NO_PROVIDER", "Payouts are off until PROVIDER_URL is set.")
-    player = find_player(player_id)
+    # A task may be finished with no request and no caller, so the view checks whose player it is.
+    return make_payout(str(find_player(player_id).id), amount, account)
 
-    # Each step really commits. A retry skips the steps that are done and gets their results.
+
+@idem.task
+def make_payout(player_id: str, amount: int, account: str) -> dict[str, Any]:
+    """Once the funds are held, a worker finishes this if no retry does."""
+    player = db.session.get_one(Player, UUID(player_id))
+
+    # Each step really commits. A later run skips the steps that are done and gets their results.
     payout_id = attempt.step("hold", lambda: hold_funds(player, amount, account))
     status = attempt.step("transfer", lambda: transfer(payout_id, amount, account))
 
-    # The rest commits together with the stored response, so it needs no step.
-    payout = db.session.get_one(Payout, UUID(payout_id))
+    # The rest commits together with the task's result, so it needs no step.
+    db.session.get_one(Payout, UUID(payout_id)).status = status
     if status == "refused":
         ledger.refund(player, amount)
-    payout.status = status
+    payout = {"id": payout_id, "amount": amount, "account": account, "status": status}
+    webhooks.announce(player.operator_id, f"payout.{status}", payout)
     return payout
 
 
@@ -79,7 +89,7 @@ def transfer(payout_id: str, amount: int, account: str) -> str:
         response = requests.post(
             f"{current_app.config['PROVIDER_URL']}/transfers",
             json={"reference": payout_id, "amount": amount, "account": account},
-            # If we die before this step commits, the retry sends the provider the same key.
+            # If we die before this step commits, the next run sends the provider the same key.
             headers={"Idempotency-Key": attempt.derived_key("transfer")},
             timeout=20,
         )

@@ -4,8 +4,6 @@ A refusal is an outcome here. A debit that found too little money is refused aga
 even after a deposit, because the game has already told the player so.
 """
 
-import hmac
-import time
 from uuid import UUID
 
 from flask import g, request
@@ -20,21 +18,15 @@ from .errors import Refusal
 from .extensions import db, idem
 from .ledger import Entry, find_player
 from .schemas import Schema, money
-from .signing import sign
-
-MAX_CLOCK_SKEW_SECONDS = 300
+from .signing import is_signed
 
 
 def require_signature() -> None:
     operator_id = request.headers.get("X-Operator-Id", type=UUID)
-    timestamp = request.headers.get("X-Timestamp", 0, type=int)
     operator = db.session.get(Operator, operator_id) if operator_id else None
-    if operator and abs(int(time.time()) - timestamp) <= MAX_CLOCK_SKEW_SECONDS:
-        expected = sign(operator.wallet_secret, timestamp, request.path, request.get_data())
-        if hmac.compare_digest(expected.encode(), request.headers.get("X-Signature", "").encode()):
-            g.operator_id = operator.id
-            return
-    raise Refusal(401, "INVALID_SIGNATURE", "The signature is missing, wrong or too old.")
+    if not (operator and is_signed(request, operator.wallet_secret)):
+        raise Refusal(401, "INVALID_SIGNATURE", "The signature is missing, wrong or too old.")
+    g.operator_id = operator.id
 
 
 blueprint = Blueprint("wallet", __name__, url_prefix="/wallet")

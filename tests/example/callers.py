@@ -3,8 +3,11 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Barrier
 from uuid import uuid4
+
+from flask import request_finished
 
 from example_app.auth import add_operator
 from example_app.extensions import db
@@ -21,6 +24,15 @@ def replayed(response):
 
 def error_of(response):
     return response.status_code, response.json.get("code")
+
+
+def losing_answers(app):
+    """While this lasts the app does its work, but its callers get a gateway's 502."""
+
+    def lose(_sender, response):
+        response.status = 502
+
+    return request_finished.connected_to(lose, app)
 
 
 def at_once(calls):
@@ -60,6 +72,9 @@ class Operator:
         db.session.remove()  # pytest-flask would keep the last request's snapshot open.
         return self.send("GET", path, **credentials)
 
+    def look_up(self, key, **credentials):
+        return self.get(f"/operator/requests/{key}", **credentials)
+
     def issue_api_key(self):
         return self.post("/operator/api-keys").json["apiKey"]
 
@@ -92,6 +107,11 @@ class Player:
 
     def post(self, what, amount, **credentials):
         return self.operator.post(f"{self.path}/{what}", {"amount": amount}, **credentials)
+
+    def payout(self, amount=300, account="savings"):
+        """A function that sends this payout, with the same key each time."""
+        body = {"amount": amount, "account": account}
+        return partial(self.operator.post, f"{self.path}/payouts", body, key=new_key())
 
     @property
     def balance(self):

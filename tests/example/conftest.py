@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from example_app import create_app, provider
+from example_app import create_app, merchant, provider
 from example_app.extensions import db, idem
 from example_app.loopback import serving
 from tests.example.callers import Operator
@@ -24,6 +24,7 @@ def make_app(database_url, monkeypatch):
     """Build the example as a deployment does, from environment variables."""
     if database_url.startswith("sqlite"):
         database_url += "?timeout=60"  # Racing writers queue for longer on a busy machine.
+    monkeypatch.setenv("IDEMPOTENCY_POLL_SECONDS", "0")  # The tests say when tasks run.
     with ExitStack() as cleanup:
 
         def make(**environment):
@@ -75,3 +76,16 @@ def transfers(provider_app):
             return provider.db.session.scalars(amounts).all()
 
     return paid
+
+
+@pytest.fixture
+def merchant_app(app, operator, tmp_path):
+    """The stand-in merchant, serving on loopback, with the example's webhooks pointed at it."""
+    merchant_app = merchant.create_app(
+        SQLALCHEMY_DATABASE_URI=f"sqlite:///{tmp_path}/merchant.db",
+        WALLET_SECRET=operator.wallet_secret,
+    )
+    with serving(merchant_app) as url:
+        app.config["WEBHOOK_URL"] = f"{url}/webhooks"
+        yield merchant_app
+    merchant.idem.close(merchant_app)

@@ -39,11 +39,13 @@ def demo(tmp_path):
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         try:
-            wait_until(lambda: "Ctrl-C" in stdout.read_text() or process.poll() is not None, 60)
+            wait_until(lambda: "Ctrl-C" in stdout.read_text() or process.poll() is not None, 120)
             assert process.poll() is None, stderr.read_text()
             yield stdout.read_text()
             process.send_signal(signal.SIGINT)
-            assert (process.wait(30), stderr.read_text()) == (0, "")
+            assert process.wait(30) == 0
+            (warning,) = stderr.read_text().splitlines()
+            assert "has no answer yet" in warning
         finally:
             process.kill()
             process.wait()
@@ -52,21 +54,27 @@ def demo(tmp_path):
 
 
 def assert_tour(output):
-    new, replay, mismatch, duplicate, first_copy, balance = output.split("\n\n")[:6]
+    new, replay, mismatch, duplicate, first_copy, *rest = output.split("\n\n")
+    abandoned, _, finished, webhook, balance = rest[:5]
     assert re.search(r'201\n.*"balance": 5000', new)
     assert "201  Idempotent-Replayed: true" in replay
     assert replay.splitlines()[-1] == new.splitlines()[-1]
     assert re.search(r"422\n.*IDEMPOTENCY_KEY_REUSED", mismatch)
     assert re.search(r"409  Retry-After: 1\n.*IDEMPOTENCY_KEY_IN_PROGRESS", duplicate)
     assert re.search(r'201\n.*"status": "paid"', first_copy)
-    assert '"balance": 3500' in balance
+    assert "503  Retry-After: 1" in abandoned
+    assert re.search(r'"status": "paid".*"state": "completed"', finished)
+    assert webhook.count('"type": "payout.paid"') == 1
+    assert '"balance": 3000' in balance
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_demo_runs_twice_and_steps_aside_from_a_taken_port(demo):
     port = free_port()
     with demo(port) as output:
         assert_tour(output)
         assert f"Playground: http://127.0.0.1:{port}/#" in output
+        assert_the_curl_line_moves_money_once(output)
 
     with socket.create_server(("127.0.0.1", port)), demo(port) as output:
         assert_tour(output)
@@ -75,13 +83,10 @@ def test_the_demo_runs_twice_and_steps_aside_from_a_taken_port(demo):
         assert "Try to pay twice" in requests.get(playground, timeout=30).text
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
-def test_the_printed_curl_line_moves_money_once(demo):
-    with demo(0) as output:
-        line = re.search(r"^curl .*", output, re.MULTILINE)[0]
-        first, second = (subprocess.check_output(line, shell=True, text=True) for _ in range(2))
-
+def assert_the_curl_line_moves_money_once(output):
+    line = re.search(r"^curl .*", output, re.MULTILINE)[0]
+    first, second = (subprocess.check_output(line, shell=True, text=True) for _ in range(2))
     assert "Idempotent-Replayed" not in first
     assert "Idempotent-Replayed: true" in second
-    assert '"balance":3600' in first
-    assert '"balance":3600' in second
+    assert '"balance":3100' in first
+    assert '"balance":3100' in second

@@ -13,7 +13,8 @@ def document(client):
 
 def test_the_served_document_is_valid(document):
     validate(document)
-    assert {tag["name"] for tag in document["tags"]} == {"operator", "payouts", "wallet", "tanitar"}
+    tags = {"operator", "payouts", "outcomes", "wallet", "tanitar"}
+    assert {tag["name"] for tag in document["tags"]} == tags
 
 
 def test_errors_are_documented_as_they_are_sent(client, document):

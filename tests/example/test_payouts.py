@@ -3,27 +3,23 @@ from functools import partial
 from itertools import count
 from uuid import UUID
 
+import pytest
 import requests
-from flask import request_finished
 from sqlalchemy import select
 
+from example_app import merchant
 from example_app.extensions import db
 from example_app.payouts import Payout
-from tests.example.callers import Operator, error_of, new_key, replayed
+from flask_idem.testing import run_tasks
+from tests.example.callers import Operator, error_of, losing_answers, replayed
 from tests.example.marks import on_each_database, sqlite_only
 from tests.support.servers import Gunicorn, wait_until
 
 pytestmark = on_each_database
 
 
-def payout(player, amount=300, account="savings"):
-    """A function that sends this payout, with the same key each time."""
-    body = {"amount": amount, "account": account}
-    return partial(player.operator.post, f"{player.path}/payouts", body, key=new_key())
-
-
 def test_a_retried_payout_pays_once(player, transfers):
-    send = payout(player)
+    send = player.payout()
     first, retry = send(), send()
 
     assert (first.status_code, first.json["status"]) == (201, "paid")
@@ -32,7 +28,7 @@ def test_a_retried_payout_pays_once(player, transfers):
 
 
 def test_a_refusal_returns_the_funds_once(player, transfers):
-    send = payout(player, account="closed-1")
+    send = player.payout(account="closed-1")
 
     assert send().json["status"] == send().json["status"] == "refused"
     assert (player.amounts, transfers()) == ([1000, -300, 300], [])
@@ -40,7 +36,7 @@ def test_a_refusal_returns_the_funds_once(player, transfers):
 
 @sqlite_only
 def test_the_provider_is_not_called_without_funds(app, player, transfers):
-    send = payout(player, 1001)
+    send = player.payout(1001)
     assert error_of(send()) == (402, "INSUFFICIENT_FUNDS")
     foreign = Operator(app).post(f"{player.path}/payouts", {"amount": 1, "account": "a"})
     assert error_of(foreign) == (404, "PLAYER_NOT_FOUND")
@@ -52,30 +48,58 @@ def test_the_provider_is_not_called_without_funds(app, player, transfers):
 
 @sqlite_only
 def test_funds_stay_held_while_the_provider_gives_no_answer(player, provider_app, transfers):
-    def lose(_sender, response):
-        response.status = 502
-
-    send = payout(player)
-    with request_finished.connected_to(lose, provider_app):
+    send = player.payout()
+    with losing_answers(provider_app):
         unanswered = send()
     assert (unanswered.status_code, unanswered.headers["Retry-After"]) == (503, "1")
     assert player.balance == 700
 
-    changed = payout(player, 301)(**send.keywords)
+    changed = player.payout(301)(**send.keywords)
     assert error_of(changed) == (422, "IDEMPOTENCY_KEY_REUSED")
     assert send().json["status"] == "paid"
     assert (player.amounts, transfers()) == ([1000, -300], [300])
 
 
 @sqlite_only
+@pytest.mark.parametrize(
+    ("account", "status", "amounts", "sent"),
+    [("savings", "paid", [1000, -300], [300]), ("closed", "refused", [1000, -300, 300], [])],
+)
+def test_a_payout_that_nobody_retries_is_finished(
+    app, operator, player, provider_app, transfers, account, status, amounts, sent
+):
+    send = player.payout(300, account)
+    look_up = partial(operator.look_up, send.keywords["key"])
+    with losing_answers(provider_app):
+        assert (send().status_code, run_tasks(app)) == (503, 0)
+    assert (look_up().json["state"], status_of(player)) == ("unfinished", "held")
+
+    assert run_tasks(app) == 1
+    outcome = look_up().json
+    assert (outcome["state"], outcome["result"]["status"]) == ("completed", status)
+    assert (status_of(player), player.amounts, transfers()) == (status, amounts, sent)
+
+    late_retry = send()
+    assert (late_retry.status_code, late_retry.json) == (201, outcome["result"])
+    assert (player.amounts, transfers()) == (amounts, sent)
+
+
+@sqlite_only
 def test_nothing_is_held_when_no_provider_is_set(player):
-    assert error_of(payout(player)()) == (501, "NO_PROVIDER")
+    assert error_of(player.payout()()) == (501, "NO_PROVIDER")
     assert player.balance == 1000
 
 
-def test_killed_at_each_moment_and_retried_it_pays_once(config, operator, transfers):
-    """The payout that is killed at the n-th moment has the amount n, and a player of its own."""
-    environment = {"PROVIDER_URL": config["PROVIDER_URL"], "IDEMPOTENCY_LEASE_SECONDS": 0.5}
+@pytest.mark.databases("sqlite", "postgresql")
+def test_killed_at_each_moment_it_pays_once_whether_or_not_it_is_retried(
+    app, operator, transfers, merchant_app
+):
+    """The payout that is killed at the n-th moment has the amount n, and a player of its own.
+
+    Where that leaves funds held, a twin of 500 + n is killed likewise, and is not retried in time.
+    """
+    environment = {name: app.config[name] for name in ("PROVIDER_URL", "WEBHOOK_URL")}
+    environment["IDEMPOTENCY_LEASE_SECONDS"] = 0.5
     players, wreckage = {}, set()
 
     def send(amount, **headers):
@@ -87,26 +111,39 @@ def test_killed_at_each_moment_and_retried_it_pays_once(config, operator, transf
             timeout=60,
         )
 
-    def survives(moment):
+    def survives(amount, moment):
+        players[amount] = operator.add_player(balance=1000)
         with suppress(requests.ConnectionError):
-            return send(moment, **{"Die-At": str(moment)})
+            return send(amount, **{"Die-At": str(moment)}) is not None
 
     def retry(amount):
         response = send(amount)
         assert response.status_code in (201, 409), server.log()
         return response.ok and response.json()
 
+    def nothing_is_held():
+        run_tasks(app)
+        return all(status_of(player) != "held" for player in players.values())
+
     with Gunicorn("tests.example.doomed:create_app()", env=environment, preload=True) as server:
         for moment in count(1):
-            players[moment] = operator.add_player(balance=1000)
-            if survives(moment) is not None:
+            if survives(moment, moment):
                 break
-            wreckage.add((status_of(players[moment]), moment in transfers()))
-        answers = [wait_until(partial(retry, amount)) for amount in players]
+            wreckage.add((status := status_of(players[moment]), moment in transfers()))
+            if status == "held":
+                assert not survives(500 + moment, moment)
+        for amount in range(1, moment):
+            wait_until(partial(retry, amount))
+        wait_until(nothing_is_held, 120)
+        assert sorted(transfers()) == sorted(players)
+        answers = [wait_until(partial(retry, amount)) for amount in sorted(players)]
 
     assert wreckage == {(None, False), ("held", False), ("held", True), ("paid", True)}
     assert {answer["status"] for answer in answers} == {"paid"}
-    assert sorted(transfers()) == list(players)
+    assert sorted(transfers()) == sorted(players)
+    run_tasks(app)
+    announced = [event["data"] for event in merchant.events(merchant_app)]
+    assert sorted(announced, key=lambda payout: payout["amount"]) == answers
     for amount, player in players.items():
         assert (player.amounts, status_of(player)) == ([1000, -amount], "paid")
 

@@ -1,0 +1,34 @@
+"""Telling the merchant what has happened, through the outbox."""
+
+import json
+from typing import Any
+from urllib.parse import unquote, urlsplit
+from uuid import UUID
+
+import requests
+from flask import current_app
+
+from flask_idem import attempt
+
+from .auth import Operator
+from .extensions import db, idem
+from .signing import signed_headers
+
+
+def announce(operator_id: UUID, event: str, data: dict[str, Any]) -> None:
+    """The merchant hears of it if the current transaction commits, and otherwise never."""
+    if current_app.config["WEBHOOK_URL"]:
+        send_webhook.defer(str(operator_id), event, data)
+
+
+@idem.task
+def send_webhook(operator_id: str, event: str, data: dict[str, Any]) -> None:
+    url = current_app.config["WEBHOOK_URL"]
+    secret = db.session.get_one(Operator, UUID(operator_id)).wallet_secret
+    # A delivery whose answer is lost is made again. The id stays the same, and is signed.
+    body = json.dumps({"id": attempt.derived_key("event"), "type": event, "data": data}).encode()
+    headers = signed_headers(operator_id, secret, unquote(urlsplit(url).path) or "/", body)
+    # A redirect would turn the POST into a GET, whose 200 would pass for a delivery.
+    response = requests.post(url, body, headers=headers, timeout=20, allow_redirects=False)
+    if response.status_code >= 300:
+        raise requests.HTTPError(f"The merchant answered {response.status_code}.")
