@@ -1,18 +1,27 @@
-"""Real clients retry through a dropped response and an attempt in progress."""
+"""The clients of docs/clients.md, and Stripe's, against real servers."""
 
+import json
+import re
+import shutil
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 import requests
 import stripe
 from flask import request
-from urllib3 import Retry
+from werkzeug.http import http_date
 from werkzeug.serving import make_server
 
 from flask_idem import outcome_reached, policies
+from flask_idem.config.settings import Settings
 from tests.support.bank import KEY, Gate
+from tests.support.servers import PROJECT, Gunicorn
 
 pytestmark = pytest.mark.databases("sqlite")
 
@@ -43,7 +52,6 @@ def outcomes(bank):
         gate.open()
 
     bank.route("/v1/payment_intents", policy=policies.STRIPE, scope=lambda: "ann")(view)
-    bank.route()(view)
     with outcome_reached.connected_to(note, bank.app):
         yield kinds
 
@@ -62,11 +70,101 @@ def test_stripes_client(bank, url, outcomes):
     assert (outcomes.count("reused"), bank.amounts()) == (1, [5])
 
 
-def test_requests_with_urllib3s_retry(bank, url, outcomes):
-    retry = Retry(total=5, allowed_methods=None, status_forcelist=[409, 503])
-    with requests.Session() as session:
-        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
-        headers = {"Idempotency-Key": KEY, "Caller": "ann"}
-        response = session.post(f"{url}/pay", json={}, headers=headers, timeout=30)
-    assert response.json()["id"] == "pi_1"
-    assert (outcomes[0], outcomes[-1], bank.amounts()) == ("in_progress", "replayed", [5])
+def block(fence):
+    page = (PROJECT / "docs/clients.md").read_text()
+    return re.search(rf"^```{fence}\n(.*?)^```", page, re.M | re.S)[1]
+
+
+def post_from_python(url, body, skips_pauses):
+    names, pauses = {}, []
+    exec(block("python recipe"), names)
+    if skips_pauses:
+        names["time"] = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    try:
+        response = names["post"](url, body, body["id"], {"X-API-Key": "demo"})
+    except TimeoutError as error:
+        return {"error": str(error), "pauses": pauses}
+    return {"status": response.status_code, "text": response.text, "pauses": pauses}
+
+
+# These shadow the globals in the client's module alone, so fetch keeps its real timers.
+NODE_CLOCK = """
+const setTimeout = (resume, ms) => resume(pauses.push(ms / 1000));
+const performance = { now: () => pauses.reduce((sum, seconds) => sum + seconds * 1000, 0) };
+"""
+NODE_CALL = """
+const pauses = [], [url, body] = JSON.parse(process.argv[1]);
+const outcome = await post(url, body, body.id, { "X-API-Key": "demo" }).then(
+  async (response) => ({ status: response.status, text: await response.text() }),
+  (error) => ({ error: error.message }),
+);
+process.stdout.write(JSON.stringify({ ...outcome, pauses }), () => process.exit());
+"""
+
+
+def post_from_node(url, body, skips_pauses):
+    if not shutil.which("node"):
+        pytest.skip("node is not installed")
+    program = block("js") + NODE_CLOCK * skips_pauses + NODE_CALL
+    command = ["node", "--input-type=module", "--eval", program, json.dumps([url, body])]
+    return json.loads(subprocess.check_output(command, timeout=240))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    database_url = f"sqlite:///{tmp_path_factory.mktemp('clients')}/bank.db"
+    app = f"tests.library.unsteady:create_app({database_url!r})"
+    with Gunicorn(app, workers=1, preload=True) as server:
+        yield server
+
+
+@pytest.fixture(params=[post_from_python, post_from_node], ids=["python", "fetch"])
+def send(request, server):
+    """Has a client pay through the given mishaps, and says what it and the server saw."""
+
+    def send(*mishaps, path="/deposits", skips_pauses=True):
+        body = {"id": str(uuid4()), "mishaps": mishaps}
+        outcome = request.param(server.url + path, body, skips_pauses)
+        seen = requests.get(f"{server.url}/seen/{body['id']}", timeout=60).json()
+        return SimpleNamespace(**outcome, **seen, key=body["id"])
+
+    return send
+
+
+def test_it_waits_out_the_lease_of_a_killed_worker(send):
+    paid = send("kill", skips_pauses=False)
+    assert (paid.status, paid.payments, paid.answers[0]) == (201, 1, "killed")
+    # On a busy machine the lease may have ended before the first retry.
+    assert set(paid.answers[1:-1]) <= {"IDEMPOTENCY_KEY_IN_PROGRESS"}
+
+
+def test_it_stops_at_a_final_409(send):
+    paid = send("kill", path="/payments", skips_pauses=False)
+    assert (paid.status, paid.payments) == (409, 1)
+    assert json.loads(paid.text)["code"] == "IDEMPOTENCY_OUTCOME_UNKNOWN"
+    assert paid.answers.count("IDEMPOTENCY_OUTCOME_UNKNOWN") == 1
+
+
+def test_it_retries_what_a_gateway_loses(send):
+    paid = send("half a body", [502, None], [504, "soon"], [503, None])
+    assert (paid.status, paid.payments, paid.answers) == (201, 1, ["paid"] * 5)
+    assert "id" in json.loads(paid.text)
+
+
+def test_it_honours_retry_after_in_both_forms(send):
+    in_two_minutes = http_date(datetime.now(UTC) + timedelta(minutes=2))
+    paid = send([429, "20"], [503, in_two_minutes])
+    assert (paid.status, paid.pauses[0]) == (201, 20)
+    assert 60 < paid.pauses[1] <= 120
+
+
+def test_it_outlasts_the_default_lease_and_then_names_its_key(send):
+    paid = send(*["in progress"] * 100)
+    assert 2 * Settings().lease_seconds < sum(paid.pauses) <= 180
+    assert (min(paid.pauses), paid.payments) == (1, 0)
+    assert paid.key in paid.error
+
+
+def test_it_does_not_wait_for_a_stored_refusal_to_change(send):
+    refused = send("refuse", path="/payments")
+    assert (refused.status, refused.payments, len(refused.answers)) == (429, 1, 2)

@@ -1,0 +1,202 @@
+"""The blocks of docs/recipes.md, as they are printed, on top of the README's app."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from sqlalchemy import text
+
+from flask_idem.testing import run_tasks
+from tests.support.processes import Server, wait_until
+from tests.support.redis import redis_server  # noqa: F401
+from tests.support.servers import PROJECT
+
+pytestmark = pytest.mark.databases("sqlite", "postgresql", "mariadb")
+sqlite_only = pytest.mark.databases("sqlite")
+
+
+def first_block(page, heading):
+    section = (PROJECT / page).read_text().split(f"# {heading}\n")[1]
+    return re.search(r"^```python.*?\n(.*?)^```", section, re.M | re.S)[1]
+
+
+class Recipe:
+    def __init__(self, source, **names):
+        self.source, self.names = source, {"__name__": "bank", **names}
+        exec(source, self.names)
+        self.app, self.db = self.names["app"], self.names["db"]
+        with self.app.app_context():
+            self.db.create_all()
+
+    def post(self, path, body, key="first", caller="demo"):
+        headers = {"X-API-Key": caller, "Idempotency-Key": key}
+        return self.app.test_client().post(path, json=body, headers=headers)
+
+    def sql(self, statement):
+        with self.app.app_context(), self.db.engine.begin() as connection:
+            result = connection.execute(text(statement))
+            return result.scalars().all() if result.returns_rows else None
+
+    def amounts(self):
+        return self.sql("SELECT amount FROM payment ORDER BY id")
+
+    def close(self):
+        self.names["idem"].close(self.app)
+        with self.app.app_context():
+            self.db.engine.dispose()
+
+
+@pytest.fixture
+def cook(database_url, request):
+    def cook(heading, change=("", ""), **names):
+        # The tests say when tasks run.
+        settings = f'{database_url!r}\napp.config["IDEMPOTENCY_POLL_SECONDS"] = 0'
+        base = first_block("README.md", "flask_idem").replace('"sqlite:///bank.db"', settings)
+        recipe = Recipe(base + first_block("docs/recipes.md", heading).replace(*change), **names)
+        request.addfinalizer(recipe.close)
+        return recipe
+
+    return cook
+
+
+def is_replay(response):
+    return "Idempotent-Replayed" in response.headers
+
+
+@sqlite_only
+@pytest.mark.parametrize(("options", "count"), [("", 1), ('(on_refusal="keep")', 3)])
+def test_a_refusals_counter(cook, options, count):
+    bank = cook("A counter that must survive a refusal", ("@idempotent", "@idempotent" + options))
+    assert [bank.post("/unlock", {"amount": 1}).status_code for _ in range(3)] == [403] * 3
+    assert len(bank.amounts()) == count
+
+
+class TestCompensation:
+    @pytest.fixture
+    def provider(self):
+        return SimpleNamespace(keys=[], is_silent=False)
+
+    @pytest.fixture
+    def shop(self, cook, provider):
+        def charge(card, key):
+            provider.keys.append(key)
+            if provider.is_silent:
+                raise TimeoutError
+            return card == "good"
+
+        shop = cook("Compensation", charge=charge)
+        shop.sql("INSERT INTO stock (id, units) VALUES (1, 1)")
+        shop.buy = lambda card, key: shop.post("/purchases", {"item": 1, "cardToken": card}, key)
+        shop.units = lambda: shop.sql("SELECT units FROM stock")[0]
+        return shop
+
+    def test_a_decline_releases_the_stock_once_and_replays(self, shop, provider):
+        first, retry = shop.buy("bad", "a"), shop.buy("bad", "a")
+        assert (first.status_code, retry.status_code, is_replay(retry)) == (402, 402, True)
+        assert (shop.units(), len(provider.keys)) == (1, 1)
+
+        assert (shop.buy("good", "b").status_code, shop.units()) == (201, 0)
+        assert (shop.buy("good", "c").status_code, len(provider.keys)) == (409, 2)
+        shop.sql("UPDATE stock SET units = 1")
+        assert (shop.buy("good", "c").status_code, shop.units()) == (201, 0)
+
+    def test_the_stock_comes_back_though_the_client_has_left(self, shop, provider):
+        provider.is_silent = True
+        assert (shop.buy("bad", "a").status_code, shop.units()) == (500, 0)
+        provider.is_silent = False
+        assert (run_tasks(shop.app), shop.units()) == (1, 1)
+        assert (shop.buy("bad", "a").status_code, shop.units()) == (402, 1)
+        assert provider.keys == provider.keys[:1] * 2
+
+
+class CeleryWorker(Server):
+    def __init__(self, source):
+        super().__init__()
+        (self.directory / "bank.py").write_text(source)
+
+    def command(self):
+        alone = "--pool=solo", "--without-gossip", "--without-mingle", "--without-heartbeat"
+        return [sys.executable, "-m", "celery", "--app=bank:celery", "worker", "-l", "INFO", *alone]
+
+    def ready(self):
+        return " ready." in self.log()
+
+
+@sqlite_only
+def test_celery_gets_a_message_twice_and_acts_once(cook, redis_server, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("BROKER_URL", redis_server.url)
+    bank = cook("Handing work to Celery")
+    write_receipt, broker = bank.names["write_receipt"], redis_server.client()
+    ids = [bank.post("/orders", {"amount": 5}, key).json["id"] for key in "aab"]
+    assert (ids, broker.llen("celery")) == ([1, 1, 2], 0)
+
+    def lose_the_brokers_answer(*arguments):
+        write_receipt.apply_async(arguments)
+        raise ConnectionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(write_receipt, "delay", lose_the_brokers_answer)
+        assert run_tasks(bank.app) == 0
+    assert run_tasks(bank.app) == 2
+    bank.names["celery"].close()
+    messages = broker.llen("celery")
+    assert messages >= 4  # A slow run may have outlasted a backoff.
+
+    with CeleryWorker(bank.source) as worker:
+        wait_until(lambda: worker.log().count("succeeded") == messages, 120)
+    assert sorted(bank.sql("SELECT payment_id FROM receipt")) == [1, 2]
+
+
+class TestBatch:
+    @pytest.fixture
+    def bank(self, cook):
+        bank = cook("A batch whose items have keys")
+
+        def send(caller="demo", **amounts):
+            items = [{"key": key, "amount": amount} for key, amount in amounts.items()]
+            return bank.post("/batches", items, caller=caller).json
+
+        bank.send = send
+        return bank
+
+    def test_each_item_has_an_outcome_of_its_own(self, bank):
+        a, b, c = bank.send(a=1, b=2000, c=3)
+        assert [item["status"] for item in (a, b, c)] == [201, 403, 201]
+
+        changed, corrected, repeated = bank.send(c=4, b=2, a=1)
+        assert (changed["status"], corrected["replayed"]) == (422, False)
+        assert (repeated, bank.amounts()) == (a | {"replayed": True}, [1, 3, 2])
+
+        bank.names["users"]["other"] = 2
+        assert bank.send("other", a=9)[0]["replayed"] is False
+        assert bank.post("/batches", [], caller="nobody").status_code == 401
+
+    def test_after_a_failure_only_the_rest_is_done(self, bank):
+        assert (bank.send(a=1, b="not a number", c=3), bank.amounts()) == (None, [1])
+        assert [item["replayed"] for item in bank.send(a=1, b=2, c=3)] == [True, False, False]
+
+    def test_overlapping_batches_pay_each_item_once(self, bank):
+        items = [(f"item{n}", n) for n in range(8)]
+        with ThreadPoolExecutor() as pool:
+            one, other = pool.map(lambda order: bank.send(**dict(order)), [items, items[::-1]])
+        assert [item["id"] for item in one] == [item["id"] for item in other][::-1]
+        assert sorted(bank.amounts()) == list(range(8))
+
+
+def test_json_rpc(cook):
+    bank = cook("JSON-RPC and GraphQL")
+
+    def pay(amount, key, call_id):
+        call = {"jsonrpc": "2.0", "method": "pay", "params": {"amount": amount}, "id": call_id}
+        return bank.post("/rpc", call, key)
+
+    first, retry = pay(900, "a", 1), pay(900, "a", 2)
+    assert (first.json["id"], retry.json, is_replay(retry)) == (1, first.json | {"id": 2}, True)
+    assert pay(901, "a", 3).status_code == 422
+
+    failed = pay(200, "b", 4)
+    assert (failed.status_code, failed.json["error"]["code"], bank.amounts()) == (200, 1, [900])
+    bank.sql("UPDATE payment SET amount = 0")
+    assert ("result" in pay(200, "b", 5).json, bank.amounts()) == (True, [0, 200])
