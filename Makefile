@@ -6,6 +6,8 @@ CORE_TESTS = attempt browser_state cli domain_keys drivers encryption entrances 
 	fingerprint hidden_writes later_commits observability outcomes policies races recovery replay \
 	secrets session setup steps sweep testing
 EXTRA_TESTS = lite openapi
+# Two are slow, and the last needs Flask-SQLAlchemy 3.1 to pick the bind of a Core insert.
+LEFT_OUT = leaks_neither or memory_does_not_grow or another_bind_is_an_escape
 # It is built from source, against a client library. With none installed, its tests are skipped.
 MYSQLCLIENT := $(shell for library in libmariadb mysqlclient; do \
 	pkg-config --exists $$library 2>/dev/null && echo mysqlclient && break; done)
@@ -23,7 +25,8 @@ test-lowest: .venv/.test
 	.venv/bin/uv venv --quiet --clear --python .venv/bin/python .venv-lowest
 	$(INSTALL_LOWEST) -e ".[test-core$(MYSQLCLIENT:%=,%)]"
 	.venv-lowest/bin/python -m tests.support.floors postgresql psycopg2 pg8000 mysql $(MYSQLCLIENT) otel
-	.venv-lowest/bin/$(PYTEST) --one-database tests/formats $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
+	.venv-lowest/bin/$(PYTEST) --one-database -k "not ($(LEFT_OUT))" \
+		tests/formats $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
 	$(INSTALL_LOWEST) -e ".[test-extras]"
 	.venv-lowest/bin/pytest --one-database $(EXTRA_TESTS:%=tests/library/test_%.py) $(ARGS)
 
