@@ -188,13 +188,14 @@ class TestBatch:
 def test_json_rpc(cook):
     bank = cook("JSON-RPC and GraphQL")
 
-    def pay(amount, key, call_id):
-        call = {"jsonrpc": "2.0", "method": "pay", "params": {"amount": amount}, "id": call_id}
+    def pay(amount, key, call_id, payee=1):
+        params = {"amount": amount, "id": payee}
+        call = {"jsonrpc": "2.0", "method": "pay", "params": params, "id": call_id}
         return bank.post("/rpc", call, key)
 
     first, retry = pay(900, "a", 1), pay(900, "a", 2)
     assert (first.json["id"], retry.json, is_replay(retry)) == (1, first.json | {"id": 2}, True)
-    assert pay(901, "a", 3).status_code == 422
+    assert pay(901, "a", 3).status_code == pay(900, "a", 3, payee=2).status_code == 422
 
     failed = pay(200, "b", 4)
     assert (failed.status_code, failed.json["error"]["code"], bank.amounts()) == (200, 1, [900])
