@@ -4,7 +4,7 @@ PYTEST = pytest --numprocesses=auto --maxprocesses=8
 INSTALL_LOWEST = .venv/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct
 CORE_TESTS = attempt browser_state cli domain_keys drivers encryption entrances escapes \
 	fingerprint hidden_writes later_commits observability outcomes policies races recovery replay \
-	secrets session setup steps sweep testing
+	secrets session setup steps sweep testing tasks resumed_tasks operations enclosed
 EXTRA_TESTS = lite openapi
 # Two are slow, and the last needs Flask-SQLAlchemy 3.1 to pick the bind of a Core insert.
 LEFT_OUT = leaks_neither or memory_does_not_grow or another_bind_is_an_escape

@@ -94,5 +94,4 @@ def _watch_sessions() -> None:
         if transaction.parent is None:
             end_trace(session)
         if (watch := _watch()) and not transaction.nested:
-            # A flush runs in a transaction of its own, inside the session's.
-            (watch.flush_ended if transaction.parent else watch.session_ended)(session)
+            (watch.subtransaction_ended if transaction.parent else watch.session_ended)(session)

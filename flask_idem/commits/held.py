@@ -20,7 +20,7 @@ from .written import merged
 
 _LAST_COMMIT = "SAVEPOINT flask_idem_last_commit"
 
-_ROLLED_BACK = (
+ROLLED_BACK = (
     "The database has already rolled back this request's transaction, so its writes are gone."
     " Let database errors propagate, or run a statement that may fail under"
     " db.session.begin_nested()."
@@ -195,12 +195,12 @@ class Hold:
         if self._pin is not None and self._pin.watched.pooled is None:
             self._watch.fail(ConnectionLost("The database connection was lost during the view."))
         if self._abort is not None:
-            self._watch.fail(UsageError(_ROLLED_BACK), self._abort)
+            self._watch.fail(UsageError(ROLLED_BACK), self._abort)
 
     def _loss(self, cause: BaseException) -> Exception:
         assert self._pin is not None
         is_outage = self._pin.watched.site.dialect.is_outage(cause)
-        loss = (ConnectionLost if is_outage else UsageError)(_ROLLED_BACK)
+        loss = (ConnectionLost if is_outage else UsageError)(ROLLED_BACK)
         loss.__cause__ = cause
         return loss
 

@@ -255,7 +255,7 @@ class WatchedConnection:
             return
         if self.pooled is None:
             wrote = self._commits_at_once
-        elif self._dialect.driver.has_failed(self.raw):
+        elif self._dialect.driver.has_failed(self.raw) or self._dialect.driver.is_busy(self.raw):
             return
         else:
             wrote = True
@@ -288,6 +288,8 @@ class WatchedConnection:
         if self.has_written() and not self._dialect.driver.has_failed(self.raw):
             self.commit_with_record(pooled, merged(self.written), commit)
         else:
+            # PostgreSQL turns the commit of an aborted transaction into a rollback, silently.
+            self._watch.has_failed_writes |= self.written is not None and not self._watch.is_in_view
             commit()
             self._end_transaction()
 
@@ -305,6 +307,7 @@ class WatchedConnection:
                     pooled if joins else None, written, is_last=is_last
                 )
             except BaseException:
+                watch.has_failed_writes |= not watch.is_in_view
                 # SQLAlchemy takes a failed commit to have ended its transaction.
                 if watch.enclosing() is None:
                     with suppress(Exception):

@@ -68,7 +68,7 @@ class Watch:
         self._owing: set[Session] = set()
         self._writer = Writer.APP
         self._flush_writer: Writer | None = None
-        self._has_begun = self._is_deliberate = False
+        self._has_begun = self._is_deliberate = self._is_flushing = False
         self._doom: Exception | None = None
 
     def start(self, enclosing: sa.Connection | None) -> None:
@@ -185,14 +185,20 @@ class Watch:
             self.connection(self.site, connection.connection)
 
     def flush_began(self, session: Session) -> None:
+        self._is_flushing = True
         if session in self._owing:
             self._flush_writer = Writer.VIEW
         elif self._is_inherited(session):
             self._flush_writer = Writer.APP
 
-    def flush_ended(self, session: Session) -> None:
+    def subtransaction_ended(self, session: Session) -> None:
+        """A flush runs in one. So does a bulk save, which leaves the session's changes pending."""
+        if self._is_flushing:
+            self._forget_changes(session)
+
+    def _forget_changes(self, session: Session) -> None:
         self.has_failed_writes |= session in self._owing and not session.is_active
-        self._flush_writer = None
+        self._flush_writer, self._is_flushing = None, False
         self._inherited.pop(session, None)
         self._owing.discard(session)
 
@@ -206,11 +212,11 @@ class Watch:
             self.connection(self.site, enclosing.connection).roll_back(lambda: None)
         if session in self._owing:
             self.lose_writes()
-        self.flush_ended(session)
+        self._forget_changes(session)
         self._open_sessions.discard(session)
 
     def failed(self, connection: WatchedConnection, error: BaseException) -> None:
-        if self.is_answered and (
+        if self._writer is not Writer.VIEW and (
             self._flush_writer is Writer.VIEW or connection.written is not None
         ):
             self.has_failed_writes = True

@@ -11,6 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import SessionTransaction
 
 from ..commits.enclosure import new_hold
+from ..commits.held import ROLLED_BACK
 from ..commits.sessions import has_uncommitted_changes
 from ..commits.watch import Watch, Writer, current_watch
 from ..config.terms import Mode, Terms
@@ -79,9 +80,7 @@ class Attempt:
         self._mode = terms.mode if reserved else Mode.DEFAULT
         self.operation = reserved[0] if reserved else None
         self._seed = reserved[0].id if reserved else os.urandom(16)
-        self._journal = reserved and Journal(
-            runtime.store, *reserved, terms.retention_ms, watch.via
-        )
+        self._journal = reserved and self._open_journal(*reserved)
         self.callbacks = Callbacks.for_attempt(runtime.sessions)
         self.results = Results(terms.options.get("secrets", ()))
         self.steps = Steps(self._mode, watch, self._journal, self.callbacks, self.results)
@@ -91,6 +90,14 @@ class Attempt:
         self._redirect: StoredResponse | None = None
         self._before_view: SessionTransaction | None = None
         self.is_freed = self._has_failed = self._is_concluded = False
+
+    def _open_journal(self, operation: Operation, finding: Finding) -> Journal:
+        runtime, via = self._runtime, self._watch.via
+        try:
+            return Journal(runtime.store, operation, finding, self.terms.retention_ms, via)
+        except UsageError:  # Its steps cannot be decrypted.
+            runtime.leases.release(operation, via())
+            raise
 
     # What a view can ask for
 
@@ -134,7 +141,7 @@ class Attempt:
         self.enter_view()
 
     def enter_view(self) -> None:
-        if self._journal and not (self._watch.is_answered or self._has_failed):
+        if self._journal and not (self._watch.is_answered or self._is_concluded):
             self._watch.hand_over(Writer.VIEW)
 
     def leave_view(self) -> None:
@@ -147,6 +154,10 @@ class Attempt:
     @property
     def would_close_a_cursor(self) -> bool:
         return self.commits_with_response and self._watch.has_server_side_cursor
+
+    @property
+    def has_uncommitted_writes(self) -> bool:
+        return self._watch.has_uncommitted_writes()
 
     def await_stream(self, status: int) -> None:
         """The answer is not whole until its stream ends, but callbacks need not wait for that."""
@@ -173,7 +184,8 @@ class Attempt:
         journal, watch = self._journal, self._watch
         # After a commit, waiting for the teardown is cheaper than asking the database.
         ask = not watch.is_recorded or bool(self.callbacks)
-        if journal and not watch.has_uncommitted_writes(ask=ask) and not watch.via():
+        is_open = watch.has_failed_writes or watch.has_uncommitted_writes(ask=ask)
+        if journal and not is_open and not watch.via():
             self._conclude(journal)
         self.callbacks.release(succeeded=self._has_succeeded)
 
@@ -193,6 +205,7 @@ class Attempt:
 
     def may_be_retried(self) -> bool:
         journal = self._journal
+        self._watch.has_uncommitted_writes(ask=False)  # Brings to light what has autocommitted.
         if journal is None or journal.has_written:
             return False
         try:
@@ -234,7 +247,9 @@ class Attempt:
         if status < 500:
             watch.raise_if_doomed()
         # If an error handler makes a success of writes that are gone, that is no outcome.
-        self.is_freed |= self.is_undone and status < 400
+        if self.is_undone and status < 400 and not self.is_freed:
+            self._fail()
+            return
         # Storing this answer would dismiss the task, and leave its steps half done for good.
         self.is_freed |= self.steps.has_unfinished_task and status < 500
         if status < 400 and not self.is_freed:
@@ -245,6 +260,8 @@ class Attempt:
             self._prepare_outcome(self._journal, response)
         if self._has_succeeded and self.terms.options.get("commit"):
             watch.sessions.current().commit()
+            if watch.has_failed_writes:
+                raise UsageError(ROLLED_BACK)
         if hold := watch.hold:
             if self._has_succeeded and watch.has_uncommitted_writes():
                 raise UsageError(_UNCOMMITTED)

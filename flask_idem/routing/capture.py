@@ -61,6 +61,9 @@ class Capture:
             self._attempt.leave_view()
             outer.restore()
 
+    def has_work_in_hand(self) -> bool:
+        return self._attempt.has_uncommitted_writes
+
     def stream_ended(self, body: bytes | None) -> None:
         self._end_stream(lambda: self._attempt.finish(self._status, completed(self._head, body)))
 

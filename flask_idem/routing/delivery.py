@@ -37,8 +37,9 @@ class Delivery:
                 self._hand_over(None)
                 raise
             return body if self.exchange is None else self._send(self.exchange, body)
-        except Overtaken:
-            if self.exchange is None:
+        except (Overtaken, BaseExceptionGroup) as error:
+            # From 3.2 on, Flask gathers what teardown functions raise into a group.
+            if self.exchange is None or not BaseExceptionGroup("", [error]).subgroup(Overtaken):
                 raise
             return self.exchange.answer_overtaken()(environ, start_response)
         finally:

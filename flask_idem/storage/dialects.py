@@ -100,6 +100,12 @@ class Dialect:
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         raise NotImplementedError
 
+    def replace(
+        self, table: sa.Table, row: dict[str, Any], as_seen: sa.ColumnElement[bool]
+    ) -> sa.Update | sa.Insert:
+        """Overwrite the row with this id, if ``as_seen`` holds of it."""
+        return sa.update(table).where(as_seen).values({n: v for n, v in row.items() if n != "id"})
+
     def aborts_transaction(self, error: BaseException) -> bool:
         """Whether, after this error, work is lost unless a savepoint proves otherwise."""
         return False
@@ -154,6 +160,14 @@ class PostgreSQL(Dialect):
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return postgresql.insert(table).on_conflict_do_nothing()
+
+    def replace(
+        self, table: sa.Table, row: dict[str, Any], as_seen: sa.ColumnElement[bool]
+    ) -> sa.Update | sa.Insert:
+        # At SERIALIZABLE an UPDATE counts as reading what it scans, so other keys would conflict.
+        insert = postgresql.insert(table).values(row).inline()
+        changes = {name: insert.excluded[name] for name in row if name != "id"}
+        return insert.on_conflict_do_update(index_elements=["id"], set_=changes, where=as_seen)
 
     def aborts_transaction(self, error: BaseException) -> bool:
         return bool(self.driver.code(error))

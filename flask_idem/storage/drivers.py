@@ -28,6 +28,10 @@ class Driver:
         """Whether the open transaction can only roll back."""
         return False
 
+    def is_busy(self, raw: Any) -> bool:
+        """Whether a statement of ours would discard rows that the app has yet to read."""
+        return False
+
     def recast(self, cursor: Any, subclass: type) -> Any:
         """Turn a new cursor into an instance of a subclass of its class."""
         cursor.__class__ = subclass
@@ -105,6 +109,9 @@ class PyMySQL(Mysqlclient):
 
     def in_transaction(self, raw: Any) -> bool:
         return bool(raw.server_status & 1) or not self.autocommits(raw)
+
+    def is_busy(self, raw: Any) -> bool:
+        return bool(raw._result and raw._result.unbuffered_active)
 
 
 class Sqlite3(Driver):

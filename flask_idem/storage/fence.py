@@ -39,11 +39,13 @@ class Fence:
 
         self._insert = compile_(sa.insert(records).values(values).inline())
         self._insert_if_absent = compile_(dialect.insert_if_absent(records).values(values).inline())
+        self._replace = self._replace_unflushed = compile_(
+            dialect.replace(records, values, as_seen)
+        )
         del values["id"]
-        replace = sa.update(records).where(as_seen).values(values)
-        self._replace = self._replace_unflushed = compile_(replace)
         if dialect.skip_flush is not None:
-            self._replace_unflushed = compile_(replace.returning(dialect.skip_flush))
+            update = sa.update(records).where(as_seen).values(values)
+            self._replace_unflushed = compile_(update.returning(dialect.skip_flush))
         is_spare = (records.c.fingerprint == row["fingerprint"]) | (
             records.c.expires_at <= dialect.now
         )

@@ -54,6 +54,9 @@ class Audience(Protocol):
     def producing(self) -> AbstractContextManager[None]:
         """Surrounds each run of the stream's code."""
 
+    def has_work_in_hand(self) -> bool:
+        """Whether there are writes that the rest of the stream may commit."""
+
     def stream_ended(self, body: bytes | None) -> None: ...
 
     def stream_failed(self) -> None: ...
@@ -83,11 +86,13 @@ class Recording(Iterator[bytes]):
             audience.stream_failed()
             raise
         if chunk is None:
-            self._end(b"".join(self._chunks))
+            self._end(b"".join(self._chunks) if self._room >= 0 else None)
             raise StopIteration
-        self._chunks.append(chunk)
         self._room -= len(chunk)
-        if self._room < 0 or monotonic() > self._started + LONGEST_STREAM_SECONDS:
+        if self._room >= 0:
+            self._chunks.append(chunk)
+        is_feed = self._room < 0 or monotonic() > self._started + LONGEST_STREAM_SECONDS
+        if is_feed and not audience.has_work_in_hand():
             self._end(None)
         return chunk
 
@@ -98,10 +103,15 @@ class Recording(Iterator[bytes]):
                 with suppress(StopIteration):
                     while self._audience and monotonic() < self._started + READ_AHEAD_SECONDS:
                         next(self)
-                self._end(None)
-            elif audience := self._audience:
+                if self._audience and not self._audience.has_work_in_hand():
+                    self._end(None)
+            if audience := self._audience:
                 self._audience = None
-                audience.stream_failed()
+                try:
+                    with audience.producing():
+                        self._close()  # First, so that its transaction has ended.
+                finally:
+                    audience.stream_failed()
         finally:
             self._close()
 

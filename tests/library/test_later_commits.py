@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from flask import Response, abort, after_this_request, request, stream_with_context
 
 from flask_idem import idempotent
+from flask_idem.wire import streams
 from tests.support.bank import THREE, UNKNOWN, Gate, ignoring_result, is_replay, problem
 
 pytestmark = pytest.mark.databases(*THREE)
@@ -195,3 +196,103 @@ def test_a_stream_that_a_hook_replaces_never_runs(bank):
     bank.route()(lambda: (str(bank.sql("INSERT INTO payment (amount) VALUES (5)")) for _ in "a"))
     assert [bank.post().text for _ in range(2)] == ["instead"] * 2
     assert (bank.runs, bank.amounts()) == (2, [])
+
+
+def commit_quietly(bank):
+    try:
+        bank.session.commit()
+    except sa.exc.SQLAlchemyError:
+        bank.session.rollback()
+
+
+@pytest.mark.databases("postgresql")
+def test_a_later_commit_that_fails_at_our_record_stores_no_success(bank):
+    bank.app.teardown_request(lambda _: commit_quietly(bank))
+
+    @bank.route()
+    def view():
+        bank.add()
+        bank.session.flush()
+        if bank.runs == 1:
+            bank.pid = bank.run("SELECT pg_backend_pid()").scalar()
+        return {}, 201
+
+    @bank.app.after_request
+    def lose_the_connection(response):
+        if pid := vars(bank).pop("pid", None):
+            bank.sql("SELECT pg_terminate_backend(:pid, 5000)", pid=pid)
+        return response
+
+    assert ([is_replay(bank.post()) for _ in range(2)], bank.amounts()) == ([False, False], [5])
+
+
+@pytest.mark.databases("sqlite")
+def test_a_later_commit_that_fails_before_a_stream_stores_no_success(bank):
+    bank.app.after_request(lambda response: commit_quietly(bank) or response)
+    bank.route()(lambda: bank.add(None if bank.runs == 1 else 5) and iter("ok"))
+    bank.post().get_data()
+    retry = bank.post()
+    assert (retry.text, is_replay(retry), bank.amounts()) == ("ok", False, [5])
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("committer", ["ours", "a hook"])
+def test_the_commit_of_an_aborted_transaction_stores_no_success(make_bank, committer):
+    bank = make_bank(TESTING=False)
+    if committer == "a hook":
+        bank.app.after_request(lambda response: bank.session.commit() or response)
+
+    @bank.route(commit=committer == "ours")
+    def view():
+        bank.add()
+        bank.session.flush()
+        if bank.runs == 1:
+            with suppress(sa.exc.DBAPIError):  # Something optional.
+                bank.run("SELECT 1 / 0")
+        return {}, 201
+
+    first = bank.post()
+    assert (is_replay(bank.post()), bank.amounts()) == (False, [5])
+    assert first.status_code == (500 if committer == "ours" else 201)
+
+
+@pytest.mark.databases("sqlite", "postgresql")
+@pytest.mark.parametrize("ending", ["the client leaves", "it raises when too large"])
+def test_a_stream_that_never_gets_to_its_commit_is_no_success(make_bank, monkeypatch, ending):
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2000)
+    monkeypatch.setattr(streams, "READ_AHEAD_SECONDS", 0)  # As for an import of over 2 seconds.
+
+    def progress():
+        for amount in (1, 2, 3):
+            bank.add(amount)
+            bank.session.flush()
+            yield "." * (1 if ending == "the client leaves" else 1500)
+        if bank.runs == 1:
+            raise LookupError
+        bank.session.commit()
+
+    bank.route()(lambda: stream_with_context(progress()))
+    first = bank.post()
+    with suppress(LookupError):
+        first.close() if ending == "the client leaves" else first.get_data()
+    retry = bank.post()
+    retry.get_data()
+    assert (retry.status_code, bank.amounts()) == (200, [1, 2, 3]), retry.text
+
+
+def test_a_hooks_bulk_insert_does_not_pass_the_views_rows_off_as_its_own(bank):
+    @bank.app.after_request
+    def log_and_commit(response):
+        bank.session.bulk_insert_mappings(bank.Payment, [{"amount": 0}])
+        bank.session.commit()
+        return response
+
+    bank.route()(lambda: bank.add() and abort(500))
+    assert [bank.post().status_code for _ in range(2)] == [500, 409]
+
+
+def test_an_after_this_request_function_writes_for_the_view_after_a_failure_too(bank):
+    bank.route()(
+        lambda: after_this_request(lambda response: bank.pay() and response) and abort(500)
+    )
+    assert ([bank.post().status_code for _ in range(2)], bank.amounts()) == ([500, 409], [5])

@@ -243,3 +243,23 @@ def test_credentials_and_request_bodies_are_not_stored(bank, caplog):
     assert b"private" not in bank.stored_bytes()
     assert "replayed" in caplog.text
     assert "private" not in caplog.text
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize("left", ["a commit", "a provider call", "a derived key"])
+def test_a_handlers_redirect_does_not_free_what_was_left(bank, left):
+    bank.app.errorhandler(403)(lambda _: redirect("/declined", 303))
+
+    @bank.route(commit=True, **({"atomic": False} if left == "a provider call" else {}))
+    def view():
+        if left == "a commit":
+            bank.pay()
+        elif left == "a derived key":
+            attempt.derived_key("charge")
+        bank.add(1)
+        abort(403)
+
+    assert bank.post().status_code == 303
+    retry = bank.post(json={"amount": 6}) if left == "a derived key" else bank.post()
+    assert bank.runs == 1
+    assert retry.status_code == 422 if left == "a derived key" else problem(retry) == UNKNOWN

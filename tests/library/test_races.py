@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
+from flask import request
 
 from flask_idem import attempt, outcome_reached
 from tests.support.bank import IN_PROGRESS, SERVERS, Gate, in_parallel, is_replay, problem
@@ -188,3 +189,28 @@ def test_a_full_pool_is_a_503_that_frees_the_key(make_bank):
             assert bank.post().status_code == 503
         assert bank.post().status_code == 201
     assert kinds == ["unavailable", "completed"]
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("path", ["/plain", "/pay"])
+def test_unrelated_requests_do_not_conflict_on_our_table(make_bank, path):
+    bank = make_bank(TESTING=False, SQLALCHEMY_ENGINE_OPTIONS={"isolation_level": "SERIALIZABLE"})
+    gate = Gate()
+
+    def view():
+        bank.add(1)
+        bank.session.commit()
+        bank.add(2)
+        bank.session.flush()
+        if "Slow" in request.headers:
+            gate.wait()
+        bank.session.commit()
+        return {}, 201
+
+    bank.route()(view)
+    bank.plain_route()(view)
+    bank.post(path, key="c" * 16)
+    bank.sql("ANALYZE idempotency_records")  # As autovacuum does. A small table is then scanned.
+    with gate.holding(lambda: bank.post(path, key="a" * 16, headers=[("Slow", "1")])) as slow:
+        assert bank.post(path, key="b" * 16).status_code == 201
+    assert (slow.result().status_code, bank.cases()) == (201, [])

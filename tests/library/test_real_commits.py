@@ -174,16 +174,20 @@ def test_a_view_chooses_its_isolation_level_at_any_time(bank, route, level):
 
 @pytest.mark.databases("postgresql")
 @pytest.mark.parametrize("atomic", [None, True])
-def test_fifteen_thousand_commits(bank, atomic):
-    @bank.route(atomic=atomic)
-    def view():
-        connection = bank.session.connection().connection
-        for _ in range(15_000):
-            connection.cursor().execute("INSERT INTO payment (amount) VALUES (1)")
-            connection.commit()
-        return {}
+def test_many_commits_pile_nothing_up(bank, atomic):
+    """PostgreSQL runs out of memory at some thousands of open savepoints, each with its lock."""
+    locks = "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND relation IS NULL"
+    size = "SELECT max(length(payload)) FROM idempotency_records"
 
-    assert [bank.post().status_code, len(bank.amounts()), bank.runs] == [200, 15_000, 1]
+    def use_after(commits):
+        for _ in range(commits):
+            bank.run("INSERT INTO payment (amount) VALUES (1)")
+            bank.session.commit()
+        return [bank.run(locks).scalar(), bank.run(size).scalar()]
+
+    bank.route(atomic=atomic)(lambda: [use_after(30), use_after(30)])
+    early, late = bank.post().json
+    assert (late, len(bank.amounts())) == (early, 60)
 
 
 @pytest.mark.databases("psycopg2")

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import pytest
+import sqlalchemy as sa
 from flask import abort, redirect
 
 from flask_idem.testing import expire_keys
@@ -137,3 +138,15 @@ def test_a_running_attempt_is_no_case_and_a_lapsed_one_can_still_finish(bank, at
         bank.lapse_reservations()
         assert problem(bank.post()) == UNKNOWN
     assert first.result().json == bank.post().json == {"id": 1}
+
+
+@pytest.mark.databases("postgresql")
+def test_a_lock_timeout_in_autocommit_invites_no_retry_if_it_leaves_a_case(make_bank):
+    options = {"isolation_level": "AUTOCOMMIT", "connect_args": {"options": "-c lock_timeout=100"}}
+    bank = make_bank(TESTING=False, SQLALCHEMY_ENGINE_OPTIONS=options)
+    bank.sql("INSERT INTO payment (amount) VALUES (0)")
+    bank.route()(lambda: bank.run("UPDATE payment SET amount = amount + 1") and {})
+    with bank.engine.connect().execution_options(isolation_level="READ COMMITTED") as rival:
+        rival.execute(sa.text("UPDATE payment SET amount = 7"))
+        first = bank.post()
+    assert (first.status_code, len(bank.cases())) in [(503, 0), (500, 1)]

@@ -4,6 +4,7 @@ import io
 from itertools import count
 
 import pytest
+import sqlalchemy as sa
 from flask import (
     Response,
     after_this_request,
@@ -178,3 +179,19 @@ def test_a_captured_file_is_closed(bank):
     bank.route()(lambda: send_file(file, "image/png"))
     bank.post().close()
     assert file.closed
+
+
+@pytest.mark.databases("mariadb")
+@pytest.mark.filterwarnings("ignore:Previous unbuffered")
+def test_an_export_too_large_to_store_is_sent_whole(make_bank):
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2000)
+    bank.sql("INSERT INTO payment (amount) SELECT seq FROM seq_1_to_3000")
+
+    def view():
+        rows = sa.select(bank.Payment.amount).execution_options(yield_per=50)
+        for amount in bank.session.scalars(rows):
+            yield f"{amount}\n"
+
+    bank.route()(lambda: stream_with_context(view()))
+    bank.plain_route()(lambda: stream_with_context(view()))
+    assert [bank.post(path).text.count("\n") for path in ("/plain", "/pay")] == [3000, 3000]
