@@ -5,11 +5,13 @@ from functools import wraps
 from queue import Queue
 
 import pytest
+import sqlalchemy as sa
 from flask import Flask, g, redirect, request, session
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from flask_idem import exempt, policies
 from flask_idem.testing import check_endpoint
+from tests.library.test_enclosed import engines_replaced, session_replaced
 from tests.support.bank import Bank, is_replay
 
 
@@ -141,6 +143,18 @@ def test_writes_that_are_taken_back(bank, plain):
     bank.route("/undone", on_refusal="undo")(lambda: (bank.pay()[0], 402))
     assert [plain.post(path).status_code for path in ("/refused", "/undone")] == [400, 402]
     assert (bank.amounts(), bank.runs) == ([], 4)
+
+
+@pytest.mark.parametrize("recipe", [engines_replaced, session_replaced])
+def test_inside_a_transaction(bank, plain, recipe, monkeypatch):
+    bank.route("/enclosed")(bank.pay)
+    with bank.engine.connect() as connection, connection.begin() as transaction:
+        connection.execute(sa.insert(bank.Payment).values(amount=1))
+        recipe(bank, connection, monkeypatch)
+        assert is_replay(plain.post("/enclosed"))
+        assert connection.scalars(sa.select(bank.Payment.amount)).all() == [1, 5]
+        transaction.rollback()
+    assert (bank.amounts(), bank.count("records")) == ([], 0)
 
 
 def test_revoked_credentials(bank, plain):

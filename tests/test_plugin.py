@@ -32,6 +32,7 @@ def summary():
 def test_the_summary_lists_each_route_under_its_verdict(summary):
     suite = "as in tests/plugin_suite.py::test"
     assert {"POST /pay x2", "POST /form x6", "POST /login x1"} < {*summary["Replayed cleanly"]}
+    assert "POST /enclosed x2" in summary["Replayed cleanly"]
     assert summary["Wrote again"] == [
         f"POST /counted x1: to payment, in a second run: 401, then 401, {suite}_repeated_writes",
         f"POST /logged x1: to payment, outside the guard: 200, then 200, {suite}_repeated_writes",
@@ -61,10 +62,12 @@ def test_xdist_gives_the_same_summary(summary):
 
 def test_without_the_flag_nothing_is_loaded_or_patched(tmp_path):
     (tmp_path / "test_inert.py").write_text(
-        "import sys, flask\n"
+        "import sys\n"
         "def test_inert():\n"
+        "    assert 'sqlalchemy' not in sys.modules\n"
         "    ours = [name for name in sys.modules if name.startswith('flask_idem.testing.')]\n"
         "    assert set(ours) <= {'flask_idem.testing.plugin'}\n"
+        "    import flask\n"
         "    assert flask.Flask.__call__.__module__ == 'flask.app'\n"
     )
     run = run_pytest(str(tmp_path))

@@ -17,7 +17,7 @@ from ..lifecycle.runtime import runtime_of
 from ..routing.routes import routes_of
 from ..storage.records import Record, State
 from .advice import Fit
-from .database import commit_fixtures, read_tables
+from .database import commit_fixtures, is_enclosed, read_tables
 from .keys import Environ
 from .send import Send, shared_globals, with_globals
 
@@ -65,6 +65,8 @@ def check_endpoint(
 def _check_failure(probe: "_Probe") -> str:
     if probe.terms.mode is Mode.AT_MOST_ONCE:
         return "No failure was tried: with atomic=False it would open a recovery case."
+    if is_enclosed(probe.app):
+        return "No failure was tried: inside the test's own transaction, no commit is real."
     with _failing_before_the_commit(probe.app) as steps:
         failed = probe.send()
     if not failed.tables:

@@ -21,6 +21,7 @@ import sqlalchemy as sa
 
 from flask_idem import attempt, idempotent, policies
 from flask_idem.testing import check_endpoint, expire_keys
+from tests.library.test_enclosed import engines_replaced, session_replaced
 from tests.support.bank import BODY, EVERYWHERE, SERVERS
 
 pytestmark = pytest.mark.databases("sqlite")
@@ -77,6 +78,25 @@ def test_the_failure_comes_before_any_commit_and_leaves_no_case(bank, app, testi
     for path in views:
         assert "left no write behind" in str(check(app.test_client(), path))
     assert (bank.amounts(), bank.runs, bank.cases()) == ([5, 5, 5, 5, 1], 10, [])
+
+
+@pytest.mark.databases("memory", "postgresql")
+@pytest.mark.parametrize("recipe", [engines_replaced, session_replaced])
+def test_inside_a_transaction_that_is_rolled_back(bank, recipe, monkeypatch):
+    bank.route()(bank.pay)
+    bank.route("/held", atomic=True)(lambda: (bank.pay(), queue.Queue().put(1))[0])
+    bank.route("/ours", commit=True)(lambda: bank.add() and (bank.session.flush() or {}))
+    client = bank.app.test_client()
+    with bank.engine.connect() as connection, connection.begin() as transaction:
+        connection.execute(sa.insert(bank.Payment).values(amount=1))
+        recipe(bank, connection, monkeypatch)
+        assert "atomic=True fits" in str(check(client))
+        assert "Its mode fits" in str(check(client, "/ours"))
+        with pytest.raises(AssertionError, match="puts on a queue"):
+            check(client, "/held")
+        assert sorted(connection.scalars(sa.select(bank.Payment.amount))) == [1, 5, 5, 5]
+        transaction.rollback()
+    assert (bank.amounts(), bank.count("records")) == ([], 0)
 
 
 def test_a_form_that_logs_its_visitor_in(bank, app, client):
