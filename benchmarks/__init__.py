@@ -1,1 +1,1 @@
-"""Measures flask_idem against its goals and its peers. Run `python -m benchmarks --help`."""
+"""Measures flask_idem, alone and beside its peers. Run `python -m benchmarks --help`."""

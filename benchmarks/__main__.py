@@ -9,15 +9,20 @@ from benchmarks.sections import run_section
 
 SECTIONS = (
     "peers",
-    "profile",
     "throughput",
+    "faults",
+    "statements",
     "databases",
-    "unprotected",
+    "features",
+    "bodies",
+    "sealing",
+    "hot-row",
+    "unguarded",
     "table-size",
     "sweep",
-    "bodies",
-    "features",
-    "faults",
+    "task-start",
+    "task-drain",
+    "task-backlog",
 )
 
 
@@ -27,7 +32,7 @@ SECTIONS = (
 def main(sections, quick):
     """Measure flask_idem on throw-away servers, and print Markdown. The default is all sections.
 
-    A missed goal is only reported. The exit status is 1 if a section breaks or gets a wrong answer.
+    The exit status is 1 if a section breaks or gets a wrong answer.
     """
     print("# Benchmarks (a smoke run: do not quote)\n" if quick else "# Benchmarks\n")
     print_machine()

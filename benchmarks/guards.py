@@ -1,33 +1,23 @@
 """The ways to protect a view. Each sets up an app and returns the decorator for its views."""
 
-import asyncio
-from functools import wraps
+from functools import partial
 
-import django.conf
-import django.db
-import sqlalchemy as sa
-from flask import request
-from idemkit import HttpConfig, WSGIIdempotencyMiddleware
-from idemkit.backends.postgres import PostgresBackend, init_pg
-from justonce import Idempotent, KeyReuseError, OperationInFlightError, operation_key
-from justonce.stores.django_store import DjangoStore
-
-from benchmarks.ledger import caller
+from benchmarks.ledger import ENDS, SHAPES, caller, pay_without_commit
 from flask_idem import Idempotency, idempotent
 
 
-def _unchanged(view):
+def unchanged(view):
     return view
 
 
 def unprotected(app, db):
     app.config["UNPROTECTED"] = True
-    return _unchanged
+    return unchanged
 
 
 def extension_alone(app, db):
     app.idem = Idempotency(db, scope=caller, app=app)
-    return _unchanged
+    return unchanged
 
 
 def decorator(app, db, **options):
@@ -38,70 +28,28 @@ def decorator(app, db, **options):
 def hook_pair(app, db):
     extension_alone(app, db)
     app.idem.protect(app)
-    return _unchanged
-
-
-def idemkit(app, db, **options):
-    async def skip_reset(connection):
-        """Spares the statement that asyncpg sends whenever a connection returns to its pool."""
-
-    url = _database_url(app).set(drivername="postgresql").render_as_string(hide_password=False)
-    asyncio.run(init_pg(url))
-    app.wsgi_app = WSGIIdempotencyMiddleware(
-        app.wsgi_app,
-        backend=PostgresBackend.from_url(url, min_size=0, command_timeout=None, reset=skip_reset),
-        config=HttpConfig(
-            scope=lambda incoming: incoming.environ["HTTP_X_CALLER"],
-            compat_mode="stripe",  # for the same replay header as the others
-            **options,
-        ),
-    )
-    return _unchanged
-
-
-def justonce(app, db, *, retry_on_failure=True, **options):
-    engine = Idempotent(_django_store(_database_url(app)), **options)
-    app.register_error_handler(OperationInFlightError, lambda error: ({}, 409))
-    app.register_error_handler(KeyReuseError, lambda error: ({}, 422))
-
-    def decorate(view):
-        @wraps(view)
-        def guarded():
-            key = operation_key(request.path, caller(), request.headers["Idempotency-Key"])
-            result = engine.run(key, view, payload=request.json, retry_on_failure=retry_on_failure)
-            body, status = result.value or ({}, 500)  # a stored failure has no value
-            return body, status, {} if result.executed else {"Idempotent-Replayed": "true"}
-
-        return guarded
-
-    return decorate
-
-
-def _django_store(url):
-    """Django's settings are global, so a process can use this store on one database only."""
-    if not django.conf.settings.configured:
-        database = {
-            "ENGINE": "django.db.backends.postgresql",
-            "NAME": url.database,
-            "USER": url.username,
-            "HOST": url.host,
-            "PORT": url.port,
-            "CONN_MAX_AGE": None,
-            "OPTIONS": {"server_side_binding": True, "prepare_threshold": 0},
-        }
-        django.conf.settings.configure(DATABASES={"default": database})
-        django.setup()
-    store = DjangoStore(create_table=True)
-    django.db.connection.close()  # gunicorn's workers must not inherit it
-    return store
-
-
-def _database_url(app):
-    return sa.make_url(app.config["SQLALCHEMY_DATABASE_URI"])
+    return unchanged
 
 
 BASELINE = "unprotected"
-DECORATOR = "flask_idem @idempotent"
-OURS = {DECORATOR: decorator, "flask_idem protect()": hook_pair}
-PEERS = {"idemkit": idemkit, "justonce": justonce}
-CONTENDERS = {BASELINE: unprotected, **OURS, **PEERS}
+DEFAULT, ATOMIC, COMMIT = "flask_idem", "flask_idem, atomic=True", "flask_idem, commit=True"
+OURS = {
+    DEFAULT: decorator,
+    ATOMIC: partial(decorator, atomic=True),
+    COMMIT: partial(decorator, commit=True),
+}
+
+
+def paying_view(name):
+    """The view that does the work of `pay` behind the guard of this name."""
+    return pay_without_commit if name == COMMIT else SHAPES[ENDS]
+
+
+def views_by_case(names):
+    """Map (shape, guard's name) to a view. With `commit=True`, no view reads after the commit."""
+    return {
+        (shape, name): paying_view(name) if shape == ENDS else view
+        for shape, view in SHAPES.items()
+        for name in names
+        if shape == ENDS or name != COMMIT
+    }

@@ -18,6 +18,13 @@ class Entry(Base):
     amount: Mapped[int]
 
 
+class Total(Base):
+    __tablename__ = "totals"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    amount: Mapped[int]
+
+
 def caller():
     return request.headers["X-Caller"]
 
@@ -49,10 +56,15 @@ def pay_and_read():
     return describe(entry), 201  # the commit expired the entry, so this selects it again
 
 
-SHAPES = {"ends at its commit": pay, "reads after its commit": pay_and_read}
+def pay_without_commit():
+    return describe(add_entry(request.json["amount"])), 201
 
 
-def create_app(url, guard, views=(pay, pay_and_read), **config):
+ENDS = "ends at its commit"
+SHAPES = {ENDS: pay, "reads after its commit": pay_and_read}
+
+
+def create_app(url, guard, views=(pay, pay_and_read, pay_without_commit), **config):
     """Serve each view at POST /<its name>, behind a guard from `benchmarks.guards`."""
     app = Flask(__name__)
     app.config.update(SQLALCHEMY_DATABASE_URI=url, **config)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.client import WrongResult, expect, payment
-from benchmarks.guards import CONTENDERS
 from benchmarks.ledger import count_entries, create_app
+from benchmarks.peer_guards import CONTENDERS
 from tests.support.servers import Gunicorn
 
 WORKERS = 4
@@ -34,9 +34,9 @@ def contender_app(url, name, config):
 
 
 class LedgerServer(Gunicorn):
-    def __init__(self, database_url, contender, **config):
-        factory = f"{__name__}:contender_app({database_url!r}, {contender!r}, {config!r})"
-        super().__init__(factory, workers=WORKERS, preload=True)
+    def __init__(self, database_url, contender, factory=contender_app, workers=WORKERS, **config):
+        call = f"{factory.__name__}({database_url!r}, {contender!r}, {config!r})"
+        super().__init__(f"{factory.__module__}:{call}", workers=workers, preload=True)
         self.database_url = database_url
 
     def load(self, view, seconds, until=None):
@@ -58,6 +58,9 @@ class LedgerServer(Gunicorn):
         load = Load(**json.loads(output.splitlines()[-1]))
         self._check(load, caller)
         return load
+
+    def rate(self, view, seconds):
+        return self.load(view, seconds).rate
 
     def _check(self, load, caller):
         if load.failed or not load.requests:

@@ -14,7 +14,7 @@ from tests.support.processes import find_program
 
 LIBRARIES = ("Flask", "Flask-SQLAlchemy", "SQLAlchemy", "gunicorn")
 DRIVERS = ("psycopg", "psycopg2-binary", "PyMySQL")
-PEERS = ("idemkit", "asyncpg", "justonce", "Django")
+PEERS = ("idemkit", "asyncpg", "justonce", "Django", "dbos")
 
 
 def proc_field(file, name):

@@ -1,15 +1,11 @@
 """Fills PostgreSQL's table of stored responses in bulk."""
 
-from contextlib import contextmanager
-
 import sqlalchemy as sa
-from sqlalchemy.schema import AddConstraint, CreateIndex, DropConstraint, DropIndex
 
 from benchmarks.client import Client, expect
+from benchmarks.copies import HOUR_MS, add_copies
 from benchmarks.guards import decorator
 from benchmarks.ledger import create_app, pay
-
-HOUR_MS = 3_600_000
 
 
 class Records:
@@ -28,20 +24,8 @@ class Records:
 
     def fill(self, count, *, expired=False):
         """Add copies of the real record under scattered ids, as if written over an hour."""
-        number = sa.func.generate_series(1, count).column_valued("number", joins_implicitly=True)
-        number = sa.cast(number, sa.BigInteger)
         start = self.real.written_at - 2 * HOUR_MS if expired else self.real.expires_at
-        columns = {column.name: column for column in self.table.c} | {
-            "id": sa.func.sha256(sa.func.int8send(number)),
-            "expires_at": start + number * HOUR_MS // count,
-        }
-        copies = self.table.insert().from_select(list(columns), sa.select(*columns.values()))
-        with self.engine.connect() as connection:
-            with self._without_indexes(connection):
-                connection.execute(copies)
-            # Or the server would do both by itself in the middle of the measurement.
-            connection.execute(sa.text("VACUUM ANALYZE"))
-            connection.execute(sa.text("CHECKPOINT"))
+        add_copies(self.engine, self.table, count, "expires_at", start)
         expect("stored records", self._scalar(sa.func.count(self.table.c.id)), count + 1)
 
     def count_expired(self):
@@ -61,14 +45,3 @@ class Records:
     def _scalar(self, column, *conditions):
         with self.engine.connect() as connection:
             return connection.scalar(sa.select(column).where(*conditions))
-
-    @contextmanager
-    def _without_indexes(self, connection):
-        """Building an index afterwards is many times faster than inserting into it at random."""
-        key, indexes = self.table.primary_key, self.table.indexes
-        for statement in (DropConstraint(key), *map(DropIndex, indexes)):
-            connection.execute(statement)
-        yield
-        connection.execute(sa.text("SET maintenance_work_mem = '1GB'"))  # this connection alone
-        for statement in (AddConstraint(key), *map(CreateIndex, indexes)):
-            connection.execute(statement)

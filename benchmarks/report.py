@@ -12,8 +12,8 @@ def ms(seconds):
     return f"{seconds * 1000:,.3f} ms"
 
 
-def goal(wording, met):
-    return {"Goal": wording, "Result": "met" if met else "**missed**"}
+def rate_cells(rate, baseline):
+    return {"Requests a second": f"{rate:,.0f}", "Of unprotected": f"{rate / baseline:.0%}"}
 
 
 def against_baseline(times, baseline):

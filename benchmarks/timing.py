@@ -2,12 +2,12 @@
 
 import random
 import time
-from itertools import product
 from statistics import median
 from typing import NamedTuple
 
 from benchmarks.client import Client
-from benchmarks.ledger import SHAPES, create_app
+from benchmarks.guards import views_by_case
+from benchmarks.ledger import create_app
 
 BLOCK = 10
 
@@ -54,7 +54,5 @@ def time_clients(clients, seconds, block=BLOCK):
 def time_shapes(url, guards, seconds):
     """Map (shape, guard's name) to `Times`, for both shapes of view behind each guard."""
     apps = {name: create_app(url, guard) for name, guard in guards.items()}
-    clients = {
-        (shape, name): Client(apps[name], SHAPES[shape]) for shape, name in product(SHAPES, apps)
-    }
+    clients = {case: Client(apps[case[1]], view) for case, view in views_by_case(apps).items()}
     return time_clients(clients, seconds)

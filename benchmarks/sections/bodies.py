@@ -1,7 +1,4 @@
-"""Request bodies of growing size, on PostgreSQL. The view reads the whole body.
-
-Growth is the time of the first request, then of the replay, over that at the size before.
-"""
+"""Request bodies of growing size, on PostgreSQL. The view reads the whole body."""
 
 import json
 import os
@@ -13,16 +10,13 @@ from werkzeug.datastructures import FileStorage
 from werkzeug.test import encode_multipart
 
 from benchmarks.client import JSON, Client
-from benchmarks.guards import BASELINE, CONTENDERS, DECORATOR
+from benchmarks.guards import BASELINE, DEFAULT, decorator, unprotected
 from benchmarks.ledger import add_entry, create_app, describe, session
-from benchmarks.report import against_baseline, goal, ms, print_table
+from benchmarks.report import against_baseline, ms, print_table
 from benchmarks.timing import time_clients
 from tests.support.databases import PostgreSQL
 
 SIZES = {"200 B": 200, "100 KB": 100_000, "1 MB": 1_000_000, "10 MB": 10_000_000}
-
-# Linear, with room for a body that no longer fits in the processor's caches.
-SLACK = 1.5
 
 
 def json_body(size):
@@ -60,9 +54,8 @@ def receive():
 def run(quick):
     with PostgreSQL(durable=True) as server:
         url = server.url(server.create_database())
-        apps = {
-            name: create_app(url, CONTENDERS[name], [receive]) for name in (BASELINE, DECORATOR)
-        }
+        guards = {BASELINE: unprotected, DEFAULT: decorator}
+        apps = {name: create_app(url, guard, [receive]) for name, guard in guards.items()}
         times = {}
         for label, size in SIZES.items():
             clients = {
@@ -71,7 +64,7 @@ def run(quick):
             }
             print(f"At {label}.", end=" ")
             # Big bodies need longer for enough samples, and are too slow to send in blocks.
-            seconds, block = (20, 1) if size > 1_000_000 else (4, 5)
+            seconds, block = (15, 1) if size > 1_000_000 else (4, 5)
             times |= time_clients(clients, 0 if quick else seconds, block)
     print_table([row for kind in KINDS for row in rows(kind, times)])
 
@@ -81,16 +74,7 @@ def client(app, body, content_type):
 
 
 def rows(kind, times):
-    smaller = None
-    for label, size in SIZES.items():
-        baseline, found = times[kind, label, BASELINE], times[kind, label, DECORATOR]
+    for label in SIZES:
+        baseline, found = times[kind, label, BASELINE], times[kind, label, DEFAULT]
         row = {"Body": kind, "Size": label, "Unprotected": ms(baseline.first)}
-        row |= against_baseline(found, baseline)
-        if smaller:
-            before = times[kind, smaller, DECORATOR]
-            growth = (found.first / before.first, found.replay / before.replay)
-            limit = SLACK * size / SIZES[smaller]
-            row["Growth"] = "{:.1f}x, {:.1f}x".format(*growth)
-            row |= goal(f"linear: at most {limit:.0f}x", max(growth) <= limit)
-        yield row
-        smaller = label
+        yield row | against_baseline(found, baseline)

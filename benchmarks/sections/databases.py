@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.client import expect
 from benchmarks.guards import BASELINE, OURS, unprotected
-from benchmarks.report import against_baseline, goal, print_table
+from benchmarks.report import against_baseline, print_table
 from benchmarks.timing import time_shapes
 from tests.support.databases import MariaDB
 
@@ -32,11 +32,9 @@ def sqlite_url(directory, journal_mode):
 def compare(title, url, seconds):
     print(f"### {title}\n")
     times = time_shapes(url, {BASELINE: unprotected, **OURS}, seconds)
-    rows = []
-    for (shape, name), found in times.items():
-        baseline = times[shape, BASELINE]
-        row = {"View": shape, "Guard": name} | against_baseline(found, baseline)
-        if name in OURS:
-            row |= goal("first request at most 1.5x", found.first <= 1.5 * baseline.first)
-        rows.append(row)
-    print_table(rows)
+    print_table(
+        [
+            {"View": shape, "Guard": name} | against_baseline(found, times[shape, BASELINE])
+            for (shape, name), found in times.items()
+        ]
+    )

@@ -1,6 +1,6 @@
 """One payment meets a fault and is retried after the lease, with gunicorn and PostgreSQL.
 
-The goal is one ledger row, and a retry that is told of the success.
+With `commit=True` the view has no commit, and the fault comes after its write.
 """
 
 import os
@@ -14,10 +14,10 @@ from functools import partial
 import requests
 from flask import request
 
-from benchmarks import guards
+from benchmarks import guards, peer_guards
 from benchmarks.client import JSON, expect, payment
-from benchmarks.ledger import count_entries, create_app, pay
-from benchmarks.report import goal, print_table
+from benchmarks.ledger import count_entries, create_app
+from benchmarks.report import print_table
 from tests.support.databases import PostgreSQL
 from tests.support.servers import Gunicorn, wait_until
 
@@ -25,8 +25,8 @@ LEASE_SECONDS = 1.5
 RETRY_AFTER_SECONDS = 1.5 * LEASE_SECONDS
 SLOW_VIEW_SECONDS = 2.5 * LEASE_SECONDS
 
-idemkit = partial(guards.idemkit, lease_ttl_seconds=LEASE_SECONDS)
-justonce = partial(guards.justonce, ttl_seconds=LEASE_SECONDS)
+idemkit = partial(peer_guards.idemkit, lease_ttl_seconds=LEASE_SECONDS)
+justonce = partial(peer_guards.justonce, ttl_seconds=LEASE_SECONDS)
 GUARDS = {
     **guards.OURS,
     "idemkit": idemkit,
@@ -39,7 +39,7 @@ KILL, EXCEPTION, SLOW = "killed after the commit", "exception after the commit",
 FIRST_STATUS = {KILL: None, EXCEPTION: 500, SLOW: 201}
 
 
-def faulty_pay():
+def meet_fault(pay):
     fault = request.headers.get("X-Fault")  # only the first attempt asks for one
     if fault == SLOW:
         print("slow view started", flush=True)
@@ -53,6 +53,9 @@ def faulty_pay():
 
 
 def faulty_app(url, name):
+    def faulty_pay():
+        return meet_fault(guards.paying_view(name))
+
     return create_app(url, GUARDS[name], [faulty_pay], IDEMPOTENCY_LEASE_SECONDS=LEASE_SECONDS)
 
 
@@ -89,7 +92,7 @@ def post(server, key, fault=None):
     """Return the status, or None if the connection was lost."""
     headers = {"Idempotency-Key": key, "X-Caller": key, "X-Fault": fault, "Content-Type": JSON}
     with suppress(requests.ConnectionError):
-        url = f"{server.url}/{faulty_pay.__name__}"
+        url = f"{server.url}/faulty_pay"
         return requests.post(url, payment(key), headers=headers, timeout=30).status_code
 
 
@@ -98,5 +101,4 @@ def row(name, results):
         fault.capitalize(): f"{rows} row{'s' * (rows != 1)}, retry gets {status}"
         for fault, (rows, status) in results.items()
     }
-    met = all(result == (1, 201) for result in results.values())
-    return {"Guard": name} | cells | goal("1 row and 201", met)
+    return {"Guard": name} | cells

@@ -1,4 +1,4 @@
-"""What each feature costs on PostgreSQL, around the view that ends at its commit."""
+"""What each feature costs on PostgreSQL, in the default mode. The view ends at its commit."""
 
 import secrets
 from functools import partial
@@ -10,6 +10,7 @@ from benchmarks.client import Client
 from benchmarks.guards import BASELINE, decorator, extension_alone, hook_pair, unprotected
 from benchmarks.ledger import add_entry, create_app, describe, pay, session
 from benchmarks.report import against_baseline, print_table
+from benchmarks.tasks import deferring_guard, pay_and_defer
 from benchmarks.timing import time_clients
 from flask_idem import attempt, policies
 from tests.support.databases import PostgreSQL
@@ -53,6 +54,7 @@ def run(quick):
             },
             "`idem.once`, with no HTTP key": client(extension_alone, pay_once),
             "one `attempt.step`": client(decorator, pay_in_a_step),
+            "one `defer`": client(deferring_guard, pay_and_defer, IDEMPOTENCY_POLL_SECONDS=0),
             "`secrets=`": client(partial(decorator, secrets=["apiKey"]), pay_with_a_secret),
             "`atomic=False`": client(partial(decorator, atomic=False)),
             "encryption": client(decorator, IDEMPOTENCY_ENCRYPTION_KEYS=[Fernet.generate_key()]),

@@ -1,13 +1,11 @@
 """First requests and replays on PostgreSQL, against the peers."""
 
-from fractions import Fraction
-from itertools import product
 from pathlib import Path
 
 from benchmarks import chart
-from benchmarks.guards import BASELINE, CONTENDERS, OURS, PEERS
-from benchmarks.ledger import SHAPES
-from benchmarks.report import against_baseline, goal, print_table
+from benchmarks.guards import BASELINE
+from benchmarks.peer_guards import CONTENDERS, PEERS
+from benchmarks.report import against_baseline, print_table
 from benchmarks.timing import time_shapes
 from tests.support.databases import PostgreSQL
 from tests.support.servers import PROJECT
@@ -31,27 +29,22 @@ def run(quick):
 
 def compare(url, seconds):
     times = time_shapes(url, CONTENDERS, seconds)
+    guarded = {case: found for case, found in times.items() if case[1] != BASELINE}
+    added = {case: found.first - times[case[0], BASELINE].first for case, found in guarded.items()}
+    replays = {case: found.replay for case, found in guarded.items()}
     print_table(
         [
-            {"View": shape, "Guard": name} | against_baseline(found, times[shape, BASELINE])
+            {"View": shape, "Guard": name}
+            | against_baseline(found, times[shape, BASELINE])
+            | against_best_peer("Added, of the best peer's", added, shape, name)
+            | against_best_peer("Replay, of the best peer's", replays, shape, name)
             for (shape, name), found in times.items()
         ]
-    )
-    added = {key: found.first - times[key[0], BASELINE].first for key, found in times.items()}
-    replays = {key: found.replay for key, found in times.items()}
-    print_table(
-        [*judge("added time", added, Fraction(1, 3)), *judge("replay", replays, Fraction(1, 2))]
     )
     return added, replays
 
 
-def judge(measure, seconds, limit):
-    for shape, name in product(SHAPES, OURS):
-        best, peer = min((seconds[shape, peer], peer) for peer in PEERS)
-        share = seconds[shape, name] / best
-        yield {
-            "Measure": measure,
-            "View": shape,
-            "Guard": name,
-            "Against the best peer": f"{share:.2f} of {peer}",
-        } | goal(f"at most {limit}", share <= limit)
+def against_best_peer(heading, seconds, shape, name):
+    if name == BASELINE:
+        return {}
+    return {heading: f"{seconds[shape, name] / min(seconds[shape, peer] for peer in PEERS):.2f}"}

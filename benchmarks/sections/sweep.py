@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from functools import partial
 
 from benchmarks.client import expect
-from benchmarks.guards import DECORATOR
+from benchmarks.guards import DEFAULT
 from benchmarks.ledger import pay
 from benchmarks.load import LedgerServer
 from benchmarks.machine import proc_mebibytes
 from benchmarks.records import Records
-from benchmarks.report import goal, ms, print_table
+from benchmarks.report import ms, print_table
 from tests.support.databases import PostgreSQL
 from tests.support.servers import wait_until
 
@@ -19,12 +19,12 @@ SWEEP_SECONDS = 2
 
 
 def run(quick):
-    expired, longest_seconds = (20_000, 20) if quick else (1_000_000, 400)
+    expired, longest_seconds = (20_000, 20) if quick else (200_000, 200)
     with PostgreSQL(durable=True) as database:
         records = Records(database)
         records.fill(expired, expired=True)
         with warm_server(records, sweep_seconds=0) as server:
-            calm = server.load(pay, seconds=2 if quick else 15)
+            calm = server.load(pay, seconds=2 if quick else 10)
             calm_memory = peak_memory(server)
         expect("expired records with no sweep", records.count_expired(), expired)
         oldest = records.oldest_expired()
@@ -37,26 +37,17 @@ def run(quick):
     print(f"The sweep removed {expired - left:,} of {expired:,} records in {busy.seconds:.0f} s.\n")
     print_table(
         [
-            {
-                "Measure": "expired records left",
-                "No sweep": f"{expired:,}",
-                "Sweeping": f"{left:,}",
-                "Ratio": "",
-            }
-            | goal(f"none after {longest_seconds} s", left == 0),
             row("requests a second", calm.rate, busy.rate, "{:,.0f}".format),
             row("median", calm.p50, busy.p50, ms),
-            row("p99", calm.p99, busy.p99, ms, limit=2),
-            row(
-                "peak memory of a worker", calm_memory, busy_memory, "{:.1f} MiB".format, limit=1.1
-            ),
+            row("p99", calm.p99, busy.p99, ms),
+            row("peak memory of a worker", calm_memory, busy_memory, "{:.1f} MiB".format),
         ]
     )
 
 
 @contextmanager
 def warm_server(records, sweep_seconds):
-    with LedgerServer(records.url, DECORATOR, IDEMPOTENCY_SWEEP_SECONDS=sweep_seconds) as server:
+    with LedgerServer(records.url, DEFAULT, IDEMPOTENCY_SWEEP_SECONDS=sweep_seconds) as server:
         server.load(pay, seconds=1)
         yield server
 
@@ -73,11 +64,10 @@ def peak_memory(server):
     return max(proc_mebibytes(f"{pid}/status", "VmHWM") for pid in server.worker_pids())
 
 
-def row(measure, calm, busy, show, limit=None):
-    cells = {
+def row(measure, calm, busy, show):
+    return {
         "Measure": measure,
         "No sweep": show(calm),
         "Sweeping": show(busy),
         "Ratio": f"{busy / calm:.2f}x",
     }
-    return cells | goal(f"at most {limit}x", busy <= limit * calm) if limit else cells

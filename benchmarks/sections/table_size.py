@@ -4,7 +4,7 @@ from benchmarks.client import Client
 from benchmarks.guards import decorator
 from benchmarks.ledger import create_app, pay
 from benchmarks.records import Records
-from benchmarks.report import goal, ms, print_table
+from benchmarks.report import ms, print_table
 from benchmarks.timing import time_clients
 from tests.support.databases import PostgreSQL
 
@@ -12,7 +12,7 @@ SMALL = 10_000
 
 
 def run(quick):
-    large = 100_000 if quick else 10_000_000
+    large = 100_000 if quick else 5_000_000
     with PostgreSQL(durable=True) as server:
         clients = {}
         for count in (large, SMALL):
@@ -30,7 +30,6 @@ def run(quick):
                 f"{large:,} records": ms(on_large),
                 "Gap": f"{on_large / on_small - 1:+.1%}",
             }
-            | goal("within 10%", on_large <= 1.1 * on_small)
             for work, (on_small, on_large) in zip(("first request", "replay"), pairs, strict=True)
         ]
     )

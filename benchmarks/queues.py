@@ -1,0 +1,124 @@
+"""Task queues, each in a new database, and the rate at which one worker process drains them."""
+
+import json
+import sys
+
+import sqlalchemy as sa
+from dbos import DBOSClient, run_dbos_database_migrations
+
+from benchmarks import dbos_worker
+from benchmarks.client import WrongResult, expect
+from benchmarks.copies import HOUR_MS, add_copies
+from benchmarks.ledger import Base, count_entries, session
+from benchmarks.starts import count_starts, read_starts
+from benchmarks.tasks import task_app
+from tests.support.processes import Server, wait_until
+from tests.support.servers import PROJECT
+
+#: The share of a worker's first tasks that is left out of its rate.
+WARM_UP = 0.1
+
+
+class Worker(Server):
+    """Runs `python -m` with these arguments."""
+
+    working_directory = PROJECT
+
+    def __init__(self, *arguments):
+        super().__init__()
+        self.arguments = arguments
+        self.env = {"DBOS__CLOUD": "false"}  # or DBOS would take its addresses from the environment
+
+    def command(self):
+        return [sys.executable, "-m", *self.arguments]
+
+    def ready(self):
+        return True
+
+    def wait_until(self, predicate):
+        wait_until(lambda: predicate() or not self.running, timeout=300)
+        if not self.running or self.log():
+            raise WrongResult(f"The worker failed:\n{self.log()[-4000:]}")
+
+
+class Queue:
+    """Holds tasks of one name. A subclass has `add`, `worker` and `unfinished`."""
+
+    def __init__(self, server, task):
+        name = server.create_database()
+        self.url = server.url(name)
+        self.task = task
+        self.engine = sa.create_engine(self.url, isolation_level="AUTOCOMMIT")
+        self.starts = server.directory / f"{name}.starts"
+        self.starts.touch()
+
+    def drain(self, count):
+        """Add `count` tasks, have a new worker finish them all, and return its tasks a second."""
+        rows_before = count_entries(self.url, "task")
+        self.add(count)
+        self._execute("ANALYZE")  # as autovacuum would have by now, on a server in use
+        rate = self.rate(count, is_over=lambda: not self._execute(self.unfinished).scalar())
+        expect("tasks started", count_starts(self.starts), count)
+        rows = count_entries(self.url, "task") - rows_before
+        expect("ledger rows", rows, count if self.task == "insert_a_row" else 0)
+        return rate
+
+    def rate(self, count, is_over=lambda: True):
+        """Tasks a second, from start to start, over the next `count` that wait."""
+        self.starts.write_bytes(b"")
+        with self.worker() as worker:
+            worker.wait_until(lambda: count_starts(self.starts) >= count and is_over())
+        starts = read_starts(self.starts)[int(WARM_UP * count) : count]
+        return (len(starts) - 1) / (starts[-1] - starts[0])
+
+    def _execute(self, sql):
+        with self.engine.connect() as connection:
+            return connection.execute(sa.text(sql))
+
+
+class OurQueue(Queue):
+    unfinished = "SELECT count(*) FROM idempotency_tasks"
+
+    def __init__(self, server, task, threads=1):
+        super().__init__(server, task)
+        self.threads = threads
+        self.app = task_app(self.url, IDEMPOTENCY_POLL_SECONDS=0)
+
+    def add(self, count):
+        with self.app.app_context():
+            for _ in range(count):
+                self.app.tasks[self.task].defer(str(self.starts))
+            session().commit()
+
+    def add_in_bulk(self, count):
+        """To an empty queue: copies of a real task, as if deferred over the last hour."""
+        self.add(1)
+        table = sa.Table("idempotency_tasks", sa.MetaData(), autoload_with=self.engine)
+        now = self._execute("SELECT due_at FROM idempotency_tasks").scalar_one()
+        add_copies(self.engine, table, count - 1, "due_at", now - HOUR_MS)
+        expect("waiting tasks", self._execute(self.unfinished).scalar(), count)
+
+    def worker(self):
+        app = f"{task_app.__module__}:task_app({self.url!r})"
+        return Worker("flask", "--app", app, "idem", "work", f"--threads={self.threads}")
+
+
+class DBOSQueue(Queue):
+    unfinished = "SELECT count(*) FROM dbos.workflow_status WHERE status <> 'SUCCESS'"
+
+    def __init__(self, server, task, **settings):
+        super().__init__(server, task)
+        self.settings = settings
+        Base.metadata.create_all(self.engine)
+        run_dbos_database_migrations(self.url)
+
+    def add(self, count):
+        client = DBOSClient(system_database_url=self.url)
+        options = {"queue_name": dbos_worker.QUEUE, "workflow_name": self.task}
+        with sa.create_engine(self.url, poolclass=sa.NullPool).begin() as connection:
+            for _ in range(count):
+                client.enqueue_in_transaction(connection, options, str(self.starts))
+        client.destroy()
+
+    def worker(self):
+        return Worker(dbos_worker.__name__, self.url, json.dumps(self.settings))
