@@ -60,7 +60,10 @@ def pay_out(reference, amount):
     def send():
         provider = books.Provider(current_app.config["PROVIDER_DIRECTORY"])
         provider.pay(attempt.derived_key("send"), reference)
-        meet(plan.AFTER_SENDING, reference)
+        try:
+            meet(plan.AFTER_SENDING, reference)
+        except RuntimeError as error:
+            raise TimeoutError("The provider has paid, and its answer is lost.") from error
 
     held = attempt.step("hold", lambda: post(books.HOLD, reference, amount))
     meet(plan.AFTER_HOLD, reference)
@@ -107,7 +110,10 @@ def declined_order():
 @shop.post(plan.PAYOUTS)
 @idempotent
 def payout():
-    return {"receipts": pay_out(*asked())}, 201
+    try:
+        return {"receipts": pay_out(*asked())}, 201
+    except TimeoutError:
+        return {"status": "pending"}, 202
 
 
 def asked():
