@@ -1,6 +1,7 @@
 PYTHON ?= python3
 SETUP = setup.cfg pyproject.toml
-PYTEST = pytest --numprocesses=auto --maxprocesses=8
+# Many tests wait on servers and leases, so even two cores keep four workers busy.
+PYTEST = pytest --numprocesses=4 --dist=worksteal
 INSTALL_LOWEST = .venv/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct
 CORE_TESTS = attempt browser_state cli domain_keys drivers encryption entrances escapes \
 	fingerprint hidden_writes later_commits observability outcomes policies races recovery replay \
@@ -12,13 +13,16 @@ LEFT_OUT = leaks_neither or memory_does_not_grow or another_bind_is_an_escape
 MYSQLCLIENT := $(shell for library in libmariadb mysqlclient; do \
 	pkg-config --exists $$library 2>/dev/null && echo mysqlclient && break; done)
 
-.PHONY: demo test test-lowest lint bench soak
+.PHONY: demo test test-thorough test-lowest lint bench soak soak-orders
 
 demo: .venv/.example
 	.venv/bin/python -m example_app
 
 test: .venv/.test $(MYSQLCLIENT:%=.venv/.%)
 	.venv/bin/$(PYTEST) $(ARGS)
+
+test-thorough:
+	$(MAKE) test ARGS="-m thorough $(ARGS)"
 
 # First at the floors of the library and its drivers, and then with the extras that raise them.
 test-lowest: .venv/.test
@@ -41,6 +45,9 @@ bench: .venv/.bench
 
 soak: .venv/.test
 	.venv/bin/python -m tests.soak $(ARGS)
+
+soak-orders: .venv/.test
+	.venv/bin/python -m tests.soak.orders $(ARGS)
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

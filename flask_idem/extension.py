@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from weakref import WeakSet
 
 import sqlalchemy as sa
 from flask import Blueprint, Flask, current_app
@@ -22,7 +23,7 @@ from .routing import hooks
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
 from .storage.tables import declare_tables, declare_task_table
-from .tasks.outbox import OUTBOX, Outbox, listen_for_work, outbox_of
+from .tasks.outbox import OUTBOX, Outbox, outbox_of
 from .tasks.task import Task
 from .wire.forms import offer_field_to_templates
 
@@ -61,6 +62,7 @@ class Idempotency:
         self._defaults = check_options({"scope": scope})
         self._tables = declare_tables(_choose_metadata(db, metadata))
         self._tasks: dict[str, Task[Any]] = {}
+        self._outboxes: WeakSet[Outbox] = WeakSet()
         if app is not None:
             self.init_app(app)
 
@@ -75,7 +77,8 @@ class Idempotency:
             _check_default_engine(self._db)
             app.extensions[EXTENSION] = Runtime(self._db, self._tables, settings)
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
-        app.extensions[OUTBOX] = Outbox(app, self._tasks)
+        app.extensions[OUTBOX] = outbox = Outbox(app, self._tasks)
+        self._outboxes.add(outbox)
         hooks.install_hooks(app)
         hooks.after_each_route(app, partial(_take_stock, app))
         _take_stock(app)
@@ -110,7 +113,8 @@ class Idempotency:
             raise UsageError(f"Two tasks are named {task.name!r}. Give one another name=.")
         self._tasks[task.name] = task
         declare_task_table(self._tables.records.metadata)
-        listen_for_work()
+        for outbox in self._outboxes:
+            outbox.await_first_request()
         return task
 
     def lookup(self, caller: Scope, key: str) -> KeyRecord | None:

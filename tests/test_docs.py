@@ -11,8 +11,8 @@ from flask_jwt_extended import create_access_token
 import flask_idem
 from flask_idem.cli import commands
 from flask_idem.config.options import OnceOptions, Options, TaskOptions
-from flask_idem.routing.routes import write_routes
 from flask_idem.config.settings import Settings
+from flask_idem.routing.routes import write_routes
 from tests.support.servers import PROJECT
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]

@@ -12,9 +12,9 @@ from ..storage.database import ConnectionLost
 from ..storage.dialects import send
 from ..storage.records import Written
 from .pin import Pin
-from .real import WatchedConnection, is_plain_read
+from .real import WatchedConnection
 from .sessions import has_unflushed_changes
-from .statements import ENDINGS, WRITES, Kind, Statement
+from .statements import ENDINGS, WRITES, Kind, Statement, is_plain_read
 from .watch import Watch
 from .written import merged
 

@@ -6,14 +6,13 @@ from functools import partial
 from threading import RLock
 from typing import TYPE_CHECKING, Any, Protocol
 
-from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.dialects import Detector, send
 from ..storage.records import Record, Written
-from .cursors import shadows
+from .shadows import Shadows, cursor_methods
 from .site import Site
-from .statements import ENDINGS, WRITES, Kind, Statement, read_statement
+from .statements import ENDINGS, WRITES, Kind, Statement, is_context, is_plain_read, read_statement
 from .written import inserted_keys, merged
 
 if TYPE_CHECKING:
@@ -55,8 +54,7 @@ class WatchedConnection:
         self.raw = raw
         self._watch = watch
         self._dialect = site.dialect
-        #: Each pooled connection, and what its shadows hide. SQLite in memory can have several.
-        self._shadowed: dict[PoolProxiedConnection, dict[str, Any]] = {}
+        self._shadows = Shadows()
         #: After an implicit commit, tables may be locked and ours not among them.
         self._takes_record = site.identity is watch.engine.dialect
         self.begin_afresh()
@@ -78,38 +76,32 @@ class WatchedConnection:
     @property
     def pooled(self) -> PoolProxiedConnection | None:
         """``None`` once it is back in the pool, where it is some other thread's to use."""
-        return next((pooled for pooled in self._shadowed if pooled.is_valid), None)
+        return self._shadows.checked_out()
 
     def adopt(self, pooled: PoolProxiedConnection) -> None:
-        if pooled in self._shadowed:
+        if self._shadows.covers(pooled):
             return
-        if self._shadowed and self.pooled is None:
+        if self._shadows and self.pooled is None:
             self.release()
             self.begin_afresh()
-        methods = shadows(self.raw, self._dialect.driver, partial(self._send_for_app, pooled))
-        methods["commit"] = partial(self.commit, pooled, pooled.commit)
-        methods["rollback"] = partial(self._rollback, pooled, pooled.rollback)
-        own = vars(pooled)
-        self._shadowed[pooled] = {name: own.get(name) for name in methods}
-        own.update(methods)
+        self._shadows.cast(
+            pooled,
+            commit=partial(self.commit, pooled, pooled.commit),
+            rollback=partial(self._rollback, pooled, pooled.rollback),
+            **cursor_methods(self.raw, self._dialect.driver, partial(self._send_for_app, pooled)),
+        )
         self.expect_unseen_writes()
 
     def release(self) -> None:
         self._catch_up()
-        for pooled, hidden in self._shadowed.items():
-            for name, method in hidden.items():
-                if method is None:
-                    del vars(pooled)[name]
-                else:
-                    vars(pooled)[name] = method
-        self._shadowed.clear()
+        self._shadows.lift()
 
     # Statements
 
     def before(self, pooled: PoolProxiedConnection, sql: str, source: Any) -> bool:
         """``source`` is the statement's context or raw cursor. Returns whether to skip it."""
         watch, statement = self._watch, read_statement(sql, self._dialect)
-        if self._last is None or self._last[1] is not source or not _is_context(source):
+        if self._last is None or self._last[1] is not source or not is_context(source):
             self._catch_up()
         is_views = watch.is_views(pooled, statement)
         if statement.kind is Kind.RELEASE and statement.savepoint == self._outermost_savepoint:
@@ -187,7 +179,7 @@ class WatchedConnection:
     def _send_for_app(
         self, pooled: PoolProxiedConnection, sql: str, cursor: Any, run: Callable[[], Any]
     ) -> Any:
-        if pooled not in self._shadowed or not pooled.is_valid:
+        if not (self._shadows.covers(pooled) and pooled.is_valid):
             return run()
         if sql == "SCRIPT":  # sqlite3's executescript commits, and then autocommits.
             self.before(pooled, "COMMIT", cursor)
@@ -228,7 +220,7 @@ class WatchedConnection:
         if self._last is not None:
             (statement, source), self._last = self._last, None
             if source.rowcount != 0:
-                keys = inserted_keys(source) if _is_context(source) else []
+                keys = inserted_keys(source) if is_context(source) else []
                 self.written = merged(self.written, {statement.table: keys})
         if self._is_in_routine:
             self._is_in_routine = False
@@ -348,15 +340,3 @@ class WatchedConnection:
             self._watch.lose_writes()
         self.begin_afresh()
         self.expect_unseen_writes()
-
-
-def is_plain_read(statement: Statement, source: Any) -> bool:
-    """A query that SQLAlchemy built, with no call, lock or subquery: an ORM refresh, as a rule."""
-    if statement.verb != "SELECT" or not _is_context(source) or source.is_text:
-        return False
-    sql = statement.sql
-    return sql.count("(") == sql.count("%(") and " FOR " not in sql and " LOCK " not in sql
-
-
-def _is_context(source: Any) -> bool:
-    return isinstance(source, DefaultExecutionContext)

@@ -2,7 +2,9 @@
 
 import re
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from sqlalchemy.engine.default import DefaultExecutionContext
 
 from ..storage.dialects import Dialect
 
@@ -118,3 +120,16 @@ def _verb(sql: str) -> str:
 
 def _code(sql: str) -> str:
     return _NOT_CODE.sub(" ", sql).upper()
+
+
+def is_plain_read(statement: Statement, source: Any) -> bool:
+    """A query that SQLAlchemy built, with no call, lock or subquery: an ORM refresh, as a rule."""
+    if statement.verb != "SELECT" or not is_context(source) or source.is_text:
+        return False
+    sql = statement.sql
+    return sql.count("(") == sql.count("%(") and " FOR " not in sql and " LOCK " not in sql
+
+
+def is_context(source: Any) -> bool:
+    """Whether a statement came from SQLAlchemy, and not from a raw cursor."""
+    return isinstance(source, DefaultExecutionContext)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -43,6 +44,11 @@ class Job:
             log.warning("The %s job failed, and will run again: %r", self._kind, first_line(error))
 
 
+def is_exiting() -> bool:
+    """Python waits for our threads at its exit, and until then the main one counts as alive."""
+    return getattr(threading, "_SHUTTING_DOWN", False)
+
+
 def later(delay: float, function: Callable[[], object], kind: str, **trigger: Any) -> Any:
     return _scheduler(os.getpid()).add_job(
         function,
@@ -59,6 +65,8 @@ def _scheduler(pid: int) -> BackgroundScheduler:
     # APScheduler logs each run, and warns of each one skipped because the last is still going.
     for name in ("apscheduler.executors.flask_idem", "flask_idem.scheduler"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # At the exit it would log a traceback for each job that it can no longer start.
+    logging.getLogger("flask_idem.scheduler").addFilter(lambda _: not is_exiting())
     scheduler = BackgroundScheduler(
         timezone=UTC,
         logger=logging.getLogger("flask_idem.scheduler"),

@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..signals import log
 from ..storage.database import first_line
 from ..storage.task_queue import Row, TaskQueue
-from .scheduler import THREADS, later
+from .scheduler import THREADS, is_exiting, later
 
 #: Quick tasks are taken by the batch, which spares statements. Slow ones are left to other workers.
 _LARGEST_BATCH, _BATCH_SECONDS = 100, 0.25
@@ -85,7 +85,7 @@ class Worker:
 
     @property
     def _may_go_on(self) -> bool:
-        return not self.is_stopping and threading.main_thread().is_alive()
+        return not (self.is_stopping or is_exiting())
 
     def _run_batch(self, name: str, sizes: dict[str, int], endings: Counter[Ending]) -> bool:
         rows = self._queue.take(name, sizes.get(name, 1), self._lease_ms)

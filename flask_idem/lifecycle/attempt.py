@@ -2,9 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager, suppress
-from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple
 
 from flask import Flask, has_app_context
 from sqlalchemy.exc import DBAPIError
@@ -13,7 +11,7 @@ from sqlalchemy.orm import SessionTransaction
 from ..commits.enclosure import new_hold
 from ..commits.held import ROLLED_BACK
 from ..commits.sessions import has_uncommitted_changes
-from ..commits.watch import Watch, Writer, current_watch
+from ..commits.watch import Watch, Writer
 from ..config.terms import Mode, Terms
 from ..errors import UsageError
 from ..signals import log
@@ -23,37 +21,18 @@ from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation, StoredResponse
 from ..wire.redaction import redact
 from ..wire.responses import without_body, without_browser_state, without_header
-from .callbacks import Callbacks, current_callbacks
+from .callbacks import Callbacks
 from .fate import SEND_AGAIN, Fate, Left, decide
 from .journal import Journal
 from .results import Results
 from .runtime import Runtime
 from .steps import Steps
-
-current_attempt: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
+from .surroundings import Surroundings
 
 _UNCOMMITTED = (
     "The view reported success but left writes uncommitted, and with atomic=True there is no later"
     " commit to wait for. Call db.session.commit() or rollback() in it, or pass commit=True."
 )
-
-
-class Surroundings(NamedTuple):
-    """The context variables by which SQLAlchemy's events and ``attempt`` find their attempt."""
-
-    watch: Watch | None
-    attempt: "Attempt | None"
-    callbacks: Callbacks | None
-
-    @classmethod
-    def now(cls) -> "Surroundings":
-        return cls(current_watch.get(), current_attempt.get(), current_callbacks.get())
-
-    def restore(self) -> None:
-        # Not by token: an async view sets them in a context of its own, which is copied back.
-        current_watch.set(self.watch)
-        current_attempt.set(self.attempt)
-        current_callbacks.set(self.callbacks)
 
 
 class Attempt:
@@ -74,11 +53,11 @@ class Attempt:
         watch: Watch,
         reserved: tuple[Operation, Finding] | None = None,
     ) -> None:
-        self._runtime = runtime
         self.terms = terms
+        self.operation = reserved[0] if reserved else None
+        self._runtime = runtime
         self._watch = watch
         self._mode = terms.mode if reserved else Mode.DEFAULT
-        self.operation = reserved[0] if reserved else None
         self._seed = reserved[0].id if reserved else os.urandom(16)
         self._journal = reserved and self._open_journal(*reserved)
         self.callbacks = Callbacks.for_attempt(runtime.sessions)

@@ -13,9 +13,9 @@ from ..errors import UsageError
 from ..storage import identity
 from ..storage.records import State
 from ..wire import exact_json
-from .attempt import current_attempt
 from .results import Results
 from .runtime import Runtime
+from .surroundings import current_attempt
 
 _MILLISECOND = timedelta(milliseconds=1)
 

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 from flask import current_app
 
 from ..errors import UsageError
-from .attempt import Attempt, current_attempt
+from .attempt import Attempt
 from .callbacks import Callbacks
 from .runtime import runtime_of
+from .surroundings import current_attempt
 
 Function = TypeVar("Function", bound=Callable[[], object])
 

@@ -10,8 +10,9 @@ from ..commits.watch import Writer, current_watch
 from ..config.options import Options
 from ..config.terms import Mode, Terms
 from ..errors import IdempotencyError, UsageError
-from ..lifecycle.attempt import Attempt, Surroundings
+from ..lifecycle.attempt import Attempt
 from ..lifecycle.runtime import runtime_of
+from ..lifecycle.surroundings import Surroundings
 from ..policies import Header
 from ..signals import log
 from ..storage.database import first_line

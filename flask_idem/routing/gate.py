@@ -6,7 +6,7 @@ from typing import Any
 from flask import Flask, Request, has_request_context, request_tearing_down
 from flask.globals import current_app, request
 
-from ..lifecycle.attempt import current_attempt
+from ..lifecycle.surroundings import current_attempt
 from .delivery import DELIVERY, Delivery
 from .exchange import EXCHANGE, Exchange, TurnedBack
 from .marks import Decoration, View

@@ -37,6 +37,7 @@ class Outbox:
         self._tasks = tasks
         #: By process id, since threads do not survive a fork.
         self._background: dict[int, tuple[Worker, list[Job]]] = {}
+        self.await_first_request()
 
     @property
     def names(self) -> Collection[str]:
@@ -52,6 +53,16 @@ class Outbox:
         # MySQL may compare names without regard to case.
         app, task = self._app(), self._tasks.get(row.name)
         return Run(app, queue, task, row)() if app and task else Ending.POSTPONED
+
+    def await_first_request(self) -> None:
+        """An app with no tasks pays nothing, and one that has some pays for one request."""
+        if self._tasks and (app := self._app()):
+            _listen_for_commits()
+            request_started.connect(self._start_once, app)
+
+    def _start_once(self, _app: Flask, **_: object) -> None:
+        request_started.disconnect(self._start_once)
+        self.start()
 
     def start(self) -> Worker | None:
         """Run tasks in the background from now on, unless that is left to others."""
@@ -79,6 +90,7 @@ class Outbox:
             background[0].stop()
             for job in background[1]:
                 job.cancel()
+            self.await_first_request()
 
 
 def outbox_of(app: Flask) -> Outbox:
@@ -92,15 +104,7 @@ def wake_after_commit(session: Session) -> None:
 
 
 @cache
-def listen_for_work() -> None:
-    """Called for a task's declaration, so that an app with no tasks pays nothing."""
-
-    def start(app: Flask, **_: object) -> None:
-        if outbox := app.extensions.get(OUTBOX):
-            outbox.start()
-
-    request_started.connect(start, weak=False)
-
+def _listen_for_commits() -> None:
     @sa.event.listens_for(Session, "after_commit")
     def wake(session: Session) -> None:
         if session.in_nested_transaction() or not session.info.pop(_HAS_DEFERRED, False):

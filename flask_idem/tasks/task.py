@@ -13,9 +13,10 @@ from flask import current_app
 from ..config.options import Options, TaskOptions, check_against
 from ..config.terms import Terms
 from ..errors import UsageError
-from ..lifecycle.attempt import Attempt, current_attempt
+from ..lifecycle.attempt import Attempt
 from ..lifecycle.runtime import Runtime, runtime_of
 from ..lifecycle.steps import Backup
+from ..lifecycle.surroundings import current_attempt
 from ..storage.identity import ID_BYTES
 from ..storage.records import Call, Resumption
 from ..storage.task_queue import TaskQueue

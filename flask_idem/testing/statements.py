@@ -12,7 +12,8 @@ import sqlalchemy as sa
 
 from ..commits.statements import WRITES, Kind, Statement, read_statement
 from ..commits.watch import current_watch
-from ..lifecycle.attempt import Attempt, current_attempt
+from ..lifecycle.attempt import Attempt
+from ..lifecycle.surroundings import current_attempt
 from ..storage.database import is_own_work
 from ..storage.dialects import dialect_of
 from .aftermath import current_aftermath

@@ -176,7 +176,7 @@ every_route = pytest.mark.parametrize("route", ENDINGS)
 plain_routes = pytest.mark.parametrize("route", ["default/plain", "atomic/plain"])
 
 
-@on("postgresql", "mariadb")
+@on("postgresql", pytest.param("mariadb", marks=pytest.mark.thorough))
 @every_route
 def test_cut_connection(ledger, server, tap, route):
     run_matrix(ledger, server, tap, route, "cut")

@@ -199,6 +199,11 @@ def staged(*arguments, **options):
     stage.onlooker.dispose()
 
 
+@pytest.fixture(params=[12, pytest.param(150, marks=pytest.mark.thorough)])
+def examples(request):
+    return request.param
+
+
 def no_hook(bank):
     pass
 
@@ -214,8 +219,8 @@ def commit_in_teardown(bank):
 
 @pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SAWarning")
 @pytest.mark.parametrize("hook", [no_hook, commit_after_request, commit_in_teardown])
-def test_in_the_default_mode(make_bank, database, hook):
-    @settings(max_examples=40)
+def test_in_the_default_mode(make_bank, database, hook, examples):
+    @settings(max_examples=examples)
     @given(views(ALL_MOVES), st.sampled_from(ENDINGS))
     @example(["read", "commit"], 400)
     @example(["update_nothing", "commit"], 400)
@@ -252,11 +257,13 @@ def test_in_the_default_mode(make_bank, database, hook):
 
 @pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SAWarning")
 @pytest.mark.parametrize("hook", [no_hook, commit_after_request])
-def test_with_atomic_true_the_rows_come_all_at_once_or_not_at_all(make_bank, database, hook):
+def test_with_atomic_true_the_rows_come_all_at_once_or_not_at_all(
+    make_bank, database, hook, examples
+):
     # Unprotected, SQLite would really commit a savepoint that opens its transaction.
     opening = ["update_nothing"] if database == "sqlite" else []
 
-    @settings(max_examples=25)
+    @settings(max_examples=examples // 2)
     @given(views(sorted(set(ALL_MOVES) - NOT_ATOMIC)))
     @example(["add", "commit", "raw_cursor", "rollback", "hidden_write"])
     @example(["add", "commit", "failed_flush", "savepoint", "remove", "add"])

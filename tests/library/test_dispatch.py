@@ -17,7 +17,7 @@ from flask_sqlalchemy import SQLAlchemy
 from werkzeug.test import EnvironBuilder, run_wsgi_app
 
 from flask_idem import Idempotency, UsageError, attempt, idempotent
-from flask_idem.lifecycle.attempt import Surroundings
+from flask_idem.lifecycle.surroundings import Surroundings
 from tests.support.bank import BODY, KEY, is_replay, problem
 
 pytestmark = pytest.mark.databases("memory")

@@ -12,7 +12,7 @@ from tests.support.bank import is_replay
 
 APP = """
 from flask import Flask
-from flask_migrate import Migrate, check, init, migrate, upgrade
+from flask_migrate import Migrate, init, migrate, upgrade
 from flask_sqlalchemy import SQLAlchemy
 from flask_idem import Idempotency
 
@@ -20,10 +20,10 @@ app = Flask(__name__)
 app.config["SQLALCHEMY_DATABASE_URI"] = {url!r}
 db = SQLAlchemy(app)
 Migrate(app, db)
-Idempotency(db, scope=str, app=app)
+Idempotency(db, scope=str, app=app).task(lambda: None)
 
 with app.app_context():
-    init(), migrate(), upgrade(), check()
+    init(), migrate(), upgrade()
 """
 
 #: As 0.1.0 created them.
@@ -54,7 +54,7 @@ def schema(engine):
     return repr(
         [
             describe(table)
-            for table in ("idempotency_records", "idempotency_reservations")
+            for table in ("idempotency_records", "idempotency_reservations", "idempotency_tasks")
             for describe in (
                 inspector.get_columns,
                 inspector.get_pk_constraint,
@@ -68,13 +68,14 @@ def schema(engine):
 def test_flask_migrate_makes_the_same_tables_as_create_all(make_bank, database_url, tmp_path):
     (tmp_path / "app.py").write_text(APP.format(url=database_url))
     program = [sys.executable, "app.py"]
-    printed = subprocess.check_output(program, cwd=tmp_path, stderr=subprocess.STDOUT, timeout=60)
-    assert b"No new upgrade operations detected" in printed
+    subprocess.run(program, cwd=tmp_path, check=True, timeout=60)
     (migration,) = (path.read_text() for path in tmp_path.glob("migrations/versions/*.py"))
     assert "flask_idem" not in migration
     assert "pk_idempotency_records" in migration
 
     bank = make_bank()
+    bank.idem.task(lambda: None)
+    assert pending_changes(bank.engine, bank.db.metadata) == []
     bank.route()(bank.pay)
     assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
     migrated = schema(bank.engine)

@@ -282,3 +282,19 @@ def test_a_task_that_kills_its_workers_becomes_a_case(bank, database_url):
         bank.sql("UPDATE idempotency_tasks SET due_at = 0")
     assert (bank.work(), bank.amounts()) == ((0, 1), [])
     assert bank.cases()[0]["error"] == "its worker died"
+
+
+@pytest.mark.databases("sqlite")
+def test_a_process_exits_although_tasks_are_still_due(database_url):
+    program = f"""
+import threading
+from tests.support.bank import Bank
+bank, has_run = Bank({database_url!r}, IDEMPOTENCY_POLL_SECONDS=0.01), threading.Event()
+again = bank.task(lambda: has_run.set() or again.defer())
+with bank.app.app_context():
+    again.defer()
+    bank.session.commit()
+assert has_run.wait(30)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=40)
+    assert (ended.returncode, ended.stderr) == (0, b"")

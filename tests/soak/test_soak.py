@@ -3,9 +3,13 @@
 import pytest
 
 from tests.soak import checker, sabotage
-from tests.soak.plan import ATOMIC, DATABASE, DEFAULT, FREEZE, KILL, MODES
+from tests.soak.plan import ATOMIC, DATABASE, DEFAULT, FREEZE, KILL
 from tests.soak.run import soak
 from tests.soak.setups import SETUPS
+
+each_mode = pytest.mark.parametrize(
+    "mode", [DEFAULT, pytest.param(ATOMIC, marks=pytest.mark.thorough)]
+)
 
 
 def short_soak(setup, mode, deck, **options):
@@ -16,7 +20,13 @@ def short_soak(setup, mode, deck, **options):
 
 @pytest.mark.parametrize(
     ("setup", "mode"),
-    [("postgresql", DEFAULT), ("mariadb", DEFAULT), ("sqlite", DEFAULT), ("failover", ATOMIC)],
+    [
+        ("postgresql", DEFAULT),
+        ("mariadb", DEFAULT),
+        ("sqlite", DEFAULT),
+        pytest.param("failover", ATOMIC, marks=pytest.mark.thorough),
+        ("postgresql", ATOMIC),
+    ],
 )
 def test_no_violation_under_faults(setup, mode):
     report = short_soak(setup, mode, deck=[KILL, KILL, FREEZE, DATABASE])
@@ -27,14 +37,14 @@ def test_no_violation_under_faults(setup, mode):
     assert (DATABASE in kinds) == SETUPS[setup].can_crash
 
 
-@pytest.mark.parametrize("mode", MODES)
+@each_mode
 def test_without_the_shared_transaction_a_killed_worker_doubles_a_write(mode):
     report = short_soak("postgresql", mode, deck=[KILL], sabotaged=sabotage.SHARED_TRANSACTION)
 
     assert {kind for kind, _ in report.violations} >= {checker.DOUBLED, checker.WRONG_BALANCE}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@each_mode
 def test_without_the_fence_a_frozen_worker_doubles_a_write(mode):
     report = short_soak("postgresql", mode, deck=[FREEZE], sabotaged=sabotage.FENCE)
 

@@ -1,10 +1,12 @@
-"""The driver's own cursors, whose statements pass none of SQLAlchemy's events."""
+"""Hearing what no event announces: a pooled connection's commits, and the driver's own cursors."""
 
 import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.drivers import Driver
 
@@ -22,7 +24,37 @@ _METHODS: dict[str, str | None] = {
 _senders: WeakKeyDictionary[Any, Send] = WeakKeyDictionary()
 
 
-def shadows(raw: Any, driver: Driver, send: Send) -> dict[str, Callable[..., Any]]:
+class Shadows:
+    """Methods put in place of a pooled connection's own. SQLite in memory has several at once."""
+
+    def __init__(self) -> None:
+        #: What each one had before, which is nothing unless an outer request is watching it too.
+        self._hidden: dict[PoolProxiedConnection, dict[str, Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._hidden)
+
+    def covers(self, pooled: PoolProxiedConnection) -> bool:
+        return pooled in self._hidden
+
+    def checked_out(self) -> PoolProxiedConnection | None:
+        return next((pooled for pooled in self._hidden if pooled.is_valid), None)
+
+    def cast(self, pooled: PoolProxiedConnection, **methods: Callable[..., Any]) -> None:
+        self._hidden[pooled] = {name: vars(pooled).get(name) for name in methods}
+        vars(pooled).update(methods)
+
+    def lift(self) -> None:
+        for pooled, hidden in self._hidden.items():
+            for name, method in hidden.items():
+                if method is None:
+                    del vars(pooled)[name]
+                else:
+                    vars(pooled)[name] = method
+        self._hidden.clear()
+
+
+def cursor_methods(raw: Any, driver: Driver, send: Send) -> dict[str, Callable[..., Any]]:
     """Methods for a pooled connection that report the statements which the app sends by them."""
 
     def cursor(*args: Any, **options: Any) -> Any:
