@@ -79,9 +79,8 @@ class Queue:
 class OurQueue(Queue):
     unfinished = "SELECT count(*) FROM idempotency_tasks"
 
-    def __init__(self, server, task, threads=1):
+    def __init__(self, server, task):
         super().__init__(server, task)
-        self.threads = threads
         self.app = task_app(self.url, IDEMPOTENCY_POLL_SECONDS=0)
 
     def add(self, count):
@@ -100,7 +99,7 @@ class OurQueue(Queue):
 
     def worker(self):
         app = f"{task_app.__module__}:task_app({self.url!r})"
-        return Worker("flask", "--app", app, "idem", "work", f"--threads={self.threads}")
+        return Worker("flask", "--app", app, "idem", "work")
 
 
 class DBOSQueue(Queue):

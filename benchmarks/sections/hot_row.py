@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 
 import sqlalchemy as sa
 
@@ -14,24 +15,33 @@ from benchmarks.report import print_table, rate_cells
 from benchmarks.timing import interleave
 from tests.support.databases import PostgreSQL
 
-CALL_SECONDS = 0.02
 
-
-def pay_and_call():
+def pay_and_call(seconds):
     payment, status = pay_without_commit()
     add = sa.update(Total).values(amount=Total.amount + payment["amount"]).returning(Total.id)
     session().execute(add).one()
     session().commit()
-    time.sleep(CALL_SECONDS)
+    time.sleep(seconds)
     return payment, status
 
 
+def short_call():
+    return pay_and_call(CALL_SECONDS[short_call])
+
+
+def long_call():
+    return pay_and_call(CALL_SECONDS[long_call])
+
+
+CALL_SECONDS = {short_call: 0.02, long_call: 0.1}
+
+
 def hot_app(url, name, config):
-    return create_app(url, CONTENDERS[name], [pay_and_call], **config)
+    return create_app(url, CONTENDERS[name], CALL_SECONDS, **config)
 
 
 def run(quick):
-    print(f"{CONNECTIONS} sync workers and connections, and a call of {CALL_SECONDS} s.")
+    print(f"{CONNECTIONS} sync workers and connections. A sample is three seconds of load.")
     with PostgreSQL(durable=True) as database, ExitStack() as stack:
         name = database.create_database()
         url = database.url(name)
@@ -40,12 +50,21 @@ def run(quick):
             for guard in (BASELINE, DEFAULT, ATOMIC)
         }
         database.execute("INSERT INTO totals VALUES (1, 0)", name)
-        cases = {guard: partial(sample_rate, server) for guard, server in servers.items()}
-        rates = interleave(cases, seconds=0 if quick else 30, block=1)
-    print_table([{"Guard": guard} | rate_cells(rates[guard], rates[BASELINE]) for guard in rates])
+        cases = {
+            (view, guard): partial(sample_rate, servers[guard], view)
+            for view, guard in product(CALL_SECONDS, servers)
+        }
+        rates = interleave(cases, seconds=0 if quick else 55, block=1)
+    print_table(
+        [
+            {"Call": f"{CALL_SECONDS[view] * 1000:.0f} ms", "Guard": guard}
+            | rate_cells(rate, rates[view, BASELINE])
+            for (view, guard), rate in rates.items()
+        ]
+    )
 
 
-def sample_rate(server):
-    rate = server.rate(pay_and_call, seconds=2)
-    time.sleep(CONNECTIONS * CALL_SECONDS)  # the requests that wrk left are queueing for the row
+def sample_rate(server, view):
+    rate = server.rate(view, seconds=3)
+    time.sleep(CONNECTIONS * CALL_SECONDS[view])  # the requests that wrk left queue for the row
     return rate

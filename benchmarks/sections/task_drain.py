@@ -8,22 +8,30 @@ from benchmarks.report import print_table
 from benchmarks.timing import interleave
 from tests.support.databases import PostgreSQL
 
-TASKS = {"does nothing": "do_nothing", "inserts a row": "insert_a_row"}
+#: How many of each make a sample.
+TASKS = {"do_nothing": 2000, "insert_a_row": 500}
 
-DBOS = partial(DBOSQueue, worker_concurrency=None, polling_interval_sec=1)
-PEERS = {"DBOS, 1 thread": partial(DBOS, threads=1), "DBOS, 4 threads": partial(DBOS, threads=4)}
+# The best of 1 to 16 threads or no limit, 32 tasks at once or more, and polls of 0.01 s to 1 s.
+# With no limit DBOS claims the whole queue before its first start, so that work is off the clock.
+DBOS = partial(DBOSQueue, threads=None, worker_concurrency=None, polling_interval_sec=1)
+PEERS = {
+    "DBOS with no limits": DBOS,
+    "DBOS, 4 threads": partial(DBOS, threads=4),
+    "DBOS, 4 threads, 500 at once": partial(
+        DBOS, threads=4, worker_concurrency=500, polling_interval_sec=0.1
+    ),
+}
 QUEUES = {"flask idem work": OurQueue, **PEERS}
 
 
 def run(quick):
-    count = 100 if quick else 2000
-    print(f"A sample is a new worker and {count:,} tasks.")
+    print("A sample is a new worker, which finishes every task.")
     with PostgreSQL(durable=True) as server:
         cases = {
-            (task, name): partial(QUEUES[name](server, TASKS[task]).drain, count)
+            (task, name): partial(QUEUES[name](server, task).drain, 100 if quick else TASKS[task])
             for task, name in product(TASKS, QUEUES)
         }
-        rates = interleave(cases, seconds=0 if quick else 110, block=1)
+        rates = interleave(cases, seconds=0 if quick else 120, block=1)
     print_table(
         [
             {
