@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, settings
 from tests.support.bank import Bank
 from tests.support.databases import MariaDB, PostgreSQL
 
-USUAL_DATABASES = ("sqlite", "postgresql", "psycopg2", "mariadb")
+_PSYCOPG2 = pytest.param("psycopg2", marks=pytest.mark.thorough)  # Many tests name it themselves.
+USUAL_DATABASES = ("sqlite", "postgresql", _PSYCOPG2, "mariadb")
 #: The names that the `databases` marker takes besides "memory" and "sqlite": a server, by its
 #: fixture, and a driver, by SQLAlchemy's name for it and by its module.
 SERVED_DATABASES = {
@@ -46,6 +47,7 @@ def pytest_generate_tests(metafunc):
         marker = metafunc.definition.get_closest_marker("databases")
         names = marker.args if marker else USUAL_DATABASES
         if metafunc.config.getoption("one_database"):
+            names = [name for name in names if isinstance(name, str)]
             names = [names[crc32(metafunc.function.__name__.encode()) % len(names)]]
         metafunc.parametrize("database", names)
 

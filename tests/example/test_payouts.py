@@ -90,7 +90,7 @@ def test_nothing_is_held_when_no_provider_is_set(player):
     assert player.balance == 1000
 
 
-@pytest.mark.databases("sqlite", "postgresql")
+@pytest.mark.databases("sqlite", pytest.param("postgresql", marks=pytest.mark.thorough))
 def test_killed_at_each_moment_it_pays_once_whether_or_not_it_is_retried(
     app, operator, transfers, merchant_app
 ):
