@@ -214,7 +214,11 @@ def commit_after_request(bank):
 
 
 def commit_in_teardown(bank):
-    bank.app.teardown_appcontext(lambda error: error or bank.session.commit())
+    @bank.app.teardown_appcontext
+    def commit(error):
+        # If this raised, Flask would skip the function that gives the connection back.
+        with suppress(sa.exc.SQLAlchemyError):
+            return error or bank.session.commit()
 
 
 @pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SAWarning")
@@ -242,7 +246,8 @@ def test_in_the_default_mode(make_bank, database, hook, examples):
         if rows != [0]:
             assert (stage.bank.runs, stage.rows()) == (runs, rows)
         if stage.bank.runs > runs:
-            assert answer[0] >= 307
+            # A success is no outcome if the hook's commit of its writes has failed.
+            assert answer[0] >= 307 or (hook is not no_hook and "failed_statement" in moves)
         elif answer[0] >= 500:
             assert problem(retry) == UNKNOWN
         else:
