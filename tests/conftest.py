@@ -1,11 +1,12 @@
 import os
+import sys
 from zlib import crc32
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.bank import Bank
-from tests.support.databases import MariaDB, PostgreSQL
+from tests.support.databases import MariaDB, MySQL, PostgreSQL
 
 _PSYCOPG2 = pytest.param("psycopg2", marks=pytest.mark.thorough)  # Many tests name it themselves.
 USUAL_DATABASES = ("sqlite", "postgresql", _PSYCOPG2, "mariadb")
@@ -38,6 +39,11 @@ def pytest_addoption(parser):
         help="use this driver for every test on its server, in place of the usual one",
     )
     parser.addoption(
+        "--server",
+        choices=["postgresql", "mysql"],
+        help="run only the tests that use this server. MySQL takes MariaDB's place",
+    )
+    parser.addoption(
         "--one-database", action="store_true", help="run each test on just one of its databases"
     )
 
@@ -50,6 +56,27 @@ def pytest_generate_tests(metafunc):
             names = [name for name in names if isinstance(name, str)]
             names = [names[crc32(metafunc.function.__name__.encode()) % len(names)]]
         metafunc.parametrize("database", names)
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = {item for item in items if not _is_wanted(item, config.getoption("server"))}
+    config.hook.pytest_deselected(items=list(unwanted))
+    items[:] = [item for item in items if item not in unwanted]
+
+
+def _is_wanted(item, server):
+    if item.get_closest_marker("python312") and sys.version_info < (3, 12):
+        return False
+    if item.get_closest_marker("mysql"):
+        return server == "mysql"
+    if server is None:
+        return True
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if server == "postgresql" and any(value is PostgreSQL for value in parameters.values()):
+        return True
+    names = (parameters.get("database"), parameters.get("backend"))
+    shared = [SERVED_DATABASES[name][0] for name in names if name in SERVED_DATABASES]
+    return ("mariadb" if server == "mysql" else server) in (*shared, *item.fixturenames)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -81,8 +108,8 @@ def postgresql():
 
 
 @pytest.fixture(scope="session")
-def mariadb():
-    yield from _serve(MariaDB)
+def mariadb(pytestconfig):
+    yield from _serve(MySQL if pytestconfig.getoption("server") == "mysql" else MariaDB)
 
 
 @pytest.fixture

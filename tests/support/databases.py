@@ -1,7 +1,8 @@
-"""Throw-away PostgreSQL and MariaDB servers, run from the installed programs."""
+"""Throw-away PostgreSQL, MariaDB and MySQL servers, run from the installed programs."""
 
 import signal
 import uuid
+from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -112,4 +113,37 @@ class MariaDB(Database):
 
     def _storage_options(self):
         # A starting server deletes the temporary tables that it finds, so each has its own tmpdir.
+        return ["--no-defaults", f"--datadir={self.data}", f"--tmpdir={self.directory}"]
+
+
+class MySQL(Database):
+    programs = ("mysqld",)
+    dialect = "mysql"
+    default_driver = "pymysql"
+    superuser = "root"
+    system_database = "mysql"
+
+    @classmethod
+    def installed(cls):
+        # MariaDB installs a link of the same name.
+        return super().installed() and Path(find_program("mysqld")).resolve().name != "mariadbd"
+
+    def prepare(self):
+        if not self.data.exists():
+            self.run("mysqld", *self._storage_options(), "--initialize-insecure")
+
+    def command(self):
+        usual = {
+            "bind_address": HOST,
+            "port": self.port,
+            "socket": "mysql.sock",
+            "mysqlx": "OFF",  # a second protocol, on a fixed port
+            "max_connections": MAX_CONNECTIONS,
+            "tls_version": "",  # so that a proxy can read what passes
+            "log_bin_trust_function_creators": "ON",
+        }
+        fast = {"innodb_flush_log_at_trx_commit": 2, "sync_binlog": 0}
+        return [find_program("mysqld"), *self._storage_options(), *self._options(usual, fast)]
+
+    def _storage_options(self):
         return ["--no-defaults", f"--datadir={self.data}", f"--tmpdir={self.directory}"]
