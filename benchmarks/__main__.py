@@ -1,9 +1,11 @@
 """The benchmark command."""
 
-import multiprocessing
+import sys
+import traceback
 
 import click
 
+from benchmarks.apart import run_apart
 from benchmarks.machine import print_machine
 from benchmarks.sections import run_section
 
@@ -34,19 +36,21 @@ def main(sections, quick):
 
     The exit status is 1 if a section breaks or gets a wrong answer.
     """
+    sys.stdout.reconfigure(line_buffering=True)
     print("# Benchmarks (a smoke run: do not quote)\n" if quick else "# Benchmarks\n")
     print_machine()
-    broken = [name for name in sections or SECTIONS if not run_apart(name, quick)]
+    broken = [name for name in sections or SECTIONS if not succeeds(name, quick)]
     if broken:
         raise click.ClickException(f"These sections broke: {', '.join(broken)}")
 
 
-def run_apart(name, quick):
-    """Run a section in a new process, where no earlier one has left threads, pools or garbage."""
-    process = multiprocessing.get_context("spawn").Process(target=run_section, args=(name, quick))
-    process.start()
-    process.join()
-    return process.exitcode == 0
+def succeeds(name, quick):
+    try:
+        run_apart(run_section, name, quick)
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from importlib import import_module
 
 
 def run_section(name, quick):
-    sys.stdout.reconfigure(line_buffering=True)
     section = import_module(f"{__name__}.{name.replace('-', '_')}")
     print(f"## {name}\n\n{section.__doc__.strip()}\n")
     started = time.monotonic()

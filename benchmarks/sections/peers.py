@@ -1,9 +1,17 @@
-"""First requests and replays on PostgreSQL, against the peers."""
+"""First requests and replays on PostgreSQL, against the peers.
 
+Near is a database on this machine. Far adds 1 ms to each round trip and to each flush.
+"""
+
+from itertools import product
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from benchmarks import chart
-from benchmarks.guards import BASELINE
+from benchmarks.apart import run_apart
+from benchmarks.distances import DISTANCES, print_real_delays
+from benchmarks.guards import BASELINE, OURS, views_by_case
 from benchmarks.peer_guards import CONTENDERS, PEERS
 from benchmarks.report import against_baseline, print_table
 from benchmarks.timing import time_shapes
@@ -12,39 +20,49 @@ from tests.support.servers import PROJECT
 
 CHART = Path("docs/images/performance.svg")
 QUICK_CHART = Path("build/performance.svg")
+DRIVERS = ("psycopg", "psycopg2")
+SECONDS = {"near": 14, "far": 18}
 
 
 def run(quick):
-    seconds = 1 if quick else 14
+    times = {}
     with PostgreSQL(durable=True) as server:
-        database = server.create_database()
-        print("### The view on psycopg 3\n")
-        added, replays = compare(server.url(database, "psycopg"), seconds)
-        print("### The view on psycopg2\n")
-        compare(server.url(database, "psycopg2"), seconds)
+        print_real_delays(server, seconds=1)
+        for driver, distance in product(DRIVERS, DISTANCES):
+            print(f"### {distance.capitalize()}, with the view on {driver}\n")
+            with DISTANCES[distance](server) as url:
+                url = sa.make_url(url).set(drivername=f"postgresql+{driver}").render_as_string()
+                # Django's settings are global, so justonce can have one database in a process.
+                seconds = 1 if quick else SECONDS[distance]
+                times[driver, distance] = run_apart(compare, url, seconds)
+    print("### Times less than the best peer, near / far\n")
+    print_table([lead(times, driver, *case) for driver in DRIVERS for case in views_by_case(OURS)])
     path = QUICK_CHART if quick else CHART
-    chart.draw(added, replays, PROJECT / path)
+    chart.draw({distance: times["psycopg", distance] for distance in DISTANCES}, PROJECT / path)
     print(f"The chart is in {path}.\n")
 
 
 def compare(url, seconds):
+    """Map each of the two measures to the seconds of each (shape, guard's name)."""
     times = time_shapes(url, CONTENDERS, seconds)
-    guarded = {case: found for case, found in times.items() if case[1] != BASELINE}
-    added = {case: found.first - times[case[0], BASELINE].first for case, found in guarded.items()}
-    replays = {case: found.replay for case, found in guarded.items()}
     print_table(
         [
-            {"View": shape, "Guard": name}
-            | against_baseline(found, times[shape, BASELINE])
-            | against_best_peer("Added, of the best peer's", added, shape, name)
-            | against_best_peer("Replay, of the best peer's", replays, shape, name)
+            {"View": shape, "Guard": name} | against_baseline(found, times[shape, BASELINE])
             for (shape, name), found in times.items()
         ]
     )
-    return added, replays
+    guarded = [(shape, name) for shape, name in times if name != BASELINE]
+    return {
+        "Added": {case: times[case].first - times[case[0], BASELINE].first for case in guarded},
+        "Replay": {case: times[case].replay for case in guarded},
+    }
 
 
-def against_best_peer(heading, seconds, shape, name):
-    if name == BASELINE:
-        return {}
-    return {heading: f"{seconds[shape, name] / min(seconds[shape, peer] for peer in PEERS):.2f}"}
+def lead(times, driver, shape, name):
+    def times_less(seconds):
+        return f"{min(seconds[shape, peer] for peer in PEERS) / seconds[shape, name]:.2f}"
+
+    return {"Driver": driver, "View": shape, "Guard": name} | {
+        measure: " / ".join(times_less(times[driver, distance][measure]) for distance in DISTANCES)
+        for measure in ("Added", "Replay")
+    }

@@ -1,0 +1,66 @@
+"""A loopback relay that holds back whatever a client sends to a database.
+
+It has a process of its own, so that it shares no GIL with what is timed.
+"""
+
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from select import select
+
+import sqlalchemy as sa
+
+from tests.support.processes import HOST, Server
+from tests.support.servers import PROJECT
+
+
+class Relay(Server):
+    """Clients of the database at `url` connect to this object's `url` instead."""
+
+    working_directory = PROJECT
+
+    def __init__(self, url, delay_seconds):
+        super().__init__()
+        url = sa.make_url(url)
+        self.arguments = (self.port, url.port, delay_seconds)
+        self.url = url.set(port=self.port).render_as_string()
+
+    def command(self):
+        return [sys.executable, "-m", __name__, *self.arguments]
+
+    def ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, self.port)) == 0
+
+
+def serve(port, database_port, delay_seconds):
+    with socket.create_server((HOST, port)) as listener:
+        while True:
+            ends = listener.accept()[0], socket.create_connection((HOST, database_port))
+            threading.Thread(target=forward, args=(*ends, delay_seconds), daemon=True).start()
+
+
+def forward(client, database, delay_seconds):
+    """As on a real line, messages that are sent without waiting for an answer travel together."""
+    on_the_way = deque()
+    with client, database, suppress(ConnectionError):
+        for end in (client, database):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while True:
+            timeout = max(on_the_way[0][0] - time.monotonic(), 0) if on_the_way else None
+            for sender in select([client, database], [], [], timeout)[0]:
+                if not (data := sender.recv(65536)):
+                    return
+                if sender is client:
+                    on_the_way.append((time.monotonic() + delay_seconds, data))
+                else:
+                    client.sendall(data)
+            while on_the_way and on_the_way[0][0] <= time.monotonic():
+                database.sendall(on_the_way.popleft()[1])
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
