@@ -36,6 +36,11 @@ class Payout(Model):
     status: Mapped[str] = mapped_column(default="held")
 
 
+class PayoutHeld(ServiceUnavailable):
+    error_code = "PAYOUT_HELD"
+    description = "The provider gave no answer, so the funds are held. Retry with the same key."
+
+
 class PayoutSchema(Schema):
     id = fields.UUID(dump_only=True)
     amount = money()
@@ -98,5 +103,4 @@ def transfer(payout_id: str, amount: int, account: str) -> str:
     except requests.RequestException as error:
         # Silence is not a refusal: the money may have left, so it must stay held.
         current_app.logger.warning("Payout %s has no answer yet: %r", payout_id, error)
-        detail = "The provider gave no answer. Retry with the same key."
-        raise ServiceUnavailable(detail, retry_after=1) from error
+        raise PayoutHeld(retry_after=1) from error

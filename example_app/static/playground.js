@@ -1,94 +1,122 @@
 // A plain client of the operator API. Its API key is the URL's fragment, which no server log sees.
 
-const OPENING_BALANCE = 50000;
+import { AMOUNT_HELP, centsIn, money } from "./money.js";
+import { OUTCOMES, outcomeOf, troubleWith } from "./outcomes.js";
 
-const OUTCOMES = {
-  paid: ["Paid", "The view ran, and the money moved."],
-  replayed: ["Replayed", "The stored answer came back. No money moved."],
-  running: ["In progress", "The other copy is still running. This one did nothing."],
-  mismatch: ["Mismatch", "The key belongs to another request. No money moved."],
-  lost: ["Lost", "Was it paid? The caller cannot know, but it can retry."],
-  failed: ["Failed"],
-};
-const ERRORS = { IDEMPOTENCY_KEY_IN_PROGRESS: "running", IDEMPOTENCY_KEY_REUSED: "mismatch" };
+const API_KEY = location.hash.slice(1);
+const OPENING_BALANCE = 500_00;
+const DOUBLE_PRESS_MS = 1000;
+const TIMEOUT_MS = 30_000; // The server itself waits 20 s for the bank.
 
 const $ = (selector) => document.querySelector(selector);
-const money = (cents) => (cents / 100).toLocaleString("en", { minimumFractionDigits: 2 });
 const newKey = () => crypto.randomUUID();
 const short = (key) => key.slice(0, 8);
 
-let player; // the path of this visit's player
-let last; // the latest payment: {key, amount}
+// A browser may withhold storage, or random keys from a page that is not on HTTPS or loopback.
+addEventListener("error", ({ error }) => {
+  $("#trouble").textContent = `The playground cannot run in this browser. ${error.message}`;
+});
+
+// What a reload keeps: the path of this tab's `player`, and the `last` payment as {key, amount}.
+const visit = JSON.parse(sessionStorage.getItem(API_KEY)) ?? {};
+let lastPress = {};
 let newestEntry = 0; // the id of the ledger's top row
 
 const actions = {
-  send: () => pay(newPayment()),
-  doubleClick: () => Promise.all([pay(newPayment()), pay(last)]),
-  lose: () => pay(newPayment(), { loseResponse: true }),
-  retry: () => pay(last),
-  change: () => pay({ ...last, amount: last.amount + 1000 }),
+  send: (amount) => pay(paymentFor("send", amount)),
+  lose: (amount) => pay(paymentFor("lose", amount), { loseResponse: true }),
+  doubleClick(amount) {
+    const payment = paymentFor("doubleClick", amount);
+    pay(payment);
+    pay(payment);
+  },
+  retry: () => pay(visit.last),
+  async change(amount) {
+    const { last } = visit;
+    if (amount === last.amount) return showUnsent("Type another amount in the Amount field first.");
+    const outcome = await pay({ ...last, amount });
+    // A rejected payment leaves its key free, and then this one takes it over.
+    if (["paid", "refused", "held"].includes(outcome) && last === visit.last) {
+      remember({ last: { ...last, amount } });
+    }
+  },
 };
 
-function call(path, body, key = newKey()) {
-  const headers = { Authorization: `Bearer ${location.hash.slice(1)}` };
-  if (!body) return fetch(path, { headers });
-  return fetch(path, {
-    method: "POST",
-    headers: { ...headers, "Content-Type": "application/json", "Idempotency-Key": key },
+/** A second press, by mouse, key or finger, repeats the payment: it must not make a new key. */
+function paymentFor(button, amount) {
+  const tooSoon = Date.now() - lastPress.at < DOUBLE_PRESS_MS || $("[data-outcome=waiting]");
+  const repeats = tooSoon && button === lastPress.button && amount === visit.last.amount;
+  lastPress = { button, at: Date.now() };
+  if (!repeats) remember({ last: { key: newKey(), amount } });
+  return visit.last;
+}
+
+function remember(changes) {
+  sessionStorage.setItem(API_KEY, JSON.stringify(Object.assign(visit, changes)));
+  showLastKey();
+}
+
+/** Never throws. No answer has no status, and a body that is not JSON is empty. */
+async function call(path, body, key = newKey()) {
+  const response = await fetch(path, {
+    method: body ? "POST" : "GET",
+    headers: {
+      Authorization: `Bearer ${API_KEY}`,
+      ...(body && { "Content-Type": "application/json", "Idempotency-Key": key }),
+    },
     body: JSON.stringify(body),
-  });
-}
-
-async function resultOf(sent) {
-  const response = await sent;
-  const body = await response.json();
-  if (response.status === 401) {
-    throw new Error("Open the link that the demo printed. It ends in # and an API key.");
-  }
-  if (!response.ok) throw new Error(body.detail);
-  return body;
-}
-
-function newPayment() {
-  last = { key: newKey(), amount: Math.round($("#amount").valueAsNumber * 100) };
-  $("#key").textContent = short(last.key);
-  $("#again").disabled = false;
-  return last;
+    signal: AbortSignal.timeout(TIMEOUT_MS),
+  }).catch(() => null);
+  const json = await response?.json().catch(() => null);
+  return {
+    ok: Boolean(response?.ok && json),
+    status: response?.status,
+    replayed: response?.headers.has("Idempotent-Replayed"),
+    body: json ?? {},
+  };
 }
 
 async function pay({ key, amount }, { loseResponse = false } = {}) {
-  const answer = $("#answer").content.firstElementChild.cloneNode(true);
-  answer.querySelector(".request").textContent = `${money(amount)} · key ${short(key)}`;
-  $("#answers").prepend(answer);
-
-  const sent = call(`${player}/payouts`, { amount, account: "playground" }, key);
-  const response = await sent.catch(() => null);
-  showAnswer(answer, response && !loseResponse ? await read(response) : { outcome: "lost" });
+  const card = newCard(`${money(amount)} · key ${short(key)}`);
+  show(card, { outcome: "waiting", status: "…" });
+  const answer = await call(`${visit.player}/payouts`, { amount, account: "playground" }, key);
+  const result = loseResponse && answer.status ? { outcome: "lost" } : outcomeOf(answer);
+  show(card, result);
+  showLedger();
+  return result.outcome;
 }
 
-async function read(response) {
-  const { status, ok, headers } = response;
-  const body = await response.json();
-  if (!ok) {
-    return { status, outcome: ERRORS[body.code] ?? "failed", wire: body.code, detail: body.detail };
-  }
-  const wire = `payout ${short(body.id)} ${body.status}`;
-  return headers.has("Idempotent-Replayed")
-    ? { status, outcome: "replayed", wire: `${wire} · Idempotent-Replayed: true` }
-    : { status, outcome: "paid", wire };
+function newCard(request) {
+  const card = $("#answer").content.firstElementChild.cloneNode(true);
+  card.querySelector(".request").textContent = request;
+  return card;
 }
 
-function showAnswer(answer, { outcome, status = "?", wire = "", detail }) {
-  const [verdict, meaning = detail] = OUTCOMES[outcome];
-  answer.dataset.outcome = outcome;
+/** News goes to the top of the list, which the style sheet keeps in sight of the buttons. */
+function show(card, { outcome, status = "?", meaning = OUTCOMES[outcome][1], wire = "" }) {
+  const [verdict] = OUTCOMES[outcome];
+  card.dataset.outcome = outcome;
   for (const [name, text] of Object.entries({ status, verdict, meaning, wire })) {
-    answer.querySelector(`.${name}`).textContent = text;
+    card.querySelector(`.${name}`).textContent = text;
   }
+  $("#answers").prepend(card);
+  $("#answers").scrollTop = 0;
+}
+
+function showUnsent(meaning) {
+  show(newCard(""), { outcome: "unsent", status: "!", meaning });
+}
+
+function showLastKey() {
+  $("#again").disabled = !visit.last;
+  $("#key").textContent = short(visit.last?.key ?? "");
 }
 
 async function showLedger() {
-  const entries = await resultOf(call(`${player}/entries`));
-  if (entries[0].id < newestEntry) return; // A later look has overtaken this one.
+  const answer = await call(`${visit.player}/entries`);
+  $("#stale").textContent = answer.ok ? "" : `This may be out of date. ${troubleWith(answer)}`;
+  const entries = answer.body;
+  if (!answer.ok || entries[0].id < newestEntry) return; // A later look may overtake this one.
   newestEntry = entries[0].id;
   $("#balance").textContent = money(entries[0].balance);
   $("#entries").replaceChildren();
@@ -99,33 +127,31 @@ async function showLedger() {
 }
 
 async function openAccount() {
-  const { id } = await resultOf(call("operator/players", { name: "Playground player" }));
-  player = `operator/players/${id}`;
-  await resultOf(call(`${player}/deposits`, { amount: OPENING_BALANCE }));
-  $("#controls").disabled = false;
-}
-
-async function perform(action) {
-  try {
-    await action();
-    await showLedger();
-    $("#trouble").hidden = true;
-  } catch (error) {
-    $("#trouble").textContent = error.message;
-    $("#trouble").hidden = false;
-  }
+  const created = await call("operator/players", { name: "Playground player" });
+  const player = `operator/players/${created.body.id}`;
+  const deposit = { amount: OPENING_BALANCE };
+  const answer = created.ok ? await call(`${player}/deposits`, deposit) : created;
+  if (answer.ok) remember({ player });
+  else $("#trouble").textContent = `No account could be opened. ${troubleWith(answer)}`;
 }
 
 $("#payment").addEventListener("submit", (event) => {
   event.preventDefault();
-  perform(actions[event.submitter.name]);
+  const { name } = event.submitter;
+  const amount = centsIn($("#amount").value);
+  if (amount || name === "retry") actions[name](amount);
+  else showUnsent(AMOUNT_HELP);
 });
-// The second half of a real double-click repeats the payment. It must not make a new key.
-$("#payment").addEventListener("click", (event) => {
-  if (event.detail > 1 && event.target.closest("button")) {
-    event.preventDefault();
-    if (last && event.target.closest("[name=send]")) perform(actions.retry);
-  }
+// Enter held down is one press.
+$("#payment").addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter") event.preventDefault();
 });
 addEventListener("hashchange", () => location.reload());
-perform(openAccount);
+
+if (!visit.player) await openAccount();
+if (visit.last) $("#amount").value = money(visit.last.amount);
+if (visit.player) {
+  $("#controls").disabled = false;
+  showLastKey();
+  showLedger();
+}

@@ -51,7 +51,7 @@ def test_funds_stay_held_while_the_provider_gives_no_answer(player, provider_app
     send = player.payout()
     with losing_answers(provider_app):
         unanswered = send()
-    assert (unanswered.status_code, unanswered.headers["Retry-After"]) == (503, "1")
+    assert (*error_of(unanswered), unanswered.headers["Retry-After"]) == (503, "PAYOUT_HELD", "1")
     assert player.balance == 700
 
     changed = player.payout(301)(**send.keywords)
