@@ -1,5 +1,6 @@
 """The benchmark command."""
 
+import os
 import sys
 import traceback
 
@@ -16,6 +17,7 @@ SECTIONS = (
     "statements",
     "databases",
     "features",
+    "refusals",
     "bodies",
     "sealing",
     "hot-row",
@@ -36,6 +38,7 @@ def main(sections, quick):
 
     The exit status is 1 if a section breaks or gets a wrong answer.
     """
+    os.environ["DBOS__CLOUD"] = "false"  # or DBOS would take its addresses from the environment
     sys.stdout.reconfigure(line_buffering=True)
     print("# Benchmarks (a smoke run: do not quote)\n" if quick else "# Benchmarks\n")
     print_machine()

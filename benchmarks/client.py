@@ -5,11 +5,13 @@ import random
 import time
 import uuid
 from io import BytesIO
+from urllib.parse import urlencode
 
 from werkzeug.datastructures import Headers
 from werkzeug.test import create_environ
 
 from benchmarks.ledger import count_entries
+from flask_idem.forms import idempotency_field
 
 JSON = "application/json"
 
@@ -23,11 +25,11 @@ def expect(what, found, wanted):
         raise WrongResult(f"{what}: found {found!r}, wanted {wanted!r}")
 
 
-def payment(key):
+def payment(key, amount=1250):
     """A JSON body of about 200 bytes. It repeats the key, where WALLET looks for it."""
     fields = {
         "operationId": key,
-        "amount": 1250,
+        "amount": amount,
         "currency": "EUR",
         "recipient": {"account": "acct-000042", "country": "PT"},
         "note": "Invoice 1042, second instalment",
@@ -51,6 +53,8 @@ def call(app, environ):
 class Client:
     """One caller of one view. `first` and `replay` each send a request and return its seconds."""
 
+    success = 201
+
     def __init__(self, app, view, body=payment, content_type=JSON):
         self.app = app
         self.body = body
@@ -64,16 +68,16 @@ class Client:
 
     def first(self):
         key = str(uuid.uuid4())
-        seconds, entry_id = self._send(key, replayed=None)
-        self.completed.append((key, entry_id))
+        seconds, headers, answer = self.send(key, self.body(key), self.success)
+        self.completed.append((key, self.entry(headers, answer)))
         return seconds
 
     def replay(self):
         if not self.completed:
             self.first()
-        key, first_id = random.choice(self.completed)
-        seconds, entry_id = self._send(key, replayed="true")
-        expect("the replayed entry", entry_id, first_id)
+        key, first_entry = random.choice(self.completed)
+        seconds, headers, answer = self.send(key, self.body(key), self.success, replayed="true")
+        expect("the replayed entry", self.entry(headers, answer), first_entry)
         return seconds
 
     def finish(self):
@@ -83,14 +87,46 @@ class Client:
         if hasattr(self.app, "idem"):
             self.app.idem.close(self.app)
 
-    def _send(self, key, replayed):
-        body = self.body(key)
-        environ = self.environ | {
-            "HTTP_IDEMPOTENCY_KEY": key,
-            "CONTENT_LENGTH": str(len(body)),
-            "wsgi.input": BytesIO(body),
-        }
-        seconds, status, headers, answer = call(self.app, environ)
-        expect(f"the status of {answer[:200]!r}", status, 201)
+    def send(self, key, body, status, replayed=None):
+        """Return the seconds, headers and body of an answer that must have this status."""
+        environ = self.environ | {"CONTENT_LENGTH": str(len(body)), "wsgi.input": BytesIO(body)}
+        seconds, found, headers, answer = call(self.app, environ | self.key_header(key))
+        expect(f"the status of {answer[:200]!r}", found, status)
         expect("the replay header", headers.get("Idempotent-Replayed"), replayed)
-        return seconds, json.loads(answer)["id"]
+        return seconds, headers, answer
+
+    def key_header(self, key):
+        return {"HTTP_IDEMPOTENCY_KEY": key} if key else {}
+
+    def entry(self, headers, answer):
+        return json.loads(answer)["id"]
+
+
+class KeylessClient(Client):
+    def __init__(self, app, view):
+        super().__init__(app, view)
+        self.can_replay = False
+
+    def key_header(self, key):
+        return {}
+
+
+class Browser(Client):
+    """Posts a form, with the cookie that came with the page, and is redirected to its receipt."""
+
+    success = 303
+
+    def __init__(self, app, view):
+        super().__init__(app, view, self.form, "application/x-www-form-urlencoded")
+        app.add_url_rule("/form", "form", idempotency_field)
+        cookie = app.test_client().get("/form").headers["Set-Cookie"]
+        self.environ["HTTP_COOKIE"] = cookie.partition(";")[0]
+
+    def form(self, key):
+        return urlencode({"idempotency_key": key, "amount": 1250, "note": "Invoice 1042"}).encode()
+
+    def key_header(self, key):
+        return {}
+
+    def entry(self, headers, answer):
+        return headers["Location"]

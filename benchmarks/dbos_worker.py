@@ -1,7 +1,4 @@
-"""The tasks of `benchmarks.tasks` as DBOS workflows, and a process that drains their queue.
-
-With no Conductor key and no telemetry, DBOS connects to its database and nothing else.
-"""
+"""The tasks of `benchmarks.tasks` as DBOS workflows, and a process that drains their queue."""
 
 import json
 import signal
@@ -9,25 +6,15 @@ import sys
 
 from dbos import DBOS, SQLAlchemyDatasource
 
+from benchmarks.dbos_guard import ENGINE, configure
 from benchmarks.ledger import Entry
 from benchmarks.starts import note_start
 
 QUEUE = "tasks"
-#: It is on by default, and costs a round trip whenever a connection leaves the pool.
-ENGINE = {"pool_pre_ping": False}
 
 
 def work(url, threads, worker_concurrency, polling_interval_sec):
-    DBOS(
-        config={
-            "name": "ledger",
-            "system_database_url": url,
-            "db_engine_kwargs": ENGINE,
-            "max_executor_threads": threads,
-            "enable_otlp": False,
-            "log_level": "WARNING",
-        }
-    )
+    configure(url, max_executor_threads=threads)
     ledger = SQLAlchemyDatasource.create(url, engine_kwargs=ENGINE)
 
     @DBOS.workflow(name="do_nothing")

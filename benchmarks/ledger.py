@@ -60,6 +60,7 @@ def pay_without_commit():
     return describe(add_entry(request.json["amount"])), 201
 
 
+DRIVERS = ("psycopg", "psycopg2")
 ENDS = "ends at its commit"
 SHAPES = {ENDS: pay, "reads after its commit": pay_and_read}
 

@@ -75,5 +75,4 @@ def _database_url(app):
     return sa.make_url(app.config["SQLALCHEMY_DATABASE_URI"])
 
 
-PEERS = {"idemkit": idemkit, "justonce": justonce}
-CONTENDERS = {BASELINE: unprotected, **OURS, **PEERS}
+CONTENDERS = {BASELINE: unprotected, **OURS, "idemkit": idemkit, "justonce": justonce}

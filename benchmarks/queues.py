@@ -27,7 +27,6 @@ class Worker(Server):
     def __init__(self, *arguments):
         super().__init__()
         self.arguments = arguments
-        self.env = {"DBOS__CLOUD": "false"}  # or DBOS would take its addresses from the environment
 
     def command(self):
         return [sys.executable, "-m", *self.arguments]

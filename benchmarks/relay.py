@@ -1,4 +1,4 @@
-"""A loopback relay that holds back whatever a client sends to a database.
+"""A loopback relay that holds back whatever a client sends to a database, and counts its trips.
 
 It has a process of its own, so that it shares no GIL with what is timed.
 """
@@ -31,6 +31,12 @@ class Relay(Server):
     def command(self):
         return [sys.executable, "-m", __name__, *self.arguments]
 
+    def count_round_trips(self, action):
+        """Whatever a client sends before it next hears from the database is one round trip."""
+        before = len(self.log())
+        action()
+        return len(self.log()) - before
+
     def ready(self):
         with socket.socket() as probe:
             return probe.connect_ex((HOST, self.port)) == 0
@@ -45,7 +51,7 @@ def serve(port, database_port, delay_seconds):
 
 def forward(client, database, delay_seconds):
     """As on a real line, messages that are sent without waiting for an answer travel together."""
-    on_the_way = deque()
+    on_the_way, last_sender = deque(), None
     with client, database, suppress(ConnectionError):
         for end in (client, database):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -56,8 +62,11 @@ def forward(client, database, delay_seconds):
                     return
                 if sender is client:
                     on_the_way.append((time.monotonic() + delay_seconds, data))
+                    if last_sender is not client:
+                        print(end=".", flush=True)  # to the log, for `count_round_trips`
                 else:
                     client.sendall(data)
+                last_sender = sender
             while on_the_way and on_the_way[0][0] <= time.monotonic():
                 database.sendall(on_the_way.popleft()[1])
 

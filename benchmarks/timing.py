@@ -24,19 +24,27 @@ def interleave(cases, seconds, block=BLOCK):
 
     A case returns one sample. The result maps each case's name to the median of its samples.
     """
-
-    def one_round():
-        shuffled = random.sample(list(cases), len(cases))
-        return [(name, cases[name]()) for name in shuffled for _ in range(block)]
-
-    one_round()  # opens connections, and compiles and prepares statements
-    samples = {name: [] for name in cases}
+    _round(cases, block)  # opens connections, and compiles and prepares statements
     deadline = time.monotonic() + seconds
-    while not all(samples.values()) or time.monotonic() < deadline:
-        for name, sample in one_round():
-            samples[name].append(sample)
-    print(f"Samples behind each median: {min(map(len, samples.values())):,}.\n")
-    return {name: median(values) for name, values in samples.items()}
+    samples = _round(cases, block)
+    while time.monotonic() < deadline:
+        samples += _round(cases, block)
+    return _medians(cases, samples)
+
+
+def in_rounds(cases, rounds):
+    """As `interleave`, for cases that take seconds each and do their own warming up."""
+    return _medians(cases, [sample for _ in range(rounds) for sample in _round(cases, 1)])
+
+
+def _round(cases, block):
+    shuffled = random.sample(list(cases), len(cases))
+    return [(name, cases[name]()) for name in shuffled for _ in range(block)]
+
+
+def _medians(cases, samples):
+    print(f"Samples behind each median: {len(samples) // len(cases):,}.\n")
+    return {case: median(value for name, value in samples if name == case) for case in cases}
 
 
 def time_clients(clients, seconds, block=BLOCK):

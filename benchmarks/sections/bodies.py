@@ -64,7 +64,7 @@ def run(quick):
             }
             print(f"At {label}.", end=" ")
             # Big bodies need longer for enough samples, and are too slow to send in blocks.
-            seconds, block = (15, 1) if size > 1_000_000 else (4, 5)
+            seconds, block = (8, 1) if size > 1_000_000 else (3, 5)
             times |= time_clients(clients, 0 if quick else seconds, block)
     print_table([row for kind in KINDS for row in rows(kind, times)])
 

@@ -13,7 +13,7 @@ from tests.support.databases import MariaDB
 
 
 def run(quick):
-    seconds = 0.5 if quick else 6
+    seconds = 0.5 if quick else 4
     with MariaDB(durable=True) as server:
         compare("MariaDB", server.url(server.create_database()), seconds)
     with TemporaryDirectory() as directory:

@@ -1,6 +1,7 @@
 """One payment meets a fault and is retried after the lease, with gunicorn and PostgreSQL.
 
-With `commit=True` the view has no commit, and the fault comes after its write.
+With `commit=True` the view has no commit, and the fault comes after its write. DBOS has no lease:
+the fault is in the workflow, around its step, and a restarted worker recovers what is pending.
 """
 
 import os
@@ -9,18 +10,20 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 
 import requests
 from flask import request
 
 from benchmarks import guards, peer_guards
 from benchmarks.client import JSON, expect, payment
-from benchmarks.ledger import count_entries, create_app
+from benchmarks.dbos_guard import dbos
+from benchmarks.ledger import count_entries, create_app, pay
 from benchmarks.report import print_table
 from tests.support.databases import PostgreSQL
 from tests.support.servers import Gunicorn, wait_until
 
+AT_ONCE = 2
 LEASE_SECONDS = 1.5
 RETRY_AFTER_SECONDS = 1.5 * LEASE_SECONDS
 SLOW_VIEW_SECONDS = 2.5 * LEASE_SECONDS
@@ -34,17 +37,18 @@ GUARDS = {
     "justonce": justonce,
     "justonce, `retry_on_failure=False`": partial(justonce, retry_on_failure=False),
 }
+DBOS = "DBOS"
 
 KILL, EXCEPTION, SLOW = "killed after the commit", "exception after the commit", "slow view"
 FIRST_STATUS = {KILL: None, EXCEPTION: 500, SLOW: 201}
 
 
-def meet_fault(pay):
+def meet_fault(write):
     fault = request.headers.get("X-Fault")  # only the first attempt asks for one
     if fault == SLOW:
         print("slow view started", flush=True)
         time.sleep(SLOW_VIEW_SECONDS)
-    answer = pay()
+    answer = write()
     if fault == KILL:
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == EXCEPTION:
@@ -53,6 +57,10 @@ def meet_fault(pay):
 
 
 def faulty_app(url, name):
+    if name == DBOS:
+        return create_app(url, partial(dbos, around_step=meet_fault), [pay])
+
+    @wraps(pay)
     def faulty_pay():
         return meet_fault(guards.paying_view(name))
 
@@ -61,16 +69,17 @@ def faulty_app(url, name):
 
 def run(quick):
     print(f"Every lease is {LEASE_SECONDS} s, and the slow view takes {SLOW_VIEW_SECONDS} s.\n")
-    rows = []
-    with PostgreSQL(durable=True) as database, ThreadPoolExecutor() as pool:
-        url = database.url(database.create_database())
-        for name in GUARDS:
-            with Gunicorn(
-                f"{__name__}:faulty_app({url!r}, {name!r})", workers=4, preload=True
-            ) as server:
-                results = list(pool.map(partial(retry_through, server, url), FIRST_STATUS))
-            rows.append(row(name, dict(zip(FIRST_STATUS, results, strict=True))))
-    print_table(rows)
+    with PostgreSQL(durable=True) as database, ThreadPoolExecutor(AT_ONCE) as pool:
+        print_table(list(pool.map(partial(try_guard, database), [DBOS, *GUARDS])))
+
+
+def try_guard(database, name):
+    url = database.url(database.create_database())
+    create_app(url, guards.unprotected)  # or DBOS's workers would race to make the ledger
+    app = f"{__name__}:faulty_app({url!r}, {name!r})"
+    with Gunicorn(app, workers=4, preload=name != DBOS) as server, ThreadPoolExecutor() as pool:
+        results = pool.map(partial(retry_through, server, url), FIRST_STATUS)
+        return row(name, dict(zip(FIRST_STATUS, results, strict=True)))
 
 
 def retry_through(server, url, fault):
@@ -92,7 +101,7 @@ def post(server, key, fault=None):
     """Return the status, or None if the connection was lost."""
     headers = {"Idempotency-Key": key, "X-Caller": key, "X-Fault": fault, "Content-Type": JSON}
     with suppress(requests.ConnectionError):
-        url = f"{server.url}/faulty_pay"
+        url = f"{server.url}/pay"
         return requests.post(url, payment(key), headers=headers, timeout=30).status_code
 
 

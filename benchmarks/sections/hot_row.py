@@ -12,7 +12,7 @@ from benchmarks.ledger import Total, create_app, pay_without_commit, session
 from benchmarks.load import CONNECTIONS, LedgerServer
 from benchmarks.peer_guards import CONTENDERS
 from benchmarks.report import print_table, rate_cells
-from benchmarks.timing import interleave
+from benchmarks.timing import in_rounds
 from tests.support.databases import PostgreSQL
 
 
@@ -54,7 +54,9 @@ def run(quick):
             (view, guard): partial(sample_rate, servers[guard], view)
             for view, guard in product(CALL_SECONDS, servers)
         }
-        rates = interleave(cases, seconds=0 if quick else 55, block=1)
+        for server in servers.values():
+            server.load(short_call, seconds=1)  # warms it up
+        rates = in_rounds(cases, 1 if quick else 2)
     print_table(
         [
             {"Call": f"{CALL_SECONDS[view] * 1000:.0f} ms", "Guard": guard}

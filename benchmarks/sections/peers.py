@@ -6,13 +6,14 @@ Near is a database on this machine. Far adds 1 ms to each round trip and to each
 from itertools import product
 from pathlib import Path
 
-import sqlalchemy as sa
+from dbos import DBOS
 
 from benchmarks import chart
 from benchmarks.apart import run_apart
-from benchmarks.distances import DISTANCES, print_real_delays
+from benchmarks.dbos_guard import WITH_DBOS
+from benchmarks.distances import DISTANCES, calibrate, database_at
 from benchmarks.guards import BASELINE, OURS, views_by_case
-from benchmarks.peer_guards import CONTENDERS, PEERS
+from benchmarks.ledger import DRIVERS
 from benchmarks.report import against_baseline, print_table
 from benchmarks.timing import time_shapes
 from tests.support.databases import PostgreSQL
@@ -20,20 +21,19 @@ from tests.support.servers import PROJECT
 
 CHART = Path("docs/images/performance.svg")
 QUICK_CHART = Path("build/performance.svg")
-DRIVERS = ("psycopg", "psycopg2")
-SECONDS = {"near": 14, "far": 18}
+PEERS = WITH_DBOS.keys() - {BASELINE, *OURS}
+SECONDS = {"near": 14, "far": 20}
 
 
 def run(quick):
     times = {}
     with PostgreSQL(durable=True) as server:
-        print_real_delays(server, seconds=1)
+        hold = calibrate(server)
         for driver, distance in product(DRIVERS, DISTANCES):
             print(f"### {distance.capitalize()}, with the view on {driver}\n")
-            with DISTANCES[distance](server) as url:
-                url = sa.make_url(url).set(drivername=f"postgresql+{driver}").render_as_string()
-                # Django's settings are global, so justonce can have one database in a process.
-                seconds = 1 if quick else SECONDS[distance]
+            seconds = 1 if quick else SECONDS[distance]
+            with database_at(distance, server, hold, driver) as url:
+                # In one process, justonce (through Django) and DBOS can have only one database.
                 times[driver, distance] = run_apart(compare, url, seconds)
     print("### Times less than the best peer, near / far\n")
     print_table([lead(times, driver, *case) for driver in DRIVERS for case in views_by_case(OURS)])
@@ -44,7 +44,8 @@ def run(quick):
 
 def compare(url, seconds):
     """Map each of the two measures to the seconds of each (shape, guard's name)."""
-    times = time_shapes(url, CONTENDERS, seconds)
+    times = time_shapes(url, WITH_DBOS, seconds)
+    DBOS.destroy()
     print_table(
         [
             {"View": shape, "Guard": name} | against_baseline(found, times[shape, BASELINE])

@@ -50,7 +50,7 @@ def run(quick):
         for ((_, way), client), _ in product(clients.items(), range(RECORDS)):
             way(client.first)
         cases = {case: partial(case[1], client.replay) for case, client in clients.items()}
-        times = interleave(cases, seconds=1 if quick else 12)
+        times = interleave(cases, seconds=1 if quick else 5)
         for client in clients.values():
             client.finish()
     print_table(

@@ -19,12 +19,12 @@ SWEEP_SECONDS = 2
 
 
 def run(quick):
-    expired, longest_seconds = (20_000, 20) if quick else (200_000, 200)
+    expired, longest_seconds = (20_000, 20) if quick else (50_000, 60)
     with PostgreSQL(durable=True) as database:
         records = Records(database)
         records.fill(expired, expired=True)
         with warm_server(records, sweep_seconds=0) as server:
-            calm = server.load(pay, seconds=2 if quick else 10)
+            calm = server.load(pay, seconds=2 if quick else 8)
             calm_memory = peak_memory(server)
         expect("expired records with no sweep", records.count_expired(), expired)
         oldest = records.oldest_expired()

@@ -12,7 +12,7 @@ SMALL = 10_000
 
 
 def run(quick):
-    large = 100_000 if quick else 5_000_000
+    large = 100_000 if quick else 10_000_000
     with PostgreSQL(durable=True) as server:
         clients = {}
         for count in (large, SMALL):
@@ -20,7 +20,7 @@ def run(quick):
             records.fill(count)
             print(f"{count:,} records take {records.megabytes():,.0f} MB with their indexes.")
             clients[count] = Client(create_app(records.url, decorator), pay)
-        times = time_clients(clients, seconds=1 if quick else 10)
+        times = time_clients(clients, seconds=1 if quick else 6)
     pairs = zip(times[SMALL], times[large], strict=True)
     print_table(
         [

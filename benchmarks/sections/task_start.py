@@ -21,7 +21,7 @@ WARM_UP = 5
 
 
 def run(quick):
-    count = 10 if quick else 200
+    count = 10 if quick else 100
     print(f"Each row is {count} tasks.\n")
     with PostgreSQL(durable=True) as server:
         here, apart = (OurQueue(server, "do_nothing") for _ in range(2))

@@ -3,11 +3,11 @@
 from contextlib import ExitStack
 from functools import partial
 
-from benchmarks.guards import BASELINE, views_by_case
+from benchmarks.guards import BASELINE, paying_view, views_by_case
 from benchmarks.load import CONNECTIONS, WORKERS, LedgerServer
 from benchmarks.peer_guards import CONTENDERS
 from benchmarks.report import print_table, rate_cells
-from benchmarks.timing import interleave
+from benchmarks.timing import in_rounds
 from tests.support.databases import PostgreSQL
 
 
@@ -20,7 +20,9 @@ def run(quick):
             (shape, name): partial(servers[name].rate, view, seconds=1)
             for (shape, name), view in views_by_case(servers).items()
         }
-        rates = interleave(cases, seconds=0 if quick else 70, block=1)
+        for name, server in servers.items():
+            server.load(paying_view(name), seconds=1)  # warms it up
+        rates = in_rounds(cases, 1 if quick else 3)
     print_table(
         [
             {"View": shape, "Guard": name} | rate_cells(rate, rates[shape, BASELINE])
