@@ -1,63 +1,51 @@
 """The soak command: python -m tests.soak --help."""
 
-import sys
-from collections import Counter
-from pathlib import Path
-
 import click
 from tabulate import tabulate
 
 from tests.soak import sabotage
-from tests.soak.plan import DEFAULT, MODES
+from tests.soak.command import POSITIVE, exit_with_verdict, run_with_progress, show, soak_command
+from tests.soak.plan import FAULT_DECK, MODES, NETWORK_DECK
 from tests.soak.run import soak
 from tests.soak.setups import SETUPS
-
-VIOLATIONS_SHOWN = 20
-POSITIVE = click.IntRange(min=1)
+from tests.soak.stage import Conditions
 
 
-@click.command(context_settings={"show_default": True})
-@click.option("--setup", type=click.Choice(list(SETUPS)), default="postgresql")
-@click.option("--mode", type=click.Choice(MODES), default=DEFAULT, help="Real or held commits.")
-@click.option("--operations", type=POSITIVE, default=10_000)
-@click.option("--seed", type=int, default=1, help="Decides the operations and their faults.")
-@click.option("--fault-every", type=POSITIVE, default=50, help="Operations to each fault.")
-@click.option("--clients", type=POSITIVE, default=32, help="Operations under way at once.")
+@soak_command(setups=list(SETUPS), modes=MODES)
+@click.option("--network", is_flag=True, help="Add black holes and partitions.")
+@click.option("--driver", help="Such as psycopg2 or mysqldb, in place of psycopg or pymysql.")
+@click.option("--gevent", is_flag=True, help="Use gevent workers in place of threads.")
+@click.option("--lease", type=POSITIVE, default=3, help="In seconds.")
 @click.option(
     "--without",
     "sabotaged",
-    type=click.Choice([sabotage.SHARED_TRANSACTION, sabotage.FENCE]),
+    type=click.Choice(sabotage.GUARANTEES),
     help="Take a guarantee away, to see the checker fail. On postgresql only.",
 )
-@click.option(
-    "--logs",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Keep the app servers' logs in this directory.",
-)
-def main(setup, operations, seed, **options):
+def main(network, **options):
     """Send duplicates while workers and the database fail, then check the ledger.
 
     Exits with 1 if there is a violation.
     """
-    if not SETUPS[setup].installed():
-        raise click.UsageError(f"The programs for {setup} are not installed: see docs/soak.md.")
-    if options["sabotaged"] and setup != "postgresql":
+    conditions = Conditions(deck=NETWORK_DECK if network else FAULT_DECK, **options)
+    setup = SETUPS[conditions.setup]
+    if conditions.sabotaged and conditions.setup != "postgresql":
         raise click.UsageError("--without needs --setup postgresql.")
+    if network and not setup.has_one_address:
+        raise click.UsageError(f"--network needs one address, which {conditions.setup} lacks.")
+    if conditions.driver not in (None, *setup.drivers):
+        raise click.UsageError(f"{conditions.setup} takes --driver {' or '.join(setup.drivers)}.")
 
-    with click.progressbar(length=2 * operations, file=sys.stderr) as bar:
-        report = soak(setup, operations, seed, progress=lambda: bar.update(1), **options)
+    report = run_with_progress(soak, conditions, steps=2 * conditions.operations)
 
-    click.echo(
-        f"{setup}, {options['mode']} mode, seed {seed}: {operations:,} operations and"
-        f" {report.entries:,} ledger entries in {report.seconds:.0f} s"
-    )
     click.echo(f"The app servers' clocks were ahead by {report.clock_offsets} minutes.")
     show_faults(report)
+    rows = sorted(report.recoveries.items())
+    headers = ["After the end of", "Longest refusal or stall, s"]
+    click.echo("\n" + tabulate(rows, headers=headers, floatfmt=".2f"))
+    show("Runs beside a live attempt", report.overlaps)
     show("Answers", report.answers)
-    show("Violations", Counter(violation.kind for violation in report.violations))
-    for kind, detail in report.violations[:VIOLATIONS_SHOWN]:
-        click.echo(f"{kind}: {detail}")
-    sys.exit(1 if report.violations else 0)
+    exit_with_verdict(report.violations)
 
 
 def show_faults(report):
@@ -70,11 +58,6 @@ def show_faults(report):
     click.echo("\n" + tabulate(rows, headers=headers, intfmt=",", floatfmt=".2f"))
     click.echo(f"Cases that a client saw and a late finisher closed: {report.closed_cases:,}")
     click.echo(f"Operations that were answered afresh: {report.answered_afresh:,}")
-
-
-def show(title, counts):
-    rows = [*sorted(counts.items()), ("total", counts.total())]
-    click.echo("\n" + tabulate(rows, headers=[title, ""], intfmt=","))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import sys
 import threading
 import time
 import uuid
@@ -14,11 +15,14 @@ from flask import Blueprint, Flask, current_app, g, got_request_exception, reque
 from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, attempt, idempotent
-from tests.soak import sabotage
+from tests.soak import sabotage, visits
 from tests.soak.ledger import accounts, entries, metadata, open_accounts
-from tests.soak.plan import AFTER_COMMIT, BEFORE_COMMIT
+from tests.soak.plan import AFTER_COMMIT, BEFORE_COMMIT, IN_SLOW_VIEW
+from tests.soak.timeouts import add_watchdog
 
 PAUSE_SECONDS = 1
+SLOW_VIEW_LEASES = 2.5
+TERMS = {"atomic": False} if os.environ.get("SOAK_AT_MOST_ONCE") else {}
 
 if "FAKETIME" in os.environ:
     # libfaketime 0.9.10 fails the system call behind time.sleep with EINVAL. This waits as long.
@@ -29,7 +33,7 @@ idem = Idempotency(db, scope=lambda: g.caller)
 
 decorated = Blueprint("decorated", __name__)
 hooked = Blueprint("hooked", __name__)
-idem.protect(hooked)
+idem.protect(hooked, **TERMS)
 
 FIND_CALLER = sa.select(accounts.c.id).where(accounts.c.id == sa.bindparam("caller"))
 ADD_ENTRY = entries.insert()
@@ -56,8 +60,26 @@ def create_app(**config):
 
 def create_preloaded_app():
     app = create_app()
+    with app.app_context():
+        equip(db.engine, app.config["WATCHDOG_SECONDS"])
     gc.freeze()  # or each new worker's collector would copy the master's memory, page by page
     return app
+
+
+def equip(engine, watchdog_seconds):
+    """What any app needs for its own connections' sake, with or without the guard."""
+    if watchdog_seconds:
+        add_watchdog(engine, watchdog_seconds)
+    sa.event.listen(engine, "handle_error", leave_a_demoted_server)
+    if engine.driver == "psycopg2" and "gevent" in sys.modules:
+        from psycopg2 import extensions, extras
+
+        extensions.set_wait_callback(extras.wait_select)
+
+
+def leave_a_demoted_server(context):
+    if type(context.original_exception).__name__ == "ReadOnlySqlTransaction":
+        context.is_disconnect = True
 
 
 @contextmanager
@@ -75,8 +97,7 @@ def create_tables(url, sabotaged=None):
     with local_app(url):
         db.create_all()
         open_accounts(db.session)
-        if sabotaged == sabotage.FENCE:
-            sabotage.remove_fence(db.session)
+        sabotage.add_trigger(db.session, sabotaged)
         db.session.commit()
 
 
@@ -90,6 +111,13 @@ def list_cases(url):
 def authenticate():
     # As in most apps, this opens the session's transaction before the key is looked at.
     g.caller = db.session.scalar(FIND_CALLER, {"caller": request.headers.get("Caller", type=int)})
+    note("arrived_at")
+
+
+def note(moment):
+    key, headers = request.headers.get("Idempotency-Key"), request.headers
+    if key and (path := current_app.config.get("VISITS_FILE")):
+        visits.note(path, key, headers["Request"], moment)
 
 
 def note_exception(app, exception):
@@ -103,58 +131,68 @@ def tell_what_happened(response):
 
 
 @decorated.post("/deposits")
-@idempotent
+@idempotent(**TERMS)
 def deposit():
-    (credit,) = postings()
-    receipt = post(credit)
-    db.session.commit()
-    between_commit_and_answer()
-    return answer(receipt)
+    with running() as (credit,):
+        receipt = post(credit)
+        db.session.commit()
+        between_commit_and_answer()
+        return answer(receipt)
 
 
 @hooked.post("/transfers")
 def transfer():
-    debit, credit = postings()
-    debited = post(debit)
-    db.session.commit()
-    between_commit_and_answer()
-    credited = post(credit)
-    db.session.commit()
-    return answer(debited, credited)
+    with running() as (debit, credit):
+        debited = post(debit)
+        db.session.commit()
+        between_commit_and_answer()
+        credited = post(credit)
+        db.session.commit()
+        return answer(debited, credited)
 
 
 @decorated.post("/refunds")
-@idempotent(commit=True)
+@idempotent(commit=True, **TERMS)
 def refund():
-    (credit,) = postings()
-    receipt = post(credit)
-    between_commit_and_answer()
-    return answer(receipt)
+    with running() as (credit,):
+        receipt = post(credit)
+        between_commit_and_answer()
+        return answer(receipt)
 
 
 @decorated.post("/payouts")
-@idempotent
+@idempotent(**TERMS)
 def payout():
-    hold, fee = postings()
-    held = attempt.step("hold", lambda: post(hold))
-    between_commit_and_answer()
-    charged = attempt.step("fee", lambda: post(fee))
-    return answer(held, charged)
+    with running() as (hold, fee):
+        held = attempt.step("hold", lambda: post(hold))
+        between_commit_and_answer()
+        charged = attempt.step("fee", lambda: post(fee))
+        return answer(held, charged)
 
 
 @decorated.post("/awards")
-@idempotent
+@idempotent(**TERMS)
 def award():
-    (prize,) = postings()
-    receipt, _ = idem.once("award", prize["reference"], lambda: post(prize))
-    db.session.commit()
-    between_commit_and_answer()
-    return answer(receipt)
+    with running() as (prize,):
+        receipt, _ = idem.once("award", prize["reference"], lambda: post(prize))
+        db.session.commit()
+        between_commit_and_answer()
+        return answer(receipt)
 
 
-def postings():
+@contextmanager
+def running():
+    """Around each view's body. Gives the request's postings."""
     g.view_ran = True
-    return request.json["postings"]
+    note("began_at")
+    try:
+        if request.headers.get("Pause") == IN_SLOW_VIEW:
+            db.session.rollback()  # as before a call to a provider, which needs no connection
+            lease = current_app.config["IDEMPOTENCY_LEASE_SECONDS"]
+            wait_for_a_fault(IN_SLOW_VIEW, SLOW_VIEW_LEASES * lease)
+        yield request.json["postings"]
+    finally:
+        note("ended_at")
 
 
 def answer(*receipts):
@@ -185,9 +223,9 @@ def between_commit_and_answer():
     wait_for_a_fault(AFTER_COMMIT)
 
 
-def wait_for_a_fault(moment):
+def wait_for_a_fault(moment, seconds=PAUSE_SECONDS):
     if request.headers.get("Pause") == moment and not g.get("has_paused"):
         g.has_paused = True
         key = uuid.UUID(request.headers["Idempotency-Key"])
         Path(current_app.config["PAUSED_DIRECTORY"], f"{key}.{os.getpid()}").touch()
-        time.sleep(PAUSE_SECONDS)
+        time.sleep(seconds)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tests.soak.plan import Posting
 
 DOUBLED = "doubled"
+RAN_TWICE = "ran twice"
 LOST = "acknowledged and lost"
 STUCK = "stuck"
 TWO_SUCCESSES = "two different successes"
@@ -22,7 +23,7 @@ class Violation(NamedTuple):
     detail: str
 
 
-def check(operations, ledger, cases, strikes):
+def check(operations, ledger, cases, strikes, visits):
     entries = {entry.receipt: entry for entry in ledger.entries}
     yield from _check_entries(operations, cases, entries)
     yield from _check_balances(entries, ledger.balances)
@@ -31,6 +32,7 @@ def check(operations, ledger, cases, strikes):
         yield from _check_ending(operation, has_case=operation.key in keys_with_a_case)
         yield from _check_successes(operation, entries, strikes)
         yield from _check_other_answers(operation)
+        yield from _check_runs(operation, visits[operation.key])
     for case in cases:
         yield from _check_case(case, entries)
 
@@ -59,19 +61,19 @@ def _check_balances(entries, balances):
 def _check_ending(operation, *, has_case):
     statuses = [answer.status for answer in operation.answers[-5:]]
     if operation.given_up or not any(answer.is_final for answer in operation.answers):
-        yield Violation(STUCK, f"{_name(operation)} was last answered {statuses}")
+        yield Violation(STUCK, f"{operation.name} was last answered {statuses}")
     elif operation.ended_unknown != has_case:
         listed = "listed" if has_case else "not listed"
-        yield Violation(WRONG_CASE, f"{_name(operation)} is {listed}, and was answered {statuses}")
+        yield Violation(WRONG_CASE, f"{operation.name} is {listed}, and was answered {statuses}")
 
 
 def _check_successes(operation, entries, strikes):
-    name = _name(operation)
-    # A view that ends during a crash answers though nothing is stored. Its receipts must hold.
+    name = operation.name
+    # A view that ends during an outage answers though nothing is stored. Its receipts must hold.
     lasting = {
         answer.body
         for answer in operation.successes
-        if not any(strike.is_crash_that_met(answer) for strike in strikes)
+        if not any(strike.is_outage_that_met(answer) for strike in strikes)
     }
     if len(lasting) > 1:
         yield Violation(TWO_SUCCESSES, f"{name} was answered {sorted(lasting)}")
@@ -85,7 +87,7 @@ def _check_other_answers(operation):
     for answer in operation.answers:
         if not _is_in_contract(answer, operation):
             said = f"{answer.status} {answer.body!r}"
-            yield Violation(WRONG_ANSWER, f"{_name(operation)} was answered {said}")
+            yield Violation(WRONG_ANSWER, f"{operation.name} was answered {said}")
 
 
 def _is_in_contract(answer, operation):
@@ -98,9 +100,16 @@ def _is_in_contract(answer, operation):
     return answer.status is None or answer.succeeded or answer.is_retryable
 
 
+def _check_runs(operation, visits):
+    runs = sum(visit.has_run for visit in visits)
+    if operation.runs_at_most_once and runs > 1:
+        yield Violation(RAN_TWICE, f"{operation.name} entered its view {runs} times")
+
+
 def _check_case(case, entries):
-    operation, name = case.operation, _name(case.operation)
-    if not operation.may_leave_a_case or not (case.receipts or case.is_in_doubt):
+    operation, name = case.operation, case.operation.name
+    has_reason = case.receipts or case.is_in_doubt or operation.runs_at_most_once
+    if not (operation.may_leave_a_case and has_reason):
         yield Violation(NEEDLESS_CASE, f"{name} has a case, with the receipts {case.receipts}")
     for receipt in case.receipts:
         if _posting(entries.get(receipt)) not in operation.postings:
@@ -112,7 +121,3 @@ def _check_case(case, entries):
 
 def _posting(entry):
     return entry and Posting(entry.reference, entry.account, entry.amount)
-
-
-def _name(operation):
-    return f"{operation.path} {operation.key}"

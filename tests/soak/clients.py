@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from tests.soak.plan import AT_RANDOM
+from tests.soak.plan import AT_RANDOM, IN_SLOW_VIEW
 from tests.support.processes import HOST
 
 PATIENCE_SECONDS = 1  # then another copy goes out, while the first is still listened to
@@ -65,6 +65,8 @@ class Clients:
         servers = self._servers_in_turn()
         first = next(servers)
         mishap = {"Raise": "yes"} if operation.raises else {}
+        if operation.is_slow:
+            mishap["Pause"] = IN_SLOW_VIEW
         if operation.fault and operation.fault.moment != AT_RANDOM:
             mishap = {"Pause": operation.fault.moment}
         sent = {self._senders.submit(send, operation, first, mishap)}

@@ -1,4 +1,4 @@
-"""Kills and freezes the soak's own workers, and crashes its own database."""
+"""Kills and freezes the soak's own workers, crashes its own database, and silences its network."""
 
 import random
 import signal
@@ -7,11 +7,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tests.soak.plan import AT_RANDOM, DATABASE, FREEZE, KILL, Fault
+from tests.soak.plan import AT_RANDOM, BLACK_HOLE, DATABASE, FREEZE, KILL, OUTAGES, PARTITION, Fault
 from tests.support.processes import send_signal, wait_until
 
-LEASE_SECONDS = 1
-FREEZE_SECONDS = 2.5 * LEASE_SECONDS
+FREEZE_LEASES = 2.5
+PARTITION_LEASES = 1.5
+CALM_LEASES = 2  # after each outage, or the next one would hide a slow recovery
 MAX_FROZEN = 3  # the other workers must be there to overtake them
 
 
@@ -22,24 +23,32 @@ class Strike:
     fault: Fault
     began_at: float
     worker: int | None = None
+    server: int | None = None  # the process id of the gunicorn that it was aimed at
     repaired_at: float = float("inf")
 
-    def is_crash_that_met(self, answer, seconds_after=0):
-        """Whether the database was down during this request, or so soon after it."""
-        overlaps = (
-            self.began_at < answer.heard_at + seconds_after and answer.sent_at < self.repaired_at
-        )
-        return self.fault.kind == DATABASE and overlaps
+    def overlaps(self, start, end):
+        return self.began_at < end and start < self.repaired_at
+
+    def reaches(self, visit):
+        if self.fault.kind in (KILL, FREEZE):
+            return visit.worker == self.worker
+        return self.fault.kind == DATABASE or visit.server == self.server
+
+    def is_outage_that_met(self, answer, seconds_after=0):
+        """Whether the database was out of reach during this request, or so soon after it."""
+        is_outage = self.fault.kind in OUTAGES
+        return is_outage and self.overlaps(answer.sent_at, answer.heard_at + seconds_after)
 
 
 class Injector:
-    def __init__(self, setup, servers, paused_directory):
+    def __init__(self, stage, servers, paused_directory):
         self.strikes = []
-        self._setup = setup
+        self._stage = stage
+        self._lease = stage.conditions.lease
         self._servers = servers
         self._paused_directory = paused_directory
         self._frozen = set()
-        self._database_down = False
+        self._calm_until = 0
         self._choosing = threading.Lock()
         self._repairers = ThreadPoolExecutor(MAX_FROZEN + 1)
         self._repairs = []
@@ -47,7 +56,7 @@ class Injector:
     def inject(self, operation, server, request):
         """Strike at `server`, which has just been sent `request`. Repairs go on in the background.
 
-        A fault that finds no target, such as a database that is down already, is not counted.
+        A fault that finds no target, such as an outage on the heels of another, is not counted.
         """
         pid = None
         if operation.fault.moment != AT_RANDOM:
@@ -55,7 +64,7 @@ class Injector:
             pid = self._paused_worker(operation)
         # If another copy or another key has done the work, the view never came to its pause.
         fault = operation.fault if pid else operation.fault._replace(moment=AT_RANDOM)
-        deal = {KILL: self._kill, FREEZE: self._freeze, DATABASE: self._crash_database}[fault.kind]
+        deal = {KILL: self._kill, FREEZE: self._freeze}.get(fault.kind, self._begin_outage)
         with self._choosing:
             strike = Strike(fault, time.monotonic(), self._victim(server, pid))
             if deal(strike, server):
@@ -82,6 +91,7 @@ class Injector:
     def _kill(self, strike, server):
         if strike.worker:
             send_signal(strike.worker, signal.SIGKILL)
+            strike.repaired_at = time.monotonic()
         return bool(strike.worker)
 
     def _freeze(self, strike, server):
@@ -89,22 +99,41 @@ class Injector:
             return False
         self._frozen.add(pid)
         send_signal(pid, signal.SIGSTOP)
-        self._repairs.append(self._repairers.submit(self._thaw, pid))
+        self._repairs.append(self._repairers.submit(self._thaw, strike))
         return True
 
-    def _thaw(self, pid):
-        time.sleep(FREEZE_SECONDS)
-        send_signal(pid, signal.SIGCONT)
-        self._frozen.remove(pid)
-
-    def _crash_database(self, strike, server):
-        if self._database_down:
-            return False
-        self._database_down = True
-        self._repairs.append(self._repairers.submit(self._crash_and_recover, strike, server))
-        return True
-
-    def _crash_and_recover(self, strike, server):
-        self._setup.crash_and_recover(self._servers.index(server))
+    def _thaw(self, strike):
+        time.sleep(FREEZE_LEASES * self._lease)
+        send_signal(strike.worker, signal.SIGCONT)
         strike.repaired_at = time.monotonic()
-        self._database_down = False
+        self._frozen.remove(strike.worker)
+
+    def _begin_outage(self, strike, server):
+        if time.monotonic() < self._calm_until:
+            return False
+        self._calm_until = float("inf")
+        self._repairs.append(self._repairers.submit(self._sit_out, strike, server))
+        return True
+
+    def _sit_out(self, strike, server):
+        outages = {
+            DATABASE: self._stage.setup.crash_and_recover,
+            BLACK_HOLE: self._black_hole,
+            PARTITION: self._partition,
+        }
+        if strike.fault.kind != DATABASE:
+            strike.server = server.process.pid
+        outages[strike.fault.kind](self._servers.index(server))
+        strike.repaired_at = time.monotonic()
+        self._calm_until = strike.repaired_at + CALM_LEASES * self._lease
+
+    def _black_hole(self, number):
+        """It is over when the app's timeouts have fired, and the database has freed the locks."""
+        proxy = self._stage.proxies[number]
+        proxy.black_hole()
+        time.sleep(self._lease)
+        proxy.end_silenced_sessions()
+
+    def _partition(self, number):
+        with self._stage.proxies[number].partitioned():
+            time.sleep(PARTITION_LEASES * self._lease)

@@ -9,16 +9,21 @@ from typing import NamedTuple
 from tests.soak.ledger import ACCOUNTS
 
 KILL, FREEZE, DATABASE = "worker killed", "worker frozen", "database crashed"
+BLACK_HOLE, PARTITION = NETWORK_FAULTS = "black hole", "partition"
+OUTAGES = DATABASE, *NETWORK_FAULTS
 BEFORE_COMMIT, AFTER_COMMIT, AT_RANDOM = "before a commit", "after a commit", "at random"
-DEFAULT, ATOMIC = MODES = "default", "atomic"
+IN_SLOW_VIEW = "in a slow view"
+DEFAULT, ATOMIC, AT_MOST_ONCE = MODES = "default", "atomic", "at-most-once"
 
 # Dealt like a deck of cards, so that even a short run meets every kind.
-FAULT_DECK = [KILL] * 12 + [FREEZE] * 7 + [DATABASE]
+FAULT_DECK = (KILL,) * 6 + (FREEZE,) * 3 + (DATABASE,)
+NETWORK_DECK = (KILL,) * 3 + (FREEZE,) * 2 + (DATABASE,) + (BLACK_HOLE, PARTITION) * 2
 PATH_WEIGHTS = {"/deposits": 50, "/transfers": 15, "/awards": 15, "/refunds": 10, "/payouts": 10}
 # The others leave their commit to the guard, or write only in steps.
 PATHS_THAT_COMMIT = {"/deposits", "/transfers", "/awards"}
 COPY_WEIGHTS = {1: 75, 2: 20, 4: 5}
 SHARE_THAT_RAISES = 0.01
+SLOW_EVERY = 100
 SHARE_OF_AWARDS_CLAIMED_AGAIN = 0.5
 
 
@@ -41,9 +46,15 @@ class Operation:
     may_leave_a_case: bool = False
     copies: int = 1  # sent at the same moment
     raises: bool = False  # the first copy raises after its commit
+    is_slow: bool = False  # the first copy outlasts its lease
+    runs_at_most_once: bool = False
     fault: Fault | None = None
     answers: list = field(default_factory=list)
     given_up: bool = False
+
+    @property
+    def name(self):
+        return f"{self.path} {self.key}"
 
     @property
     def caller(self):
@@ -66,11 +77,13 @@ class Operation:
 def make_plan(count, seed, fault_every, deck=FAULT_DECK, mode=DEFAULT):
     dice = random.Random(seed)
     faults = _deal(deck, dice)
+    # Steps are for views that are retried.
+    weights = PATH_WEIGHTS | ({"/payouts": 0} if mode == AT_MOST_ONCE else {})
     last_award = None
     plan = []
     for number in range(count):
         key = str(uuid.UUID(int=dice.getrandbits(128), version=4))
-        path = _pick(PATH_WEIGHTS, dice)
+        path = _pick(weights, dice)
         postings = [
             Posting(f"{key}/{leg}", dice.choice(ACCOUNTS), dice.randint(-9999, 9999))
             for leg in range(2 if path in ("/transfers", "/payouts") else 1)
@@ -79,11 +92,13 @@ def make_plan(count, seed, fault_every, deck=FAULT_DECK, mode=DEFAULT):
             if last_award and dice.random() < SHARE_OF_AWARDS_CLAIMED_AGAIN:
                 postings = last_award
             last_award = postings
-        may_leave_a_case = mode == DEFAULT and path in PATHS_THAT_COMMIT
+        may_leave_a_case = mode == AT_MOST_ONCE or (mode == DEFAULT and path in PATHS_THAT_COMMIT)
         operation = Operation(key, path, postings, may_leave_a_case, _pick(COPY_WEIGHTS, dice))
+        operation.runs_at_most_once = mode == AT_MOST_ONCE
         if number % fault_every == fault_every // 2:
             operation.fault = next(faults)
         else:
+            operation.is_slow = number % SLOW_EVERY == 0
             operation.raises = dice.random() < SHARE_THAT_RAISES
         plan.append(operation)
     return plan
@@ -94,7 +109,9 @@ def _pick(weights, dice):
 
 
 def _deal(deck, dice):
-    moments = {kind: cycle([AFTER_COMMIT, BEFORE_COMMIT, AT_RANDOM]) for kind in deck}
+    usual = [AFTER_COMMIT, BEFORE_COMMIT, AT_RANDOM]
+    for_network = [IN_SLOW_VIEW, AFTER_COMMIT, IN_SLOW_VIEW, BEFORE_COMMIT]
+    moments = {kind: cycle(for_network if kind in NETWORK_FAULTS else usual) for kind in deck}
     while True:
         for kind in dice.sample(deck, len(deck)):
             yield Fault(kind, next(moments[kind]))

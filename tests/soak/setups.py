@@ -6,19 +6,26 @@ from contextlib import ExitStack
 from itertools import cycle
 
 from tests.support.clusters import GaleraNode, PgBouncer, ReplicatedPostgreSQL
-from tests.support.databases import MariaDB, PostgreSQL
+from tests.support.databases import MariaDB, MySQL, PostgreSQL
 from tests.support.processes import HOST, find_program
+from tests.support.proxy import Proxy
 
 APP_SERVERS = 3
 WORKERS = 2
 THREADS = 4
+MYSQL_DRIVERS = ("pymysql", "mysqldb")
 
 
 class Setup(ExitStack):
     """Entering starts the database. `server` below is the number of an app server."""
 
     needs = ()
+    drivers = ("psycopg", "psycopg2")
     can_crash = True
+    has_one_address = True
+    #: Whether a busy file or a lagging node refuses requests, and overlaps them, with no fault.
+    is_contended = False
+    is_pool_shared = False
     #: Whether an insert that the database ignores cannot be told from a write.
     counts_ignored_inserts = False
     url = None
@@ -34,8 +41,14 @@ class Setup(ExitStack):
         """Kill what `server` stores its data in, and return when all is whole again."""
         raise NotImplementedError
 
+    def url_for(self, server):
+        return self.url
+
+    def connect_arguments(self, driver):
+        return {}
+
     def environment(self, server):
-        return {"FLASK_SQLALCHEMY_DATABASE_URI": self.url}
+        return {}
 
     def ledger_urls(self):
         return [self.url]
@@ -43,6 +56,9 @@ class Setup(ExitStack):
 
 class SQLiteFile(Setup):
     can_crash = False  # the workers are the database, and they are killed anyway
+    drivers = ("pysqlite",)
+    has_one_address = False
+    is_contended = True
 
     def start(self):
         directory = self.enter_context(tempfile.TemporaryDirectory(prefix="flask-idem-sqlite-"))
@@ -66,16 +82,21 @@ class OnePostgreSQL(OneServer):
 
 class OneMariaDB(OneServer):
     needs = (MariaDB,)
+    drivers = MYSQL_DRIVERS
     counts_ignored_inserts = True
+
+
+class OneMySQL(OneMariaDB):
+    needs = (MySQL,)
 
 
 class BehindPgBouncer(OneServer):
     needs = (PostgreSQL, PgBouncer)
+    is_pool_shared = True
 
     def start(self):
         super().start()
-        # A request holds one connection while it asks for a second, so one more than the threads.
-        pool_size = APP_SERVERS * WORKERS * THREADS + 1
+        pool_size = APP_SERVERS * WORKERS * THREADS // 3
         bouncer = self.enter_context(PgBouncer(self.database, pool_size=pool_size))
         self.url = bouncer.url(self.name)
         self._victims = cycle([self.database, bouncer])
@@ -85,10 +106,9 @@ class BehindPgBouncer(OneServer):
         victim.crash()
         victim.start()
 
-    def environment(self, server):
+    def connect_arguments(self, driver):
         # PgBouncer before 1.21 cannot carry prepared statements from one transaction to the next.
-        options = '{"connect_args": {"prepare_threshold": null}}'
-        return super().environment(server) | {"FLASK_SQLALCHEMY_ENGINE_OPTIONS": options}
+        return {"prepare_threshold": None} if driver == "psycopg" else {}
 
     def ledger_urls(self):
         return [self.database.url(self.name)]
@@ -96,6 +116,7 @@ class BehindPgBouncer(OneServer):
 
 class Failover(Setup):
     needs = (ReplicatedPostgreSQL,)
+    has_one_address = False
 
     def start(self):
         self.primary = self.enter_context(ReplicatedPostgreSQL())
@@ -115,10 +136,34 @@ class Failover(Setup):
         self.standby.follow(self.primary)
 
 
+class Demotion(Setup):
+    """A failover behind one address. The old primary stays up, read-only, until the next one."""
+
+    needs = (ReplicatedPostgreSQL,)
+
+    def start(self):
+        self.nodes = primary, standby, _ = [self.push(ReplicatedPostgreSQL()) for _ in range(3)]
+        standby.follow(primary.start())
+        self.name = primary.create_database()
+        self.address = self.enter_context(Proxy(primary.url(self.name)))
+        self.url = self.address.url
+
+    def crash_and_recover(self, server):
+        primary, standby, spare = self.nodes
+        spare.crash()
+        primary.demote()
+        standby.promote()
+        spare.follow(standby)
+        self.address.redirect(standby.url(self.name))
+        self.nodes = standby, spare, primary
+
+
 class Galera(Setup):
     """Each app server writes to a node of its own."""
 
     needs = (GaleraNode,)
+    drivers = MYSQL_DRIVERS
+    is_contended = True
     counts_ignored_inserts = True
 
     def start(self):
@@ -136,8 +181,8 @@ class Galera(Setup):
         victim.crash()
         victim.join([node for node in self.nodes if node is not victim])
 
-    def environment(self, server):
-        return {"FLASK_SQLALCHEMY_DATABASE_URI": self.nodes[server].url(self.name)}
+    def url_for(self, server):
+        return self.nodes[server].url(self.name)
 
     def ledger_urls(self):
         caught_up = "init_command=SET+wsrep_sync_wait%3D1"
@@ -155,7 +200,7 @@ class SkewedClocks(OnePostgreSQL):
 
     def environment(self, server):
         show_library = [find_program("faketime"), "-m", "-f", "+0", "printenv", "LD_PRELOAD"]
-        return super().environment(server) | {
+        return {
             "LD_PRELOAD": subprocess.check_output(show_library, text=True).strip(),
             "FAKETIME": self.OFFSETS[server],
             # A wrong wall clock changes neither the monotonic clock nor gunicorn's heartbeat file.
@@ -168,9 +213,11 @@ class SkewedClocks(OnePostgreSQL):
 SETUPS = {
     "postgresql": OnePostgreSQL,
     "mariadb": OneMariaDB,
+    "mysql": OneMySQL,
     "sqlite": SQLiteFile,
     "pgbouncer": BehindPgBouncer,
     "failover": Failover,
+    "demotion": Demotion,
     "galera": Galera,
     "skewed-clocks": SkewedClocks,
 }

@@ -11,10 +11,12 @@ from tests.soak.clients import Answer
 from tests.soak.faults import Strike
 from tests.soak.ledger import Ledger
 from tests.soak.plan import AT_RANDOM, DATABASE, KILL, Fault, Operation, Posting, make_plan
+from tests.soak.visits import Visit
 
 DEPOSIT = Posting("deposit", account=1, amount=50)
 CRASH = Strike(Fault(DATABASE, AT_RANDOM), began_at=100, repaired_at=105)
 KILL_OF_THE_WRITER = Strike(Fault(KILL, AT_RANDOM), began_at=200, worker=7)
+RUN = Visit("key", "writer", server=1, worker=7, arrived_at=0, began_at=0)
 
 
 def success(receipt, nonce="first", **details):
@@ -37,14 +39,16 @@ def entry(receipt, posting=DEPOSIT):
     return SimpleNamespace(receipt=receipt, request="writer", worker=7, **posting._asdict())
 
 
-def kinds_found(answers=None, entries=None, balance=50, case=None, may_leave_a_case=True, **more):
+def kinds_found(
+    answers=None, entries=None, balance=50, case=None, may_leave_a_case=True, visits=(), **more
+):
     """Check a sound history of one deposit, but for what the arguments change."""
     answers = [success("a")] if answers is None else answers
     entries = [entry("a")] if entries is None else entries
     operation = Operation("key", "/deposits", [DEPOSIT], may_leave_a_case, answers=answers, **more)
     cases = [] if case is None else [Case(operation, case)]
     ledger = Ledger(entries, {1: balance})
-    return {kind for kind, _ in checker.check([operation], ledger, cases, [CRASH])}
+    return {kind for kind, _ in checker.check([operation], ledger, cases, [CRASH], {"key": visits})}
 
 
 @pytest.mark.parametrize(
@@ -85,6 +89,7 @@ def test_sound_history_passes(history):
         (checker.WRONG_CASE, {"answers": [unknown()], "case": ["a", "b"]}),
         (checker.WRONG_CASE, {"answers": [success("a"), unknown()]}),
         (checker.WRONG_CASE, {"case": ["a"]}),
+        (checker.RAN_TWICE, {"visits": [RUN, RUN], "runs_at_most_once": True}),
     ],
 )
 def test_violation_is_found(kind, history):

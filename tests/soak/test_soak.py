@@ -2,10 +2,20 @@
 
 import pytest
 
-from tests.soak import checker, sabotage
-from tests.soak.plan import ATOMIC, DATABASE, DEFAULT, FREEZE, KILL
+from tests.soak import checker, sabotage, timing
+from tests.soak.plan import (
+    AT_MOST_ONCE,
+    ATOMIC,
+    BLACK_HOLE,
+    DATABASE,
+    DEFAULT,
+    FREEZE,
+    KILL,
+    PARTITION,
+)
 from tests.soak.run import soak
 from tests.soak.setups import SETUPS
+from tests.soak.stage import Conditions
 
 each_mode = pytest.mark.parametrize(
     "mode", [DEFAULT, pytest.param(ATOMIC, marks=pytest.mark.thorough)]
@@ -15,26 +25,36 @@ each_mode = pytest.mark.parametrize(
 def short_soak(setup, mode, deck, **options):
     if not SETUPS[setup].installed():
         pytest.skip(f"{setup} is not installed")
-    return soak(setup, 80, seed=1, mode=mode, fault_every=10, deck=deck, clients=16, **options)
+    return soak(Conditions(setup, 80, mode=mode, fault_every=10, deck=deck, **options))
+
+
+def thorough(*values, marks=()):
+    return pytest.param(*values, marks=[pytest.mark.thorough, *marks])
 
 
 @pytest.mark.parametrize(
-    ("setup", "mode"),
+    ("setup", "mode", "outage", "options"),
     [
-        ("postgresql", DEFAULT),
-        ("mariadb", DEFAULT),
-        ("sqlite", DEFAULT),
-        pytest.param("failover", ATOMIC, marks=pytest.mark.thorough),
-        ("postgresql", ATOMIC),
+        ("postgresql", DEFAULT, DATABASE, {}),
+        ("mariadb", DEFAULT, DATABASE, {}),
+        ("sqlite", DEFAULT, DATABASE, {}),
+        ("postgresql", ATOMIC, DATABASE, {}),
+        thorough("postgresql", ATOMIC, BLACK_HOLE, {"driver": "psycopg2"}),
+        thorough("postgresql", AT_MOST_ONCE, PARTITION, {"gevent": True}),
+        thorough("mysql", DEFAULT, BLACK_HOLE, {}, marks=[pytest.mark.mysql]),
+        thorough("failover", ATOMIC, DATABASE, {}),
+        thorough("demotion", DEFAULT, DATABASE, {}),
+        thorough("pgbouncer", DEFAULT, DATABASE, {}),
     ],
 )
-def test_no_violation_under_faults(setup, mode):
-    report = short_soak(setup, mode, deck=[KILL, KILL, FREEZE, DATABASE])
+def test_no_violation_under_faults(setup, mode, outage, options):
+    report = short_soak(setup, mode, deck=[KILL, KILL, FREEZE, outage], **options)
 
-    assert report.violations == []
+    # A busy machine can starve a worker of a lease this short, so time is for the long soaks.
+    assert [found for found in report.violations if found.kind not in timing.KINDS] == []
     kinds = {fault.kind for fault in report.faults}
     assert kinds >= {KILL, FREEZE}
-    assert (DATABASE in kinds) == SETUPS[setup].can_crash
+    assert (outage in kinds) == SETUPS[setup].can_crash
 
 
 @each_mode
@@ -49,3 +69,18 @@ def test_without_the_fence_a_frozen_worker_doubles_a_write(mode):
     report = short_soak("postgresql", mode, deck=[FREEZE], sabotaged=sabotage.FENCE)
 
     assert {kind for kind, _ in report.violations} >= {checker.DOUBLED, checker.WRONG_BALANCE}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("sabotaged", "mode", "violation"),
+    [
+        (sabotage.RENEWAL, DEFAULT, timing.OVERLAP),
+        (sabotage.EXPIRY, DEFAULT, timing.LATE),
+        (sabotage.EARLY_CASE, AT_MOST_ONCE, checker.RAN_TWICE),
+    ],
+)
+def test_the_checker_misses_no_other_guarantee(sabotaged, mode, violation):
+    report = short_soak("postgresql", mode, deck=[KILL], sabotaged=sabotaged)
+
+    assert violation in {kind for kind, _ in report.violations}

@@ -71,6 +71,16 @@ class ReplicatedPostgreSQL(PostgreSQL):
     def promote(self):
         self.execute("SELECT pg_promote()")
 
+    def demote(self):
+        """Refuse every write from now on, and keep the idle connections."""
+        self.execute("ALTER SYSTEM SET default_transaction_read_only = on")
+        self.execute("SELECT pg_reload_conf()")
+        wait_until(lambda: self.execute("SHOW transaction_read_only") == [("on",)])
+        self.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE xact_start IS NOT NULL"
+            " AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        )
+
 
 class GaleraNode(MariaDB):
     programs = (*MariaDB.programs, "wsrep_sst_rsync", "rsync", "lsof")

@@ -148,7 +148,8 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
         for relay in self.relays.copy():
-            relay.cut()
+            _shut(relay.client)
+            _shut(relay.database)
         self.flowing.set()
 
     @property
@@ -160,6 +161,12 @@ class Proxy(socketserver.ThreadingTCPServer):
         """Let no connection that is open now pass anything again, not even a close."""
         for relay in self.relays.copy():
             relay.is_silenced = True
+
+    def end_silenced_sessions(self):
+        """Do as a database does that times them out. Their clients still hear nothing."""
+        for relay in self.relays.copy():
+            if relay.is_silenced:
+                _shut(relay.database)
 
     @contextmanager
     def partitioned(self):
@@ -206,6 +213,11 @@ def _ignore(moment, sql):
     pass
 
 
+def _shut(end):
+    with suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
+
+
 class _Relay(socketserver.BaseRequestHandler):
     def setup(self):
         self.client, self.database = self.request, socket.socket()
@@ -227,11 +239,6 @@ class _Relay(socketserver.BaseRequestHandler):
     def finish(self):
         self.server.relays.discard(self)
         self.database.close()
-
-    def cut(self):
-        for end in (self.client, self.database):
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
 
     def _relay(self):
         for end in (self.client, self.database):

@@ -26,9 +26,9 @@ class Shoppers(Clients):
 class RoamingInjector(Injector):
     """Takes `groups`, the app servers and the task workers, for one server."""
 
-    def __init__(self, setup, groups, paused_directory):
+    def __init__(self, stage, groups, paused_directory):
         self._everyone = _Everyone(groups)
-        super().__init__(setup, [self._everyone], paused_directory)
+        super().__init__(stage, [self._everyone], paused_directory)
 
     def inject(self, checkout, server, request):
         is_for_a_task = checkout.fault.moment in AFTER_THE_ANSWER

@@ -1,15 +1,9 @@
 """One soak of the shop from start to finish."""
 
-import shutil
-import tempfile
-import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-from tests.soak.faults import LEASE_SECONDS
 from tests.soak.orders.app import db, idem, local_app
 from tests.soak.orders.books import SETTLEMENT, Provider, read_entries
 from tests.soak.orders.checker import check
@@ -17,10 +11,9 @@ from tests.soak.orders.clients import RoamingInjector, Shoppers
 from tests.soak.orders.mishaps import Mishaps
 from tests.soak.orders.plan import FAULT_MOMENTS, make_plan
 from tests.soak.orders.workers import Supervisor
-from tests.soak.plan import ATOMIC, DATABASE, DEFAULT, FAULT_DECK
-from tests.soak.setups import SETUPS, THREADS, WORKERS
+from tests.soak.plan import DATABASE
+from tests.soak.stage import staged
 from tests.support.processes import wait_until
-from tests.support.servers import Gunicorn
 
 RESUME_SECONDS = 2
 DRAIN_SECONDS = 120
@@ -43,58 +36,38 @@ class Report:
     seconds: float
 
 
-def soak(
-    setup_name,
-    operations,
-    seed,
-    *,
-    mode=DEFAULT,
-    fault_every=50,
-    deck=FAULT_DECK,
-    moments=FAULT_MOMENTS,
-    clients=16,
-    sabotaged=None,
-    logs=None,
-    progress=lambda: None,
-):
+def soak(conditions, progress=lambda: None, moments=FAULT_MOMENTS):
     """Perform every operation under faults, let the queue drain in peace, then check."""
-    started = time.monotonic()
-    with SETUPS[setup_name]() as setup, ExitStack() as stack:
-        deck = [kind for kind in deck if setup.can_crash or kind != DATABASE]
-        plan = make_plan(operations, seed, fault_every, deck, moments)
-        setup.start()
+    with staged(conditions) as stage:
+        setup = stage.setup
+        plan = make_plan(
+            conditions.operations, conditions.seed, conditions.fault_every, stage.deck, moments
+        )
         with local_app(setup.url):
             db.create_all()
 
-        mishaps, payments = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"flask-idem-{name}-")))
-            for name in ("mishaps", "provider")
-        )
-        environment = setup.environment(0) | {
-            "FLASK_IDEMPOTENCY_ATOMIC": "true" if mode == ATOMIC else "false",
-            "FLASK_IDEMPOTENCY_LEASE_SECONDS": LEASE_SECONDS,
+        mishaps, payments = stage.directory("mishaps"), stage.directory("provider")
+        environment = stage.environment(0) | {
             "FLASK_IDEMPOTENCY_RESUME_SECONDS": RESUME_SECONDS,
-            "FLASK_IDEMPOTENCY_SWEEP_SECONDS": 5,
             "FLASK_MISHAPS_DIRECTORY": mishaps,
             "FLASK_PROVIDER_DIRECTORY": payments,
-            "FLASK_SABOTAGED": sabotaged or "",
         }
-        supervisor = stack.enter_context(Supervisor(environment))
+        supervisor = stage.enter_context(Supervisor(environment))
         supervisor.start()
-        servers = [stack.enter_context(_app_server(environment, poll)) for poll in POLL_SECONDS]
-        for number, each in enumerate([*servers, *supervisor.workers] if logs else ()):
-            stack.callback(shutil.copy, each.log_file, logs / f"{type(each).__name__}-{number}.log")
-        injector = RoamingInjector(setup, [*servers, supervisor], mishaps)
-        stack.enter_context(closing(injector))
+        stage.keep_logs(supervisor.workers)
+        servers = stage.app_servers(
+            "tests.soak.orders.app",
+            [environment | {"FLASK_IDEMPOTENCY_POLL_SECONDS": poll} for poll in POLL_SECONDS],
+        )
+        injector = RoamingInjector(stage, [*servers, supervisor], mishaps)
+        stage.enter_context(closing(injector))
         shoppers = Shoppers(servers, injector)
 
         def perform(checkout):
             Mishaps(mishaps).lay(checkout)
             shoppers.perform(checkout)
 
-        with ThreadPoolExecutor(clients) as pool:
-            for _ in pool.map(perform, plan):
-                progress()
+        stage.for_each(plan, perform, progress)
         injector.wait_for_repairs()
         shoppers.hear_late_answers()
         with local_app(setup.url):
@@ -111,14 +84,8 @@ def soak(
         resumed=sum(entry.kind == SETTLEMENT and not entry.in_request for entry in entries),
         cases=Counter(case.route for case in cases),
         violations=violations,
-        seconds=time.monotonic() - started,
+        seconds=stage.seconds,
     )
-
-
-def _app_server(environment, poll_seconds):
-    app = "tests.soak.orders.app:create_preloaded_app()"
-    environment = environment | {"FLASK_IDEMPOTENCY_POLL_SECONDS": poll_seconds}
-    return Gunicorn(app, env=environment, workers=WORKERS, threads=THREADS, preload=True)
 
 
 def _victim(strike, supervisor):

@@ -6,6 +6,7 @@ from tests.soak.orders import books, checker, plan, sabotage
 from tests.soak.orders.run import soak
 from tests.soak.plan import DATABASE, FREEZE, KILL
 from tests.soak.setups import SETUPS
+from tests.soak.stage import Conditions
 
 pytestmark = pytest.mark.skipif(
     not SETUPS["postgresql"].installed(), reason="postgresql is not installed"
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_all_work_is_finished_once_under_faults():
-    report = soak("postgresql", 80, seed=1, fault_every=10, deck=[KILL, KILL, FREEZE, DATABASE])
+    report = soak(Conditions("postgresql", 80, fault_every=10, deck=[KILL, KILL, FREEZE, DATABASE]))
 
     assert report.violations == []
     assert {kind for kind, _, _ in report.faults} == {KILL, FREEZE, DATABASE}
@@ -29,8 +30,8 @@ def test_all_work_is_finished_once_under_faults():
     ],
 )
 def test_the_checker_fails_when_the_outbox_row_leaves_the_transaction(sabotaged, moment, violation):
-    report = soak(
-        "postgresql", 6, seed=1, fault_every=2, deck=[KILL], moments=[moment], sabotaged=sabotaged
-    )
+    conditions = Conditions("postgresql", 6, fault_every=2, deck=[KILL], sabotaged=sabotaged)
+
+    report = soak(conditions, moments=[moment])
 
     assert {kind for kind, _ in report.violations} == {violation}

@@ -1,0 +1,100 @@
+"""The promises that involve time: one run of a key at once, and service back within a lease."""
+
+from collections import Counter
+from itertools import combinations
+
+from tests.soak.checker import Violation
+from tests.soak.plan import BLACK_HOLE, KILL
+
+OVERLAP = "duplicate of a live attempt"
+LATE = "service not back within a lease"
+KINDS = {OVERLAP, LATE}
+
+NO_FAULT = "no fault"
+#: A reservation that was on its way when a fault ended begins its lease a moment later.
+GRACE_SECONDS = 0.25
+
+
+class Timing:
+    """`visits` is by key. Where the pool is shared, a fault that stalls one worker stalls all."""
+
+    def __init__(self, operations, visits, strikes, lease, *, is_pool_shared=False):
+        self._strikes = strikes
+        self._lease = lease
+        self._is_pool_shared = is_pool_shared
+        #: By kind of fault, the most seconds after its end that the guard withheld service.
+        self.recoveries = {strike.fault.kind: 0.0 for strike in strikes}
+        #: By the kind of fault that explains them.
+        self.overlaps = Counter()
+        self.violations = []
+        for operation in operations:
+            self._check_runs(operation, visits[operation.key])
+            self._check_service(operation, visits[operation.key])
+
+    def _check_runs(self, operation, visits):
+        runs = sorted((visit for visit in visits if visit.has_run), key=lambda run: run.began_at)
+        for first, second in combinations(runs, 2):
+            if second.began_at >= min(first.ended_at, self._death_of(first.worker)):
+                continue
+            cause = self._excuse(first, second)
+            self.overlaps[cause] += 1
+            if cause == NO_FAULT:
+                age = second.began_at - first.began_at
+                detail = f"{operation.name} ran again {age:.2f} s into its run in {first.worker}"
+                self.violations.append(Violation(OVERLAP, detail))
+
+    def _death_of(self, worker):
+        kills = (s for s in self._strikes if s.fault.kind == KILL and s.worker == worker)
+        return min((kill.began_at for kill in kills), default=float("inf"))
+
+    def _excuse(self, first, second):
+        """Either may be the one that lost its lease. A black hole leaves new connections to use."""
+        for strike in self._strikes:
+            if strike.fault.kind not in (KILL, BLACK_HOLE) and any(
+                self._reaches(strike, run) and strike.overlaps(run.arrived_at, second.began_at)
+                for run in (first, second)
+            ):
+                return strike.fault.kind
+        return NO_FAULT
+
+    def _check_service(self, operation, visits):
+        answers = {answer.request: answer for answer in operation.answers}
+        for visit in visits:
+            answer = answers[visit.request]
+            left_at = min(visit.began_at, answer.heard_at)
+            if left_at - visit.arrived_at > self._lease:
+                withheld_at, how = left_at, "kept waiting"
+            elif answer.is_retryable and not visit.has_run and not _has_rival(answer, operation):
+                withheld_at, how = visit.arrived_at, f"answered {answer.status}"
+            else:
+                continue
+            # A refusal as "in progress", or a wait for a lock, can be owed to another's fate.
+            involved = [visit] if how == "answered 503" else visits
+            self._account_for(f"{operation.name} was {how}", withheld_at, left_at, involved)
+
+    def _account_for(self, what, withheld_at, left_at, involved):
+        suspects = [
+            strike
+            for strike in self._strikes
+            if strike.began_at < left_at and any(self._reaches(strike, each) for each in involved)
+        ]
+        if not suspects:
+            self.violations.append(Violation(LATE, f"{what}, with no fault"))
+            return
+        last = max(suspects, key=lambda strike: strike.repaired_at)
+        kind, seconds = last.fault.kind, withheld_at - last.repaired_at
+        self.recoveries[kind] = max(self.recoveries[kind], seconds)
+        if seconds > self._lease + GRACE_SECONDS:
+            self.violations.append(Violation(LATE, f"{what} {seconds:.2f} s after: {kind}"))
+
+    def _reaches(self, strike, visit):
+        return strike.reaches(visit) or (self._is_pool_shared and strike.fault.kind != KILL)
+
+
+def _has_rival(answer, operation):
+    """Whether "in progress" was the truth: a request that may have held the key was under way."""
+    return answer.status == 409 and any(
+        other.sent_at < answer.heard_at and answer.sent_at < other.heard_at
+        for other in operation.answers
+        if other.view_ran or other.status != 409
+    )
