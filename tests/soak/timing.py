@@ -62,15 +62,24 @@ class Timing:
         for visit in visits:
             answer = answers[visit.request]
             left_at = min(visit.began_at, answer.heard_at)
+            # Those that may have held the key, or a lock that this one needed.
+            rivals = [
+                other
+                for other in visits
+                if other is not visit
+                and other.arrived_at < left_at
+                and (other.has_run or answers[other.request].status != 409)
+            ]
+            is_taken = any(answers[rival.request].heard_at > visit.arrived_at for rival in rivals)
+            what = f"{operation.name} was answered {answer.status}"
             if left_at - visit.arrived_at > self._lease:
-                withheld_at, how = left_at, "kept waiting"
-            elif answer.is_retryable and not visit.has_run and not _has_rival(answer, operation):
-                withheld_at, how = visit.arrived_at, f"answered {answer.status}"
-            else:
+                self._account_for(f"{what} after a stall", left_at, left_at, [visit, *rivals])
+            elif visit.has_run or not answer.is_retryable:
                 continue
-            # A refusal as "in progress", or a wait for a lock, can be owed to another's fate.
-            involved = [visit] if how == "answered 503" else visits
-            self._account_for(f"{operation.name} was {how}", withheld_at, left_at, involved)
+            elif answer.status == 503:
+                self._account_for(what, visit.arrived_at, left_at, [visit])
+            elif not is_taken:
+                self._account_for(what, visit.arrived_at, left_at, rivals)
 
     def _account_for(self, what, withheld_at, left_at, involved):
         suspects = [
@@ -85,16 +94,7 @@ class Timing:
         kind, seconds = last.fault.kind, withheld_at - last.repaired_at
         self.recoveries[kind] = max(self.recoveries[kind], seconds)
         if seconds > self._lease + GRACE_SECONDS:
-            self.violations.append(Violation(LATE, f"{what} {seconds:.2f} s after: {kind}"))
+            self.violations.append(Violation(LATE, f"{what}, {seconds:.2f} s after: {kind}"))
 
     def _reaches(self, strike, visit):
         return strike.reaches(visit) or (self._is_pool_shared and strike.fault.kind != KILL)
-
-
-def _has_rival(answer, operation):
-    """Whether "in progress" was the truth: a request that may have held the key was under way."""
-    return answer.status == 409 and any(
-        other.sent_at < answer.heard_at and answer.sent_at < other.heard_at
-        for other in operation.answers
-        if other.view_ran or other.status != 409
-    )
