@@ -12,13 +12,11 @@ from werkzeug.wsgi import get_content_length
 
 from ..errors import IdempotencyError, UsageError
 from ..policies import Policy
-from . import exact_json
+from .json_pieces import MAX_DEPTH, PIECE_BYTES
 
 CHUNK = 256 * 1024
 _IN_MEMORY = 1024 * 1024
 _CUT_SHORT = "The body ended early. Send all of it again."
-_UNPARSED = object()
-NOT_JSON = object()
 
 
 class Body(io.RawIOBase):
@@ -32,11 +30,10 @@ class Body(io.RawIOBase):
         self._request: Request | None = request
         self._policy = policy
         self._max_json_bytes = max_json_bytes
-        self._is_json = request.is_json
+        self.is_json = request.is_json
         self.size = 0
         self._file: IO[bytes] = io.BytesIO()
         self._error: IdempotencyError | None = None
-        self._document = _UNPARSED
         self._source = _what_is_left(request) if "stream" in vars(request) else None
 
     @classmethod
@@ -76,30 +73,16 @@ class Body(io.RawIOBase):
         finally:
             file.seek(place)
 
-    def _content(self) -> bytes:
-        if isinstance(file := self._whole(), io.BytesIO):
-            return file.getvalue()
-        with self.rewound() as file:
-            return file.read()
+    def if_small(self) -> bytes | None:
+        """All of a body that is not worth reading in pieces."""
+        file = self._whole()
+        return (
+            file.getvalue() if isinstance(file, io.BytesIO) and self.size <= PIECE_BYTES else None
+        )
 
-    def document(self) -> Any:
-        """The parsed body, or ``NOT_JSON``."""
-        if self._document is _UNPARSED:
-            self._document = self._parse() if self._is_json else NOT_JSON
-        return self._document
-
-    def forget_document(self) -> None:
-        """The view parses a copy of its own, and two would double the peak memory."""
-        self._document = _UNPARSED
-
-    def _parse(self) -> Any:
-        try:
-            return exact_json.loads(self._content())
-        except exact_json.TooDeep:
-            detail = f"The JSON is nested more than {exact_json.MAX_DEPTH} levels deep."
-            raise self._policy.error("bad_body", detail) from None
-        except ValueError:
-            return NOT_JSON
+    def too_deep(self) -> IdempotencyError:
+        detail = f"The JSON is nested more than {MAX_DEPTH} levels deep."
+        return self._policy.error("bad_body", detail)
 
     def _whole(self) -> IO[bytes]:
         if self._request is not None:
@@ -113,7 +96,7 @@ class Body(io.RawIOBase):
     def _fetch(self, request: Request) -> IdempotencyError | None:
         environ, limit = request.environ, request.max_content_length
         limit = sys.maxsize if limit is None else limit
-        if self._is_json:
+        if self.is_json:
             limit = min(limit, self._max_json_bytes)
         expected = get_content_length(environ) or 0
         # Werkzeug's own stream is no help: it cuts a chunked body at the limit without a word.

@@ -1,42 +1,47 @@
-"""JSON whose numbers stay as they were written, so that no two amounts are ever merged."""
+"""JSON whose numbers stay as they were written, so that no two amounts are ever merged.
 
-import json
-from itertools import accumulate
+Whatever is not JSON, in an encoding that Flask accepts, is a ``ValueError``.
+"""
+
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
-import msgspec
+from msgspec import DecodeError, Raw, defstruct, json
 
-MAX_DEPTH = 100
+from .json_pieces import whole
 
-_decoder = msgspec.json.Decoder(float_hook=msgspec.Raw)
-canonical = msgspec.json.Encoder(order="sorted").encode
-dumps = msgspec.json.encode
+canonical = json.Encoder(order="sorted").encode
+dumps = json.encode
 
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-
-
-class TooDeep(ValueError):
-    pass
+_ANYTHING = json.Decoder(float_hook=Raw)
+_TOP_LEVEL = json.Decoder(dict[str, Raw])
 
 
 def loads(data: bytes) -> Any:
-    """Decode JSON in any encoding that Flask accepts. Anything else is a ``ValueError``."""
-    encoding = json.detect_encoding(data)
-    if encoding != "utf-8" or not data.isascii():
-        data = data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
-    if _is_too_deep(data):
-        raise TooDeep
+    return decode(whole(data))
+
+
+def decode(piece: bytes | bytearray, decoder: json.Decoder[Any] = _ANYTHING) -> Any:
     try:
-        return _decoder.decode(data)
-    except msgspec.DecodeError as error:
+        return decoder.decode(piece)
+    except DecodeError as error:
         raise ValueError(str(error)) from None
 
 
-def _is_too_deep(data: bytes) -> bool:
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return False
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
-    structure = unescaped.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    outside_strings = b"".join(structure.split(b'"')[::2])
-    return max(accumulate(memoryview(outside_strings).cast("b")), default=0) > MAX_DEPTH
+def member(pieces: Iterable[bytes | bytearray], name: str) -> object:
+    """One member of an object, or ``None``. The others are checked, but not built."""
+    text = b"null"
+    for piece in pieces:
+        text = bytes(decode(piece, _decoder_of(name)).text) or text
+    return decode(text)
+
+
+def with_member(data: bytes, name: str, value: object) -> bytes:
+    """An object, with the text of its other members' values as it was."""
+    return dumps(decode(whole(data), _TOP_LEVEL) | {name: value})
+
+
+@cache
+def _decoder_of(name: str) -> json.Decoder[Any]:
+    return json.Decoder(defstruct("Member", [("text", Raw, Raw())], rename={"text": name}))

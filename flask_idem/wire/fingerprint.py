@@ -1,6 +1,7 @@
 """What makes two requests the same. Stored records depend on every byte of this."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from hashlib import sha256
 from operator import itemgetter
 from typing import IO
@@ -9,16 +10,16 @@ from urllib.parse import parse_qsl
 from flask import Request
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import parse_options_header
-from werkzeug.sansio import multipart
+from werkzeug.sansio.multipart import File
 
 from ..storage.identity import digest
-from . import exact_json
-from .body import CHUNK, NOT_JSON, Body
-from .paths import locate, names_field
+from . import canonical_json, multipart
+from .body import CHUNK, Body
+from .json_pieces import TooDeep, pieces
+from .paths import NO_PATHS, Paths
 
 #: curl labels any upload as a form, and parsing one takes many times its size.
 MAX_FORM_BYTES = 2 * 1024 * 1024
-MAX_FORM_PARTS = 100_000
 _URLENCODED = "application/x-www-form-urlencoded"
 
 #: A name with its text, or with a digest that stands for a file or a multipart text.
@@ -29,24 +30,15 @@ def fingerprint(
     request: Request, body: Body, secret: bytes, vary: Collection[str], ignore: Collection[str]
 ) -> bytes:
     """Keyed by ``secret``, so that a password in the body cannot be guessed from the result."""
-    if (document := body.document()) is not NOT_JSON:
-        for _, holder, name in list(locate(document, ignore)) if ignore else ():
-            holder.pop(name, None)
-    kind, content = _content(request, body, _hashed_parts, ignore)
+    kind, content = _content(request, body, _hashed_parts, Paths(ignore) if ignore else NO_PATHS)
     media_type = request.mimetype if kind == "json" else ""
-    # Only those that were sent, so that naming another header changes no other request.
-    headers = (
-        part
-        for name in sorted({name.lower() for name in vary})
-        if name in request.headers
-        for part in (name, ",".join(item.strip() for item in request.headers[name].split(",")))
-    )
+    headers = _headers(request, vary) if vary else ()
     return digest(("fingerprint", secret, *_target(request), kind, content, media_type, *headers))
 
 
 def first_fingerprint(request: Request, body: Body) -> bytes:
     """As format 1 computed it."""
-    return digest((*_target(request), *_content(request, body, _parsed_parts, ())))
+    return digest((*_target(request), *_content(request, body, _parsed_parts, NO_PATHS)))
 
 
 def _target(request: Request) -> tuple[str | bytes, ...]:
@@ -58,15 +50,27 @@ def _target(request: Request) -> tuple[str | bytes, ...]:
     return request.method, host, path, query
 
 
+def _headers(request: Request, names: Collection[str]) -> Iterator[str]:
+    """Only those that were sent, so that naming another header changes no other request."""
+    for name in sorted({name.lower() for name in names}):
+        if name in request.headers:
+            yield name
+            yield ",".join(item.strip() for item in request.headers[name].split(","))
+
+
 def _content(
     request: Request,
     body: Body,
     parts: Callable[[Request, IO[bytes]], Fields],
-    ignore: Collection[str],
+    ignore: Paths,
 ) -> tuple[str, bytes]:
-    if (document := body.document()) is not NOT_JSON:
-        body.forget_document()
-        return "json", exact_json.canonical(document)
+    if body.is_json:
+        try:
+            return "json", _json(body, ignore)
+        except TooDeep:
+            raise body.too_deep() from None
+        except ValueError:
+            pass
     with body.rewound() as file:
         if body.size and request.mimetype == "multipart/form-data":
             # Werkzeug would take a malformed one for an empty form.
@@ -76,15 +80,22 @@ def _content(
                 file.seek(0)
         elif 0 < body.size <= MAX_FORM_BYTES and request.mimetype == _URLENCODED:
             return "form", _fields(_parse_query(file.read()), ignore)
-        return "bytes", _hash(file)
+        return "bytes", _hash(_chunks(file))
 
 
-def _fields(fields: Fields, ignore: Collection[str] = ()) -> bytes:
+def _json(body: Body, ignore: Paths) -> bytes:
+    if (data := body.if_small()) is not None:
+        return canonical_json.of_whole(data, ignore)
+    with body.rewound() as file:
+        return canonical_json.of_pieces(pieces(file), ignore)
+
+
+def _fields(fields: Fields, ignore: Paths = NO_PATHS) -> bytes:
     # The sort is stable, so repeated fields keep their order.
     return digest(
         part
         for name, value in sorted(fields, key=itemgetter(0))
-        if not (ignore and any(names_field(path, name) for path in ignore))
+        if name not in ignore
         for part in (name, "text" if isinstance(value, str) else "file", value)
     )
 
@@ -95,24 +106,13 @@ def _parse_query(encoded: bytes) -> list[tuple[str, str]]:
 
 
 def _hashed_parts(request: Request, file: IO[bytes]) -> Fields:
-    """The app's limits on forms do not apply, since a view may yet raise them for itself."""
-    boundary = request.mimetype_params.get("boundary", "").encode("ascii")
-    decoder = multipart.MultipartDecoder(boundary, 4 * CHUNK, max_parts=MAX_FORM_PARTS)
-    while not isinstance(event := decoder.next_event(), multipart.Epilogue):
-        if isinstance(event, multipart.NeedData):
-            decoder.receive_data(file.read(CHUNK) or None)
-        elif isinstance(event, multipart.Field | multipart.File):
-            part, hashed = event, sha256()
-        elif isinstance(event, multipart.Data):
-            hashed.update(event.data)
-            if not event.more_data:
-                yield part.name or "", digest((*_file_details(part), hashed.digest()))
+    for part, content in multipart.parts(request, file):
+        details = (part.filename, _media_type(part)) if isinstance(part, File) else ()
+        yield part.name or "", digest((*details, _hash(content)))
 
 
-def _file_details(part: multipart.Field | multipart.File) -> tuple[str, ...]:
-    if isinstance(part, multipart.Field):
-        return ()
-    return part.filename, parse_options_header(part.headers.get("Content-Type"))[0].lower()
+def _media_type(part: File) -> str:
+    return parse_options_header(part.headers.get("Content-Type"))[0].lower()
 
 
 def _parsed_parts(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str | bytes]]:
@@ -122,11 +122,16 @@ def _parsed_parts(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str 
     yield from form.items(multi=True)
     for name, upload in uploads.items(multi=True):
         with upload.stream:
-            yield name, digest((upload.filename or "", upload.mimetype, _hash(upload.stream)))
+            hashed = _hash(_chunks(upload.stream))
+            yield name, digest((upload.filename or "", upload.mimetype, hashed))
 
 
-def _hash(file: IO[bytes]) -> bytes:
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(file.read, CHUNK), b"")
+
+
+def _hash(chunks: Iterable[bytes]) -> bytes:
     hashed = sha256()
-    while chunk := file.read(CHUNK):
+    for chunk in chunks:
         hashed.update(chunk)
     return hashed.digest()

@@ -18,13 +18,12 @@ from flask import (
     request_finished,
 )
 from markupsafe import Markup
-from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import parse_list_header
-from werkzeug.sansio import multipart
+from werkzeug.sansio.multipart import Field
 
 from ..policies import FORM
+from . import multipart
 from .body import CHUNK, Body
-from .fingerprint import MAX_FORM_PARTS
 
 BROWSER_COOKIE = "idempotency_browser"
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -129,8 +128,8 @@ def csrf_fields(request: Request, body: Body) -> list[str]:
 def _fields(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str]]:
     # Not request.form: that uses the body up, under limits that the view may yet raise for itself.
     if request.mimetype == "multipart/form-data":
-        return _multipart_fields(file, request.mimetype_params.get("boundary", ""))
-    return islice(map(_decode_pair, _encoded_pairs(file)), MAX_FORM_PARTS)
+        return _multipart_fields(request, file)
+    return islice(map(_decode_pair, _encoded_pairs(file)), multipart.MAX_FORM_PARTS)
 
 
 def _encoded_pairs(file: IO[bytes]) -> Iterator[bytes]:
@@ -146,15 +145,11 @@ def _decode_pair(pair: bytes) -> tuple[str, str]:
     return unquote_plus(name), unquote_plus(value)
 
 
-def _multipart_fields(file: IO[bytes], boundary: str) -> Iterator[tuple[str, str]]:
-    with suppress(ValueError, RequestEntityTooLarge):  # A malformed form has no more fields.
-        decoder = multipart.MultipartDecoder(boundary.encode(), 4 * CHUNK, max_parts=MAX_FORM_PARTS)
-        while not isinstance(event := decoder.next_event(), multipart.Epilogue):
-            if isinstance(event, multipart.NeedData):
-                decoder.receive_data(file.read(CHUNK) or None)
-            elif isinstance(event, multipart.Field | multipart.File):
-                part, value = event, b""
-            elif isinstance(event, multipart.Data) and isinstance(part, multipart.Field):
-                value += event.data[: _FIELD_BYTES - len(value)]
-                if not event.more_data:
-                    yield part.name or "", value.decode(errors="replace")
+def _multipart_fields(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str]]:
+    with suppress(ValueError):  # A malformed form has no more fields.
+        for part, content in multipart.parts(request, file):
+            if isinstance(part, Field):
+                value = b""
+                for chunk in content:
+                    value += chunk[: _FIELD_BYTES - len(value)]
+                yield part.name or "", value.decode(errors="replace")

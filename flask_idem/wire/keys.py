@@ -5,8 +5,10 @@ import re
 from flask import Request
 
 from ..policies import BodyField, FormField, Header, Policy
-from .body import NOT_JSON, Body
+from . import exact_json
+from .body import Body
 from .forms import FORM_TYPES, read_field
+from .json_pieces import TooDeep, pieces, whole
 
 _STRING = r'(?:[^"\\]|\\["\\])*+'
 # A structured field (RFC 9651) may have parameters, which mean nothing to us.
@@ -39,9 +41,21 @@ def read_key(request: Request, body: Body, policy: Policy) -> str | None:
 
 
 def _member(request: Request, body: Body, name: str) -> object:
-    document = body.document()
-    if document is NOT_JSON:
+    if not body.is_json:
+        return None
+    try:
+        if (data := body.if_small()) is not None:
+            return exact_json.member([whole(data)], name)
+        with body.rewound() as file:
+            return exact_json.member(pieces(file), name)
+    except TooDeep:
+        raise body.too_deep() from None
+    except ValueError:
+        pass
+    try:
         document = request.get_json(silent=True)  # Flask also takes NaN and lone surrogates.
+    except RecursionError:
+        raise body.too_deep() from None
     return document.get(name) if isinstance(document, dict) else None
 
 

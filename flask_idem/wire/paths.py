@@ -3,25 +3,44 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+_CONTAINERS = (list, dict)
 
-def names_field(path: str, field: str) -> bool:
+
+class Paths:
     """A path names the end of a field's dotted name, or all of it if it starts with ``$.``."""
-    if path.startswith("$."):
-        return field.removeprefix(".") == path.removeprefix("$.")
-    return f".{field}".endswith(f".{path}")
+
+    def __init__(self, paths: Collection[str]) -> None:
+        self._whole = {path[2:] for path in paths if path.startswith("$.")}
+        self._ends = tuple(f".{path}" for path in paths if not path.startswith("$."))
+        self._reach = max(map(len, paths), default=0) + 2
+
+    def __bool__(self) -> bool:
+        return bool(self._whole or self._ends)
+
+    def __contains__(self, field: str) -> bool:
+        return f".{field}".endswith(self._ends) or field.removeprefix(".") in self._whole
+
+    def join(self, at: str, name: str) -> str:
+        """A member's dotted name, cut short, or a long one would be copied for each descendant."""
+        return f"{at}.{name}"[-self._reach :]
+
+    def locate(self, node: Any, at: str = "") -> Iterator[tuple[dict[str, Any], str]]:
+        """Each member that is named, as its object and name. Lists do not count in a path."""
+        pending = [(node, at)]
+        while pending:
+            node, at = pending.pop()
+            if type(node) is dict:
+                for name, value in node.items():
+                    if (field := self.join(at, name)) in self:
+                        yield node, name
+                    if type(value) in _CONTAINERS:
+                        pending.append((value, field))
+            elif type(node) is list:
+                pending += [(item, at) for item in node if type(item) in _CONTAINERS]
+
+    def remove_from(self, node: Any, at: str = "") -> None:
+        for holder, name in list(self.locate(node, at)):
+            del holder[name]
 
 
-def locate(
-    node: Any, paths: Collection[str], at: str = ""
-) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each path that is found, with its object and member. Lists do not count in a path."""
-    if isinstance(node, list):
-        for item in node:
-            if isinstance(item, list | dict):
-                yield from locate(item, paths, at)
-    elif isinstance(node, dict):
-        for name, value in node.items():
-            here = f"{at}.{name}"
-            yield from ((path, node, name) for path in paths if names_field(path, here))
-            if isinstance(value, list | dict):
-                yield from locate(value, paths, here)
+NO_PATHS = Paths(())

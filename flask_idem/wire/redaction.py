@@ -1,5 +1,6 @@
 """Keeping declared secrets out of what we store."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -7,7 +8,7 @@ from urllib.parse import unquote
 from ..errors import UsageError
 from ..storage.records import StoredResponse
 from . import exact_json
-from .paths import locate
+from .paths import Paths
 from .responses import with_body, without_browser_state
 
 #: A shorter value may turn up elsewhere in a response by chance.
@@ -31,7 +32,7 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
             ) from None
         return stored
     found: dict[str, list[Any]] = {}
-    for secret, holder, name in list(locate(document, secrets)):
+    for secret, holder, name in _locate(document, secrets):
         found.setdefault(secret, []).append(holder[name])
         holder[name] = None
     if is_success and (absent := sorted(set(secrets) - set(found))):
@@ -60,11 +61,15 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
 
 
 def refuse_secrets(value: Any, secrets: Collection[str], what: str) -> None:
-    for secret, holder, name in locate(value, secrets):
+    for secret, holder, name in _locate(value, secrets):
         if holder[name] is not None:
             raise UsageError(
                 f"{what} is stored, and it holds the secret {secret!r}. Make the secret outside it."
             )
+
+
+def _locate(node: Any, secrets: Collection[str]) -> list[tuple[str, dict[str, Any], str]]:
+    return [(secret, *found) for secret in secrets for found in Paths([secret]).locate(node)]
 
 
 def _texts(node: Any, names: bool = True) -> Iterator[str]:
@@ -78,10 +83,15 @@ def _texts(node: Any, names: bool = True) -> Iterator[str]:
 
 
 def _holds_any(text: str, values: set[str]) -> bool:
-    if len(values) > 100:
-        # One pass over the text, in place of one for each value.
-        size = _RECOGNISABLE_LENGTH
-        ends = {value[-size:] for value in values}
-        seen = ends.intersection(text[at : at + size] for at in range(len(text)))
-        values = {value for value in values if value[-size:] in seen}
-    return any(value in text for value in values)
+    if len(values) <= 100:
+        return any(value in text for value in values)
+    # One pass over the text, in place of one for each value.
+    size = _RECOGNISABLE_LENGTH
+    lengths_by_end = defaultdict(set)
+    for value in values:
+        lengths_by_end[value[-size:]].add(len(value))
+    return any(
+        text[end - length : end] in values
+        for end in range(size, len(text) + 1)
+        for length in lengths_by_end.get(text[end - size : end], ())
+    )

@@ -102,8 +102,7 @@ class Replay:
 
 def _with_field_set(stored: StoredResponse, body: bytes, name: str) -> StoredResponse:
     with suppress(ValueError):
-        if isinstance(document := exact_json.loads(body), dict):
-            return with_body(stored, exact_json.dumps(document | {name: True}))
+        return with_body(stored, exact_json.with_member(body, name, True))
     return stored
 
 

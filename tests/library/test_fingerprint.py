@@ -3,6 +3,8 @@
 import io
 import json
 import tracemalloc
+from contextlib import suppress
+from random import Random
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -13,14 +15,17 @@ from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.test import encode_multipart
 
 from flask_idem import policies
+from flask_idem.wire import canonical_json, exact_json, json_pieces
 from flask_idem.wire.body import Body
 from flask_idem.wire.fingerprint import fingerprint
+from flask_idem.wire.paths import Paths
 from tests.support.bank import ignoring_result, is_replay, problem
 
 pytestmark = pytest.mark.databases("memory")
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
 APP = Flask(__name__)
+THOROUGH = pytest.mark.thorough
 
 words = st.text(alphabet='ab&=+ %"\\[{é😀', max_size=3)
 scalars = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | words
@@ -236,3 +241,57 @@ def test_an_anchored_path_is_ignored_only_at_the_top(bank):
     bank.route(ignore=["$.id"])(bank.pay)
     calls = [{"id": 1, "params": {"id": 1}}, {"id": 2, "params": {"id": 1}}, {"params": {"id": 2}}]
     assert [bank.post(json=call).status_code for call in calls] == [201, 201, 422]
+
+
+def some_json(random, depth=0):
+    """Text, since no dict holds a member twice."""
+    space = lambda: random.choice(["", "", " ", "\n\t"])  # noqa: E731
+    texts = ["a", "b", "", "a.b", "é", "😀", ",", "[{", "]", r"\"", r"\\", r"\u0061", r"\n"]
+    string = lambda: '"{}"'.format("".join(random.choices(texts, k=random.choice([1, 1, 1, 5]))))  # noqa: E731
+    kind = random.choice("[[{{{s0" if depth < 4 else "s0")
+    if kind in "s0":
+        return string() if kind == "s" else random.choice(["-0", "1.50", "1E2", "null", "9" * 30])
+    name = (lambda: f"{string()}{space()}:") if kind == "{" else str
+    items = (name() + space() + some_json(random, depth + 1) for _ in range(random.randrange(5)))
+    return kind + space() + f"{space()},".join(items) + {"[": "]", "{": "}"}[kind] + space()
+
+
+def plainly_canonical(text, ignore):
+    def spell(node, at):
+        if isinstance(node, list):
+            return "[{}]".format(",".join(spell(item, at) for item in node))
+        if isinstance(node, dict):
+            kept = (name for name in sorted(node) if not is_ignored(f"{at}.{name}"))
+            members = (f"{spell(name, at)}:{spell(node[name], f'{at}.{name}')}" for name in kept)
+            return "{{{}}}".format(",".join(members))
+        return node.decode() if isinstance(node, bytes) else json.dumps(node, ensure_ascii=False)
+
+    def is_ignored(field):
+        return any(f"${field}" == path or f".{field}".endswith(f".{path}") for path in ignore)
+
+    return spell(json.loads(text, parse_float=str.encode), "").encode()
+
+
+def unless_malformed(function, *arguments):
+    with suppress(ValueError):
+        return function(*arguments)
+
+
+@pytest.mark.parametrize("seeds", [range(1500), pytest.param(range(10**5), marks=THOROUGH)])
+def test_json_that_is_cut_into_pieces_comes_out_as_if_parsed_whole(monkeypatch, seeds):
+    for seed in seeds:
+        random = Random(seed)
+        monkeypatch.setattr(json_pieces, "PIECE_BYTES", random.choice([1, 2, 7, 30, 200, 10**6]))
+        text, ignore = some_json(random), random.sample(["a", "a.b", "$.b", "$.é.a"], seed % 3)
+        if seed % 4 == 0:
+            at = random.randrange(len(text))
+            text = text[:at] + random.choice(["", *'[]{}",:\\']) + text[at + 1 :]
+        data = text.encode(random.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        whole = unless_malformed(canonical_json.of_whole, data, Paths(ignore))
+        pieces = json_pieces.pieces(io.BytesIO(data))
+        joined = unless_malformed(canonical_json.of_pieces, pieces, Paths(ignore))
+        assert whole == joined == unless_malformed(plainly_canonical, text, ignore), seed
+        if whole and text.startswith("{"):
+            found = exact_json.member(json_pieces.pieces(io.BytesIO(data)), "a")
+            if not isinstance(expected := exact_json.loads(data).get("a"), list | dict):
+                assert found == expected, seed

@@ -1,0 +1,99 @@
+"""Cutting JSON into pieces that can each be parsed alone.
+
+Parsed whole, a large body could take over twice the memory that the view needs for it, since each
+float keeps its text. So it is cut before a comma, and each piece gets the brackets that it lacks,
+with marks to show where. The body is valid if all the pieces are::
+
+    {"a":[1,2                  {"a":[1,2,"MORE"],"MORE":null}
+    ,3,4],"b":5}               {"EARLIER":[null,3,4],"b":5}
+"""
+
+import re
+from codecs import iterdecode
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import accumulate
+from json import detect_encoding
+from secrets import token_hex
+from typing import IO
+
+MAX_DEPTH = 100
+PIECE_BYTES = 64 * 1024
+#: Random, so that no caller can send them.
+EARLIER, MORE = token_hex(16), token_hex(16)
+
+_REOPEN = {ord("["): b"[", ord("{"): f'{{"{EARLIER}":'.encode()}
+_BREAK_OFF = {ord("["): f',"{MORE}"]'.encode(), ord("{"): f',"{MORE}":null}}'.encode()}
+_UP_TO_COMMA = re.compile(rb'[^",]*+(?:"[^"]*+"[^",]*+)*+(?=,)')
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+class TooDeep(ValueError):
+    pass
+
+
+def whole(data: bytes) -> bytes:
+    """In UTF-8, from any encoding that Flask accepts."""
+    encoding = detect_encoding(data)
+    if encoding != "utf-8" or not data.isascii():
+        data = data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        _nest(b"", _structure(_blank_escapes(data))[0])
+    return data
+
+
+def pieces(file: IO[bytes]) -> Iterator[bytearray]:
+    """As ``whole``, but about ``PIECE_BYTES`` at a time. Each piece lasts until the next."""
+    piece, unclosed, unfinished = bytearray(), b"", b""
+    for chunk in _as_utf8(file):
+        window = _blank_escapes(unfinished + chunk)
+        if piece and (head := _UP_TO_COMMA.match(window)):
+            unclosed = _nest(unclosed, _structure(head[0])[0])
+            comma = head.end() - len(unfinished)
+            piece += chunk[:comma] + b"".join(_BREAK_OFF[bracket] for bracket in unclosed[::-1])
+            yield piece
+            if not unclosed:
+                raise ValueError("There is a comma outside all brackets.")
+            piece[:] = b"".join(_REOPEN[bracket] for bracket in unclosed) + b"null"
+            chunk, window = chunk[comma:], window[head.end() :]
+        piece += chunk
+        brackets, is_in_string = _structure(window)
+        unclosed = _nest(unclosed, brackets)
+        # The next chunk may begin in a string, and in an escape.
+        unfinished = b'"' * is_in_string + b"\\" * window.endswith(b"\\")
+    yield piece
+    piece.clear()
+
+
+def _as_utf8(file: IO[bytes]) -> Iterable[bytes]:
+    encoding = detect_encoding(file.read(4))
+    file.seek(0)
+    texts = iterdecode(iter(partial(file.read, PIECE_BYTES), b""), encoding, "surrogatepass")
+    return (text.encode("utf-8", "surrogatepass") for text in texts)
+
+
+def _blank_escapes(text: bytes) -> bytes:
+    return text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
+
+
+def _structure(text: bytes) -> tuple[bytes, bool]:
+    """The brackets outside strings, and whether the text ends inside one."""
+    stretches = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+    return b"".join(stretches[::2]), len(stretches) % 2 == 0
+
+
+def _nest(unclosed: bytes, brackets: bytes) -> bytes:
+    """The brackets that are open after these further ones."""
+    steps = memoryview(brackets.translate(_STEPS)).cast("b")
+    if max(accumulate(steps, initial=len(unclosed))) > MAX_DEPTH:
+        raise TooDeep
+    stack = list(unclosed)
+    for bracket in brackets.replace(b"[]", b"").replace(b"{}", b""):
+        if bracket in _REOPEN:
+            stack.append(bracket)
+        elif stack:
+            stack.pop()
+        else:
+            raise ValueError("A bracket is closed that was never opened.")
+    return bytes(stack)
