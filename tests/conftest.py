@@ -1,4 +1,6 @@
+import gc
 import os
+import ssl
 import sys
 from zlib import crc32
 
@@ -69,6 +71,8 @@ def _is_wanted(item, server):
         return False
     if item.get_closest_marker("mysql"):
         return server == "mysql"
+    if item.get_closest_marker("mariadb_only") and server == "mysql":
+        return False
     if server is None:
         return True
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
@@ -93,6 +97,15 @@ def _no_skip_in_ci(report):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"CI allows no skips: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _less_overhead():
+    gc.freeze()  # The modules and the collected tests stay to the end, so stop scanning them.
+    with pytest.MonkeyPatch.context() as patch:
+        # PyMySQL reads the system's certificates for each connection, which takes 30 ms.
+        patch.setattr(ssl.SSLContext, "load_default_certs", lambda *_: None)
+        yield
 
 
 def _serve(server_class):

@@ -58,6 +58,12 @@ DISGUISES = {
 }
 
 
+def case(name, sql):
+    """A parameter, which is marked if MySQL would not understand its SQL."""
+    is_mariadbs = any(words in sql for words in ("SET STATEMENT", "BEGIN NOT ATOMIC"))
+    return pytest.param(name, marks=[pytest.mark.mariadb_only] if is_mariadbs else [])
+
+
 def assert_counts_as_a_write(bank, write):
     def view():
         then, status = request.json
@@ -94,7 +100,9 @@ def assert_counts_as_a_write(bank, write):
 
 def disguised_on(name):
     @pytest.mark.databases(name)
-    @pytest.mark.parametrize("disguise", DISGUISES[name])
+    @pytest.mark.parametrize(
+        "disguise", [case(key, sql[-1]) for key, sql in DISGUISES[name].items()]
+    )
     def test(bank, disguise):
         *set_up, statement = DISGUISES[name][disguise]
         for step in set_up:
@@ -176,7 +184,7 @@ HIDDEN_COMMITS = {
 
 def hidden_commit_on(name):
     @pytest.mark.databases(name)
-    @pytest.mark.parametrize("statement", HIDDEN_COMMITS[name])
+    @pytest.mark.parametrize("statement", [case(sql, sql) for sql in HIDDEN_COMMITS[name]])
     @pytest.mark.parametrize("atomic", [None, True])
     def test(make_bank, statement, atomic):
         bank = make_bank(TESTING=False)
@@ -232,7 +240,7 @@ def test_locked_tables_do_not_shut_the_record_out(bank):
 
 
 @pytest.mark.databases("mariadb")
-@pytest.mark.parametrize("engine", ["MyISAM", "Aria"])
+@pytest.mark.parametrize("engine", ["MyISAM", pytest.param("Aria", marks=pytest.mark.mariadb_only)])
 def test_a_table_that_ignores_a_rollback(bank, engine):
     bank.sql(f"ALTER TABLE payment ENGINE = {engine}")
     bank.route("/atomic", atomic=True)(bank.pay)

@@ -133,8 +133,9 @@ def test_a_stream_too_slow_is_committed_before_it_ends(bank, monkeypatch, atomic
 
 @pytest.mark.databases("mariadb")
 def test_a_response_past_the_packet_limit_is_too_large(make_bank):
-    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2**25)
-    bank.route()(lambda: bank.pay() and b"\0" * 9 * 2**20)
+    bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2**27)
+    ((packet,),) = bank.sql("SELECT @@max_allowed_packet")
+    bank.route()(lambda: bank.pay() and b"\0" * (packet // 2 + 1))  # Escaping doubles it.
     assert [bank.post().status_code for _ in range(2)] == [200, 410]
 
 
@@ -185,7 +186,7 @@ def test_a_captured_file_is_closed(bank):
 @pytest.mark.filterwarnings("ignore:Previous unbuffered")
 def test_an_export_too_large_to_store_is_sent_whole(make_bank):
     bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2000)
-    bank.sql("INSERT INTO payment (amount) SELECT seq FROM seq_1_to_3000")
+    bank.sql("INSERT INTO payment (amount) VALUES " + ", ".join(["(1000)"] * 3000))
 
     def view():
         rows = sa.select(bank.Payment.amount).execution_options(yield_per=50)

@@ -140,7 +140,10 @@ class MySQL(Database):
             "mysqlx": "OFF",  # a second protocol, on a fixed port
             "max_connections": MAX_CONNECTIONS,
             "tls_version": "",  # so that a proxy can read what passes
+            # As on MariaDB, allow functions that write, and MyISAM tables in a transaction.
             "log_bin_trust_function_creators": "ON",
+            "gtid_mode": "OFF",
+            "enforce_gtid_consistency": "OFF",
         }
         fast = {"innodb_flush_log_at_trx_commit": 2, "sync_binlog": 0}
         return [find_program("mysqld"), *self._storage_options(), *self._options(usual, fast)]

@@ -61,7 +61,8 @@ class Gunicorn(Server):
         ]
 
     def ready(self):
-        return len(self.worker_pids()) >= self.workers
+        loaded = len(list(self.directory.glob("*.ready")))  # cheaper to poll than the processes
+        return loaded >= self.workers and len(self.worker_pids()) >= self.workers
 
     def worker_pids(self):
         """The live workers that have loaded the app."""
