@@ -1,8 +1,12 @@
 PYTHON ?= python3
 SETUP = setup.cfg pyproject.toml
+# Where conda-forge's programs go. If root runs the tests, `nobody` has to be able to read it.
+PROGRAMS ?= .programs
 # Many tests wait on servers and leases, so even two cores keep four workers busy.
-PYTEST = pytest --numprocesses=4 --dist=worksteal
-INSTALL_LOWEST = .venv/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct
+WORKERS = 4
+PYTEST = pytest --numprocesses=$(WORKERS) --dist=worksteal
+INSTALL = .venv/bin/uv pip install --quiet --python
+INSTALL_LOWEST = $(INSTALL) .venv-lowest --resolution lowest-direct
 CORE_TESTS = attempt browser_state cli domain_keys drivers encryption entrances escapes \
 	fingerprint hidden_writes later_commits observability outcomes policies races recovery replay \
 	secrets session setup steps sweep testing tasks resumed_tasks operations enclosed
@@ -12,13 +16,23 @@ LEFT_OUT = leaks_neither or memory_does_not_grow or another_bind_is_an_escape
 # It is built from source, against a client library. With none installed, its tests are skipped.
 MYSQLCLIENT := $(shell for library in libmariadb mysqlclient; do \
 	pkg-config --exists $$library 2>/dev/null && echo mysqlclient && break; done)
+TESTABLE = .venv/.test $(MYSQLCLIENT:%=.venv/.%)
+MYSQL = $(PROGRAMS)/mysql-server/bin
+POSTGRESQL18 = $(PROGRAMS)/postgresql-18/bin
+PYTHON313 = $(PROGRAMS)/python-3.13/bin
+MYSQL_IF_NAMED = $(if $(findstring mysql,$(ARGS)),$(MYSQL))
+# Puts the folder of programs that a target depends on ahead of the system's.
+WITH_PROGRAMS = PATH="$(if $|,$(abspath $|):)$$PATH"
 
-.PHONY: demo test test-thorough test-lowest lint bench soak soak-orders
+.PHONY: demo install test test-thorough test-lowest test-mysql test-postgresql18 test-python313 \
+	test-samples lint bench soak soak-orders
 
 demo: .venv/.example
 	.venv/bin/python -m example_app
 
-test: .venv/.test $(MYSQLCLIENT:%=.venv/.%)
+install: $(TESTABLE) .venv/.lint
+
+test: $(TESTABLE)
 	.venv/bin/$(PYTEST) $(ARGS)
 
 test-thorough:
@@ -34,6 +48,24 @@ test-lowest: .venv/.test
 	$(INSTALL_LOWEST) -e ".[test-extras]"
 	.venv-lowest/bin/pytest --one-database $(EXTRA_TESTS:%=tests/library/test_%.py) $(ARGS)
 
+test-mysql: $(TESTABLE) | $(MYSQL)
+	$(WITH_PROGRAMS) .venv/bin/$(PYTEST) --server mysql $(ARGS)
+
+test-postgresql18: $(TESTABLE) | $(POSTGRESQL18)
+	$(WITH_PROGRAMS) .venv/bin/$(PYTEST) --server postgresql $(ARGS)
+
+test-python313: | .venv/bin/uv $(PYTHON313)
+	.venv/bin/uv venv --quiet --allow-existing --python $(PYTHON313)/python .venv-3.13
+	$(INSTALL) .venv-3.13 -e ".[test$(MYSQLCLIENT:%=,%)]"
+	.venv-3.13/bin/$(PYTEST) $(ARGS)
+
+# A part of each of those three, with every test that can run nowhere else. -k matches markers too.
+test-samples: SAMPLE = test_attempt or test_replay or test_steps or test_sweep or test_tasks
+test-samples: $(TESTABLE)
+	$(MAKE) test-mysql WORKERS=0 ARGS="--one-database -k 'mysql or library'"
+	$(MAKE) test-postgresql18 WORKERS=0 ARGS="--one-database tests/library"
+	$(MAKE) test-python313 WORKERS=0 ARGS="--one-database -k 'python312 or $(SAMPLE)'"
+
 lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
@@ -43,16 +75,23 @@ lint: .venv/.test .venv/.lint
 bench: .venv/.bench
 	.venv/bin/python -m benchmarks $(ARGS)
 
-soak: .venv/.test
-	.venv/bin/python -m tests.soak $(ARGS)
+soak: .venv/.test | $(MYSQL_IF_NAMED)
+	$(WITH_PROGRAMS) .venv/bin/python -m tests.soak $(ARGS)
 
-soak-orders: .venv/.test
-	.venv/bin/python -m tests.soak.orders $(ARGS)
+soak-orders: .venv/.test | $(MYSQL_IF_NAMED)
+	$(WITH_PROGRAMS) .venv/bin/python -m tests.soak.orders $(ARGS)
 
-.venv/bin/pip:
+.venv/bin/uv:
 	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --disable-pip-version-check uv
 
 # A stamp for each extra that has been installed.
-.venv/.%: $(SETUP) | .venv/bin/pip
-	.venv/bin/pip install --quiet --disable-pip-version-check -e ".[$*]"
+.venv/.%: $(SETUP) | .venv/bin/uv
+	$(INSTALL) .venv -e ".[$*]"
 	touch $@
+
+$(MYSQL): PACKAGE = mysql-server
+$(POSTGRESQL18): PACKAGE = postgresql=18
+$(PYTHON313): PACKAGE = python=3.13
+$(MYSQL) $(POSTGRESQL18) $(PYTHON313):
+	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $(@D)) $(PACKAGE)
