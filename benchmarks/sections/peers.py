@@ -3,6 +3,7 @@
 Near is a database on this machine. Far adds 1 ms to each round trip and to each flush.
 """
 
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from benchmarks.dbos_guard import WITH_DBOS
 from benchmarks.distances import DISTANCES, calibrate, database_at
 from benchmarks.guards import BASELINE, OURS, views_by_case
 from benchmarks.ledger import DRIVERS
+from benchmarks.peer_guards import idemkit
 from benchmarks.report import against_baseline, print_table
 from benchmarks.timing import time_shapes
 from tests.support.databases import PostgreSQL
@@ -22,7 +24,9 @@ from tests.support.servers import PROJECT
 CHART = Path("docs/images/performance.svg")
 QUICK_CHART = Path("build/performance.svg")
 PEERS = WITH_DBOS.keys() - {BASELINE, *OURS}
-SECONDS = {"near": 14, "far": 20}
+#: Shown, but not ranked: here every retry finds the cache, and among several workers few would.
+CACHED = "idemkit, with its local cache"
+SECONDS = {"near": 15, "far": 22}
 
 
 def run(quick):
@@ -44,7 +48,7 @@ def run(quick):
 
 def compare(url, seconds):
     """Map each of the two measures to the seconds of each (shape, guard's name)."""
-    times = time_shapes(url, WITH_DBOS, seconds)
+    times = time_shapes(url, WITH_DBOS | {CACHED: partial(idemkit, use_local_cache=True)}, seconds)
     DBOS.destroy()
     print_table(
         [
@@ -52,7 +56,7 @@ def compare(url, seconds):
             for (shape, name), found in times.items()
         ]
     )
-    guarded = [(shape, name) for shape, name in times if name != BASELINE]
+    guarded = [(shape, name) for shape, name in times if name not in (BASELINE, CACHED)]
     return {
         "Added": {case: times[case].first - times[case[0], BASELINE].first for case in guarded},
         "Replay": {case: times[case].replay for case in guarded},
