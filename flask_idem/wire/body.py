@@ -95,21 +95,20 @@ class Body(io.RawIOBase):
 
     def _fetch(self, request: Request) -> IdempotencyError | None:
         environ, limit = request.environ, request.max_content_length
-        limit = sys.maxsize if limit is None else limit
-        if self.is_json:
-            limit = min(limit, self._max_json_bytes)
+        ours = self._max_json_bytes if self.is_json else sys.maxsize
+        limit = ours if limit is None or limit > ours else limit
         expected = get_content_length(environ) or 0
         # Werkzeug's own stream is no help: it cuts a chunked body at the limit without a word.
         readable = sys.maxsize if "wsgi.input_terminated" in environ else expected
         source = self._source or environ["wsgi.input"]
         try:
-            while max(self.size, expected) <= limit and self.size < readable:
+            while expected <= limit and self.size <= limit and self.size < readable:
                 if not (chunk := source.read(min(CHUNK, readable - self.size))):
                     break
                 self._append(chunk)
         except (ValueError, OSError):
             return self._policy.error("bad_body", _CUT_SHORT)
-        if max(self.size, expected) > limit:
+        if expected > limit or self.size > limit:
             return self._policy.error("body_too_large", f"The body is over {limit} bytes.")
         if self.size < expected:
             return self._policy.error("bad_body", _CUT_SHORT)

@@ -33,6 +33,8 @@ class SessionSnapshot:
             _put(self._session, name, before)
 
     def _differences(self) -> list[tuple[str, Any, Any]]:
+        if not (self._before or self._session):
+            return []
         now = dict(self._session.items())
         pairs = (
             (name, self._before.get(name, _ABSENT), now.get(name, _ABSENT))

@@ -35,9 +35,8 @@ class TooDeep(ValueError):
 
 def whole(data: bytes) -> bytes:
     """In UTF-8, from any encoding that Flask accepts."""
-    encoding = detect_encoding(data)
-    if encoding != "utf-8" or not data.isascii():
-        data = data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+    if not data.isascii() or 0 in data:
+        data = data.decode(detect_encoding(data), "surrogatepass").encode("utf-8", "surrogatepass")
     if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
         _nest(b"", _structure(_blank_escapes(data))[0])
     return data

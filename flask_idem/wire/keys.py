@@ -1,10 +1,11 @@
 """Finding the key in a request."""
 
 import re
+from functools import cache
 
 from flask import Request
 
-from ..policies import BodyField, FormField, Header, Policy
+from ..policies import BodyField, Header, Policy
 from . import exact_json
 from .body import Body
 from .forms import FORM_TYPES, read_field
@@ -15,27 +16,30 @@ _STRING = r'(?:[^"\\]|\\["\\])*+'
 _PARAMETER = rf"""; *[a-z*][a-z0-9_.*-]*+(?:=(?:%?"{_STRING}"|[^\s",;]++))?"""
 _QUOTED = re.compile(rf'"({_STRING})"(?:{_PARAMETER})*+')
 _ESCAPE = re.compile(r"\\(.)")
+_compiled = cache(re.compile)
 
 
 def may_have_key(request: Request, policy: Policy) -> bool:
     """Without reading the body."""
-    if isinstance(policy.key, FormField):
-        return request.mimetype in FORM_TYPES
-    return not isinstance(policy.key, Header) or policy.key.name in request.headers
+    source = policy.key
+    if isinstance(source, Header):
+        return source.name in request.headers
+    return isinstance(source, BodyField) or request.mimetype in FORM_TYPES
 
 
 def read_key(request: Request, body: Body, policy: Policy) -> str | None:
     """Return the key, or ``None`` if none was sent. A malformed one raises the policy's error."""
     source = policy.key
-    if isinstance(source, BodyField):
-        sent = _member(request, body, source.name)
-        key = str(sent) if type(sent) in (str, int) else None
-    elif isinstance(source, FormField):
-        sent = key = read_field(request, body, source.name)
-    else:
+    sent: object
+    if isinstance(source, Header):
         sent = request.headers.get(source.name)
         key = None if sent is None else _header_key(sent, source)
-    if sent is not None and (key is None or not re.fullmatch(policy.key_pattern, key)):
+    elif isinstance(source, BodyField):
+        sent = _member(request, body, source.name)
+        key = str(sent) if type(sent) in (str, int) else None
+    else:
+        sent = key = read_field(request, body, source.name)
+    if sent is not None and (key is None or not _compiled(policy.key_pattern).fullmatch(key)):
         raise policy.error("malformed", f"Send one key in {source}: {policy.key_format}.")
     return key
 
@@ -60,10 +64,9 @@ def _member(request: Request, body: Body, name: str) -> object:
 
 
 def _header_key(value: str, header: Header) -> str | None:
-    # WSGI hands over a header's bytes as Latin-1.
-    value = (
-        value.strip(" \t").encode("latin-1", "backslashreplace").decode(errors="surrogateescape")
-    )
+    value = value.strip(" \t")
+    if not value.isascii():  # WSGI hands over a header's bytes as Latin-1.
+        value = value.encode("latin-1", "backslashreplace").decode(errors="surrogateescape")
     if header.quoted and value.startswith('"'):
         quoted = _QUOTED.fullmatch(value)
         return _ESCAPE.sub(r"\1", quoted[1]) if quoted else None

@@ -28,12 +28,16 @@ _DESCRIBE_THE_BYTES = frozenset({"content-digest", "content-md5", "digest", "eta
 
 def copy_head(response: BaseResponse) -> StoredResponse:
     """The status, headers and cookies. The body, which may be still to come, is left empty."""
-    sent = list(response.headers)
-    left_out = _NEVER_REPLAYED.union(
-        *(parse_set_header(value).as_set() for value in _values(sent, "connection"))
-    )
-    headers = _without(sent, left_out)
-    return StoredResponse(response.status, headers, b"", _values(sent, "set-cookie"))
+    headers, cookies = [], []
+    left_out: set[str] = set()
+    for name, value in response.headers:
+        if (lowered := name.lower()) not in _NEVER_REPLAYED:
+            headers.append((name, value))
+        elif lowered == "set-cookie":
+            cookies.append(value)
+        elif lowered == "connection":
+            left_out |= parse_set_header(value).as_set()
+    return StoredResponse(response.status, _without(headers, left_out), b"", cookies)
 
 
 def completed(head: StoredResponse, body: bytes | None) -> StoredResponse:
