@@ -12,7 +12,7 @@ from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.database import is_own_work
+from ..storage.pool import is_own_work
 from .sessions import end_trace, start_trace, trace_of
 from .site import Site
 from .statements import WRITES, read_statement

@@ -7,9 +7,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from ..storage.compiled import as_sqlalchemy_error
-from ..storage.database import ConnectionLost
-from ..storage.dialects import send
+from ..storage.failures import ConnectionLost, Failure
 from ..storage.records import Written
 from .pin import Pin
 from .real import WatchedConnection
@@ -108,7 +106,7 @@ class Hold:
             self._check()
             # Most views only read after their commit, and a read leaves nothing to roll back.
             if not self._is_marked and not is_plain_read(statement, source):
-                self._mark(raw)
+                self._mark(connection)
         return False
 
     def _refuse_escapes(
@@ -124,11 +122,11 @@ class Hold:
             if table := connection.site.table_without_transactions(connection.raw, statement):
                 self._refuse(_NO_ROLLBACK.format(table))
 
-    def _mark(self, raw: Any) -> None:
+    def _mark(self, connection: WatchedConnection) -> None:
         # PostgreSQL keeps a lock for each open savepoint, and has room for only so many.
         if self._has_savepoint:
-            send(raw, f"RELEASE {_LAST_COMMIT}")
-        send(raw, _LAST_COMMIT)
+            connection.send(f"RELEASE {_LAST_COMMIT}")
+        connection.send(_LAST_COMMIT)
         self._is_marked = self._has_savepoint = True
 
     def takes_commit(self, connection: WatchedConnection, pooled: PoolProxiedConnection) -> bool:
@@ -159,7 +157,7 @@ class Hold:
         connection.has_written(ask=False)  # A procedure's savepoint is looked for before it goes.
         try:
             if self._is_marked:
-                send(connection.raw, f"ROLLBACK TO {_LAST_COMMIT}")
+                connection.send(f"ROLLBACK TO {_LAST_COMMIT}")
             elif abort:
                 raise abort
         except Exception as error:
@@ -199,7 +197,7 @@ class Hold:
 
     def _loss(self, cause: BaseException) -> Exception:
         assert self._pin is not None
-        is_outage = self._pin.watched.site.dialect.is_outage(cause)
+        is_outage = self._pin.watched.site.dialect.failure(cause) is Failure.OUTAGE
         loss = (ConnectionLost if is_outage else UsageError)(ROLLED_BACK)
         loss.__cause__ = cause
         return loss
@@ -219,10 +217,8 @@ class Hold:
         """Really commit what the view has committed, with the record."""
         pin = self.pin()
         self._discard_uncommitted(pin)
-        try:
+        with self._watch.database.translating(pin.pooled):
             pin.watched.commit_with_record(pin.pooled, self._written, pin.watched.raw.commit)
-        except pin.connection.dialect.loaded_dbapi.Error as error:
-            raise as_sqlalchemy_error(error, pin.connection.dialect, pin.pooled) from error
         self._let_go().release(is_committed=True)
 
     def _discard_uncommitted(self, pin: Pin) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.dialects import Detector, send
+from ..storage.dialects import Detector
 from ..storage.records import Record, Written
 from .shadows import Shadows, cursor_methods
 from .site import Site
@@ -28,9 +28,17 @@ class Recorder(Protocol):
     has_written: bool
 
     def before_commit(
-        self, pooled: PoolProxiedConnection | None, written: Written, *, is_last: bool = False
+        self, written: Written, *, joins: bool = False, is_last: bool = False
     ) -> Record | None:
-        """Put a record in ``pooled``'s transaction and return it, or else commit one at once."""
+        """Return the record that a commit is to carry. Unless it ``joins``, commit one at once."""
+
+    @property
+    def has_no_record(self) -> bool: ...
+
+    def join(
+        self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool = False
+    ) -> None:
+        """Put ``record`` in ``pooled``'s transaction."""
 
     def after_commit(
         self, written: Written, carried: Record | None = None, *, is_certain: bool = True
@@ -98,6 +106,9 @@ class WatchedConnection:
 
     # Statements
 
+    def send(self, sql: str) -> None:
+        self._dialect.send(self.raw, sql)
+
     def before(self, pooled: PoolProxiedConnection, sql: str, source: Any) -> bool:
         """``source`` is the statement's context or raw cursor. Returns whether to skip it."""
         watch, statement = self._watch, read_statement(sql, self._dialect)
@@ -125,7 +136,7 @@ class WatchedConnection:
                 return
             # An open transaction may hold a lock that keeps us from adding a table to the record.
             is_listed = is_write and not dialect.driver.in_transaction(self.raw)
-            watch.recorder.before_commit(None, {statement.table: []} if is_listed else {})
+            watch.recorder.before_commit({statement.table: []} if is_listed else {})
             if not self._commits_at_once:
                 self._commits_at_once, self._detector = True, None
         elif is_write and (table := self.site.table_without_transactions(self.raw, statement)):
@@ -149,8 +160,11 @@ class WatchedConnection:
         if statement.kind is Kind.ROUTINE:
             watch, written = self._watch, merged(self.written, {statement.table: []})
             # Held, the record can wait in the transaction: no other connection will want it.
-            watch.recorder.before_commit(self.pooled if watch.is_all_or_nothing else None, written)
-            send(self.raw, "SAVEPOINT flask_idem_routine")
+            pooled = self.pooled if watch.is_all_or_nothing else None
+            if (record := watch.recorder.before_commit(written, joins=bool(pooled))) and pooled:
+                with watch.database.translating(pooled):
+                    watch.recorder.join(pooled, record)
+            self.send("SAVEPOINT flask_idem_routine")
             self._is_in_routine = True
 
     def _before_ending(self, statement: Statement, is_views: bool) -> None:
@@ -162,7 +176,7 @@ class WatchedConnection:
         self._end_transaction()
 
     def _commit_ahead(self, written: Written) -> None:
-        self._watch.recorder.before_commit(None, written)
+        self._watch.recorder.before_commit(written)
         self._watch.recorder.after_commit(written)
 
     def _follow_savepoints(self, statement: Statement) -> None:
@@ -225,7 +239,7 @@ class WatchedConnection:
         if self._is_in_routine:
             self._is_in_routine = False
             try:
-                send(self.raw, "RELEASE SAVEPOINT flask_idem_routine")
+                self.send("RELEASE SAVEPOINT flask_idem_routine")
             except Exception:
                 self._found_committed()
         elif self.written is not None and (self._commits_at_once or self._has_ended_unseen()):
@@ -288,35 +302,47 @@ class WatchedConnection:
     def commit_with_record(
         self, pooled: PoolProxiedConnection, written: Written, commit: Callable[[], None]
     ) -> None:
-        watch, recorder = self._watch, self._watch.recorder
+        watch, recorder, driver = self._watch, self._watch.recorder, self._dialect.driver
+        carried, is_sent = None, False
         with recorder.lock:
             # A transaction that is older than the record may be unable to see it.
             joins = self._takes_record and self._version == recorder.version
             try:
                 watch.raise_if_doomed()
                 is_last = watch.is_answered and not watch.has_uncommitted_writes(besides=self)
-                carried = recorder.before_commit(
-                    pooled if joins else None, written, is_last=is_last
-                )
-            except BaseException:
-                watch.has_failed_writes |= not watch.is_in_view
-                # SQLAlchemy takes a failed commit to have ended its transaction.
-                if watch.enclosing() is None:
-                    with suppress(Exception):
-                        self.raw.rollback()
-                self._end_transaction(is_lost=True)
-                raise
-            try:
+                if carried := recorder.before_commit(written, joins=joins, is_last=is_last):
+                    # Unless it is the driver's own, ``commit`` has something to do first.
+                    is_plain = driver.shares_a_trip and commit == self.raw.commit
+                    is_sent = is_plain and recorder.has_no_record
+                    recorder.join(pooled, carried, and_commit=is_sent)
+                is_sent = True
                 commit()
             except BaseException as error:
-                if self.site.leaves_doubt(error):
-                    recorder.after_commit(written, carried, is_certain=False)
-                self.failed(error)
-                if not self._dialect.single_writer:  # SQLite alone leaves the transaction open.
-                    self._end_transaction(is_lost=True)
+                if is_sent and not driver.has_failed(self.raw):
+                    self._commit_failed(error, written, carried)
+                else:
+                    self._record_failed()
                 raise
             recorder.after_commit(written, carried)
         self._end_transaction()
+
+    def _record_failed(self) -> None:
+        watch = self._watch
+        watch.has_failed_writes |= not watch.is_in_view
+        # SQLAlchemy takes a failed commit to have ended its transaction.
+        if watch.enclosing() is None:
+            with suppress(Exception):
+                self.raw.rollback()
+        self._end_transaction(is_lost=True)
+
+    def _commit_failed(
+        self, error: BaseException, written: Written, carried: Record | None
+    ) -> None:
+        if self.site.leaves_doubt(error):
+            self._watch.recorder.after_commit(written, carried, is_certain=False)
+        self.failed(error)
+        if not self._dialect.single_writer:  # SQLite alone leaves the transaction open.
+            self._end_transaction(is_lost=True)
 
     def _rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
         hold = self._watch.hold

@@ -5,7 +5,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..storage.dialects import dialect_of, send
+from ..storage.dialects import dialect_of
+from ..storage.failures import Failure
 from .statements import Statement
 
 
@@ -21,7 +22,7 @@ class Site:
         if self._untransactional is None:
             query = self.dialect.tables_without_transactions
             self._untransactional = (
-                frozenset(row[0] for row in send(raw, query)) if query else frozenset()
+                frozenset(row[0] for row in self.dialect.send(raw, query)) if query else frozenset()
             )
         if not self._untransactional:
             return None
@@ -34,4 +35,5 @@ class Site:
         """Whether a commit that failed with ``error`` may have gone through all the same."""
         if not isinstance(error, self.identity.loaded_dbapi.Error):
             return True
-        return self.dialect.is_outage(error) or self.identity.is_disconnect(error, None, None)
+        is_outage = self.dialect.failure(error) is Failure.OUTAGE
+        return is_outage or self.identity.is_disconnect(error, None, None)

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
+from ..storage.database import Database, Via
+from ..storage.pool import Work
 from ..storage.records import Written
 from .real import Recorder, WatchedConnection
 from .sessions import Changes, Sessions, current_context, has_unflushed_changes, unflushed_changes
@@ -20,6 +22,8 @@ from .statements import WRITES, Statement
 if TYPE_CHECKING:
     from .held import Hold
     from .pin import Pin
+
+T = TypeVar("T")
 
 current_watch: ContextVar["Watch | None"] = ContextVar("watch", default=None)
 
@@ -48,8 +52,9 @@ class Watch:
     #: Set when the key is reserved. Until then nothing is the view's.
     recorder: Recorder
 
-    def __init__(self, site: Site, engine: sa.Engine, sessions: Sessions) -> None:
-        self.engine = engine
+    def __init__(self, site: Site, database: Database, sessions: Sessions) -> None:
+        self.database = database
+        self.engine = database.engine
         self.sessions = sessions
         self.hold: Hold | None = None
         self.pin: Pin | None = None
@@ -267,25 +272,42 @@ class Watch:
         """The connection of a test's transaction, for as long as that encloses the request."""
         return self._enclosure.connection if self._enclosure and self._enclosure.is_active else None
 
-    def via(self) -> PoolProxiedConnection | None:
-        """A connection whose transaction our statements must join, if they cannot use our pool."""
-        enclosing = self.enclosing()
-        return enclosing.connection if enclosing else self._lock_holder()
+    # Where our own statements go
 
-    def _lock_holder(self) -> PoolProxiedConnection | None:
-        """On SQLite, a connection whose open transaction would shut one of ours out."""
-        dialect = self.site.dialect
-        if not dialect.single_writer:
-            return None
+    def via(self) -> Via:
+        """A connection whose transaction our statements must join, if they cannot use our pool."""
+        if enclosing := self.enclosing():
+            return enclosing.connection
+        # On SQLite, its lock would shut a connection of ours out.
+        return self._open_transaction() if self.site.dialect.single_writer else None
+
+    @property
+    def holds_a_connection_we_need(self) -> bool:
+        """Whether a statement that can wait had better wait for the request's teardown."""
+        return bool(self.via() or (self.database.is_behind_pooler and self._open_transaction()))
+
+    def run(self, work: Work[T]) -> T:
+        """For the gate's statements, which cannot wait, and which are safe in any transaction."""
+        database, via = self.database, self.via()
+        if via or not database.is_behind_pooler or not (held := self._open_transaction()):
+            return database.run(work, via)
+
+        def beside_or_inside(pooled: PoolProxiedConnection) -> T:
+            if pooled is held:
+                self.connection(self.site, held).begin_afresh(has_earlier_writes=True)
+            return work(pooled)
+
+        return database.run_beside(beside_or_inside, held)
+
+    def _open_transaction(self) -> Via:
+        driver = self.site.dialect.driver
         for connection in self._connections.values():
             pooled = connection.pooled
-            if (
-                connection.site is self.site
-                and pooled
-                and dialect.driver.in_transaction(connection.raw)
-            ):
+            if connection.site is self.site and pooled and driver.in_transaction(connection.raw):
                 return pooled
         return None
+
+    # Mistakes
 
     def fail(self, error: Exception, cause: BaseException | None = None) -> NoReturn:
         """Raise ``error``, and again at each commit and at the end if the view swallows it."""

@@ -6,26 +6,33 @@ from functools import partial
 
 from ..config.settings import Settings
 from ..signals import log
-from ..storage.database import first_line
+from ..storage.database import Via
+from ..storage.failures import first_line
 from ..storage.fence import Overtaken
+from ..storage.pool import Work
 from ..storage.records import Finding, Operation
-from ..storage.reservations import Reservations, Via
-from .scheduler import later
+from ..storage.reservations import Reservations
+from .scheduler import later, spawn
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 
 
 class Leases:
-    def __init__(self, reservations: Reservations, settings: Settings, *, renewable: bool) -> None:
+    def __init__(self, reservations: Reservations, settings: Settings) -> None:
         self._reservations = reservations
-        self._renewable = renewable
         self._longest = settings.max_attempt_seconds
-        self.seconds = min(settings.lease_seconds, self._longest) if renewable else self._longest
+        self._renewed_seconds = min(settings.lease_seconds, self._longest)
+        #: Without a job to renew it, a lease has to last as long as its attempt may.
+        self.are_renewed = True
         #: By owner, each running operation and when it was reserved.
         self._running: dict[int, tuple[Operation, float]] = {}
 
-    def reserve(self, operation: Operation, via: Via) -> Finding:
-        finding = self._reservations.reserve(operation, int(self.seconds * 1000), via)
+    @property
+    def seconds(self) -> float:
+        return self._renewed_seconds if self.are_renewed else self._longest
+
+    def reserve(self, operation: Operation, run: Callable[[Work[Finding]], Finding]) -> Finding:
+        finding = run(self._reservations.reserving(operation, int(self.seconds * 1000)))
         if finding.verdict == "reserved":
             self._running[operation.owner] = operation, time.monotonic()
         return finding
@@ -53,8 +60,8 @@ class Leases:
     ) -> None:
         """Call ``store`` in the background until it succeeds, for as long as an attempt may run."""
         _, started = self._running.get(operation.owner, (None, float("-inf")))
-        if self._renewable and time.monotonic() - started < self._longest:
-            later(pause, partial(self._try, operation, store, pause), "outcome")
+        if self.are_renewed and time.monotonic() - started < self._longest:
+            later(pause, partial(self._try, operation, store, pause))
         else:
             log.error("The outcome of record %s could not be stored.", operation.id.hex())
             self.let_lapse(operation)
@@ -74,12 +81,17 @@ class Leases:
             if age >= self._longest:
                 self.let_lapse(operation)
             elif age >= self.seconds / 3:
-                self._renew(operation, min(self.seconds, self._longest - age))
+                # Each on a thread of its own, so that one that is stuck delays no other.
+                spawn(partial(self._renew, operation, min(self.seconds, self._longest - age)))
 
     def _renew(self, operation: Operation, seconds: float) -> None:
         try:
-            self._reservations.renew(operation, int(seconds * 1000))
+            is_ours = self._reservations.renew(operation, int(seconds * 1000))
+            fault = "another attempt has taken it over"
         except Exception as error:
-            log.warning(
-                "The lease of record %s was not renewed: %r", operation.id.hex(), first_line(error)
-            )
+            is_ours, fault = False, first_line(error)
+        has_ended = operation.owner not in self._running
+        if is_ours and has_ended:
+            self.release(operation, None)  # We may have put back what its attempt had just freed.
+        elif not (is_ours or has_ended):
+            log.warning("The lease of record %s was not renewed: %r", operation.id.hex(), fault)

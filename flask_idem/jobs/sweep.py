@@ -4,7 +4,7 @@ import time
 from itertools import chain
 
 from ..storage.expiry import Expiry
-from .scheduler import is_exiting
+from .scheduler import exiting
 
 #: The sweep rests this many times as long as it works, to leave room for requests.
 _REST = 4
@@ -17,7 +17,7 @@ def sweep(expiry: Expiry, interval: float) -> None:
     for deleted in chain(expiry.sweep_reservations(), expiry.sweep_records()):
         now = time.monotonic()
         # With nothing deleted, another process is at the same rows and can carry on alone.
-        if not deleted or now > deadline or is_exiting():
+        if not deleted or now > deadline or exiting.is_set():
             return
         time.sleep(min(_REST * (now - started), deadline - now))
         started = time.monotonic()

@@ -1,19 +1,21 @@
 """Draining the task queue, on the scheduler's threads or in ``flask idem work``."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from enum import Enum, auto
-from time import monotonic, sleep
 
 from ..errors import UsageError
 from ..signals import log
-from ..storage.database import first_line
-from ..storage.task_queue import Row, TaskQueue
-from .scheduler import THREADS, is_exiting, later
+from ..storage.compiled import Row
+from ..storage.failures import first_line
+from ..storage.task_queue import TaskQueue
+from .scheduler import exiting, spawn
 
 #: Quick tasks are taken by the batch, which spares statements. Slow ones are left to other workers.
 _LARGEST_BATCH, _BATCH_SECONDS = 100, 0.25
+_MOST_THREADS = 4
 
 
 class Ending(Enum):
@@ -42,10 +44,10 @@ class Worker:
     def wake(self) -> None:
         with self._lock:
             self._is_woken = True
-            if self._threads == THREADS["task"]:
+            if self._threads == _MOST_THREADS:
                 return
             self._threads += 1
-        later(0, self._drain_while_woken, "task")
+        spawn(self._drain_while_woken, is_awaited=True)
 
     def _drain_while_woken(self) -> None:
         while True:
@@ -66,9 +68,9 @@ class Worker:
         self.is_stopping = True
 
     def pause(self, seconds: float) -> None:
-        deadline = monotonic() + seconds
-        while not self.is_stopping and (left := deadline - monotonic()) > 0:
-            sleep(min(left, 0.1))
+        deadline = time.monotonic() + seconds
+        while not self.is_stopping and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
 
     def report_outage(self, error: Exception) -> None:
         log.warning("Tasks cannot be run for now: %r", first_line(error))
@@ -77,7 +79,7 @@ class Worker:
         """Run tasks until none is due. The names take turns, so that none holds up another."""
         endings: Counter[Ending] = Counter()
         sizes: dict[str, int] = {}
-        while self._may_go_on and (names := self._queue.due_among(list(self._names))):
+        while self._may_go_on and (names := self._queue.due_among(tuple(self._names))):
             batches = [self._run_batch(name, sizes, endings) for name in names if self._may_go_on]
             if not any(batches):
                 break  # What is due is locked by someone's open transaction.
@@ -85,25 +87,25 @@ class Worker:
 
     @property
     def _may_go_on(self) -> bool:
-        return not (self.is_stopping or is_exiting())
+        return not (self.is_stopping or exiting.is_set())
 
     def _run_batch(self, name: str, sizes: dict[str, int], endings: Counter[Ending]) -> bool:
         rows = self._queue.take(name, sizes.get(name, 1), self._lease_ms)
         if rows is None:
             return False
-        deadline = monotonic() + _BATCH_SECONDS
+        deadline = time.monotonic() + _BATCH_SECONDS
         ended: dict[bytes, Ending] = {}
         try:
             for row in rows:
-                if not ended or (self._may_go_on and monotonic() < deadline):
-                    ended[bytes(row.id)] = self._run(row)
+                if not ended or (self._may_go_on and time.monotonic() < deadline):
+                    ended[row.id] = self._run(row)
                 else:
                     self._queue.put_back(row, 0, was_tried=False)
         finally:
             done = [id_ for id_, ending in ended.items() if ending is Ending.DONE]
             if over := done + [id_ for id_, ending in ended.items() if ending is Ending.DISMISSED]:
                 self._queue.finish(over, with_records=done, taken_by=rows[0].owner)
-        has_room = monotonic() < deadline - _BATCH_SECONDS / 2
+        has_room = time.monotonic() < deadline - _BATCH_SECONDS / 2
         sizes[name] = min(2 * len(ended) if has_room else len(ended) // 2, _LARGEST_BATCH) or 1
         endings.update(ended.values())
         return True

@@ -16,7 +16,7 @@ from ..config.terms import Mode, Terms
 from ..errors import UsageError
 from ..signals import log
 from ..storage import identity
-from ..storage.database import first_line
+from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation, StoredResponse
 from ..wire.redaction import redact
@@ -164,7 +164,7 @@ class Attempt:
         # After a commit, waiting for the teardown is cheaper than asking the database.
         ask = not watch.is_recorded or bool(self.callbacks)
         is_open = watch.has_failed_writes or watch.has_uncommitted_writes(ask=ask)
-        if journal and not is_open and not watch.via():
+        if journal and not (is_open or watch.holds_a_connection_we_need):
             self._conclude(journal)
         self.callbacks.release(succeeded=self._has_succeeded)
 

@@ -52,7 +52,8 @@ def run_once(
             if result != "null":
                 done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
                 pooled = connection.connection
-                fence.write(pooled, done, seen=taken.revision, retention_ms=retention_ms)
+                with store.database.translating(pooled):
+                    fence.write(pooled, done, seen=taken.revision, retention_ms=retention_ms)
             return Once(json.loads(result), ran=True)
     first_fingerprint, payload = earlier
     if first_fingerprint != fingerprint and record_id not in (first_fingerprint, fingerprint):

@@ -5,10 +5,11 @@ from contextlib import contextmanager, nullcontext
 from threading import RLock
 from typing import NamedTuple
 
-from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.written import merged
+from ..storage.database import Via
+from ..storage.failures import Failure
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id, redirect_id
 from ..storage.payloads import seal
@@ -22,7 +23,6 @@ from ..storage.records import (
     StoredResponse,
     Written,
 )
-from ..storage.reservations import Via
 from ..storage.store import Store
 from .task_results import progress_state
 
@@ -78,27 +78,37 @@ class Journal:
     # With the view's commits
 
     def before_commit(
-        self, pooled: PoolProxiedConnection | None, written: Written, *, is_last: bool = False
+        self, written: Written, *, joins: bool = False, is_last: bool = False
     ) -> Record | None:
         with self.lock:
             if self.is_overtaken:
                 raise Overtaken
-            if pooled is None:
+            if not joins:
                 if self._needs_listing(written):
                     self._write_alone(self._case(written))
                 return None
             if self._step:
                 steps, has_other_writes = self._step
                 is_case = self.has_written or has_other_writes
-                record = self._case(written, steps) if is_case else self._progress(steps)
-            elif self.outcome and is_last:
-                record = self.outcome
-            elif self.is_freeing or self._shows_key:
-                return None
-            else:
-                record = self._case(written)
-            self._join(pooled, record)
-            return record
+                return self._case(written, steps) if is_case else self._progress(steps)
+            if self.outcome and is_last:
+                return self.outcome
+            return None if self.is_freeing or self._shows_key else self._case(written)
+
+    @property
+    def has_no_record(self) -> bool:
+        return self._seen.revision is None and not self._unconfirmed
+
+    def join(
+        self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool = False
+    ) -> None:
+        database = self._store.database
+        try:
+            self._write(pooled, record, and_commit=and_commit)
+        except database.driver_error as error:
+            if database.dialect.failure(error) is Failure.CONTENTION and self._via() is None:
+                self._read()  # At REPEATABLE READ, this is how the fence's refusal looks.
+            raise
 
     def after_commit(
         self, written: Written, carried: Record | None = None, *, is_certain: bool = True
@@ -232,30 +242,29 @@ class Journal:
             status,
         )
 
-    def _join(self, pooled: PoolProxiedConnection, record: Record) -> None:
-        try:
-            self._write(pooled, record)
-        except DBAPIError as error:
-            self._store.database.explain_missing_table(error)
-            if self._store.database.is_contention(error) and self._via() is None:
-                self._read()  # At REPEATABLE READ, this is how the fence's refusal looks.
-            raise
-
     def _write_alone(self, record: Record, *, flush: bool = True) -> None:
-        is_alone = self._run(lambda pooled: self._write(pooled, record, flush), flush=flush)
+        is_alone = self._run(lambda pooled: self._write(pooled, record, flush=flush), flush=flush)
         if is_alone:
             self._confirm(record)
 
-    def _write(self, pooled: PoolProxiedConnection, record: Record, flush: bool = True) -> None:
-        seen = self._current(pooled).revision
+    def _write(
+        self,
+        pooled: PoolProxiedConnection,
+        record: Record,
+        *,
+        flush: bool = True,
+        and_commit: bool = False,
+    ) -> None:
+        fence, seen = self._store.fence, self._current(pooled).revision
         self._unconfirmed[record.revision] = record.state
         retention_ms = None if record.state in UNSETTLED else self._retention_ms
         # In the app's transaction, skipping the flush would skip it for the app's writes too.
         flush = flush or self._via() is not None
         try:
-            self._store.fence.write(
-                pooled, record, seen=seen, retention_ms=retention_ms, flush=flush
-            )
+            if and_commit:
+                fence.write_and_commit(pooled, record, retention_ms)
+            else:
+                fence.write(pooled, record, seen=seen, retention_ms=retention_ms, flush=flush)
         except Overtaken:
             self.is_overtaken = True
             raise
@@ -296,7 +305,9 @@ class Journal:
         must_flush = flush and via is None and not database.in_memory
 
         def run(pooled: PoolProxiedConnection) -> None:
-            with database.dialect.flushing(pooled) if must_flush else nullcontext():
+            with (
+                database.dialect.flushing(pooled.dbapi_connection) if must_flush else nullcontext()
+            ):
                 work(pooled)
 
         database.run(run, via)

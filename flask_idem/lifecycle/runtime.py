@@ -15,7 +15,7 @@ from ..commits.watch import Watch, current_watch
 from ..config.settings import Settings
 from ..errors import UsageError
 from ..jobs.leases import Leases
-from ..jobs.scheduler import Job
+from ..jobs.scheduler import Job, has_threads
 from ..jobs.sweep import sweep
 from ..signals import log
 from ..storage.store import Store
@@ -35,12 +35,12 @@ class Runtime:
         self.db = db
         self.settings = settings
         self.sessions = Sessions(db)
-        self.store = Store(db.engine, tables, settings.encryption_keys)
+        self.store = Store(db.engine, tables, settings)
         self._database = self.store.database
         self._database.enclosing = self.enclosing = Enclosure(self.sessions).find
+        self.leases = Leases(self.store.reservations, settings)
         # In memory, no other thread may use the one connection, and no process outlives the data.
-        renewable = not self._database.in_memory
-        self.leases = Leases(self.store.reservations, settings, renewable=renewable)
+        self.leases.are_renewed = not self._database.in_memory
         self._site = {engine: watch_engine(engine) for engine in {*db.engines.values()}}[db.engine]
         for engine in getattr(db, "async_engines", {}).values():  # Flask-SQLAlchemy-Lite's.
             watch_engine(engine.sync_engine)
@@ -50,7 +50,7 @@ class Runtime:
         self._explained_routes: set[str] = set()
 
     def new_watch(self) -> Watch:
-        return Watch(self._site, self._database.engine, self.sessions)
+        return Watch(self._site, self._database, self.sessions)
 
     def main_connection(self) -> sa.Connection:
         """The current session's connection to the database that has our tables."""
@@ -66,12 +66,20 @@ class Runtime:
         if self._pid == os.getpid():
             return
         with _start_locks.setdefault(os.getpid(), threading.Lock()):
-            if self._pid != os.getpid() and not self._database.in_memory:
-                self._database.close(inherited=True)
-                self._jobs = [Job(self.leases.renew, self.leases.seconds / 4, "renewal")]
-                if self.settings.sweep_seconds:
-                    self._jobs.append(Job(self._sweep, self.settings.sweep_seconds, "sweep"))
-            self._pid = os.getpid()
+            if self._pid != os.getpid():
+                self.leases.are_renewed = self.may_run_jobs
+                self._jobs = self._start_jobs() if self.may_run_jobs else []
+                self._pid = os.getpid()
+
+    @property
+    def may_run_jobs(self) -> bool:
+        return not self._database.in_memory and has_threads()
+
+    def _start_jobs(self) -> list[Job]:
+        jobs = [Job(self.leases.renew, self.leases.seconds / 4, "renewal")]
+        if self.settings.sweep_seconds:
+            jobs.append(Job(self._sweep, self.settings.sweep_seconds, "sweep"))
+        return jobs
 
     def close(self) -> None:
         if self._pid == os.getpid():

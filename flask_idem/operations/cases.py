@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 import flask
-from sqlalchemy import Row
 from werkzeug.wrappers import Response
 
 from ..errors import UsageError
 from ..lifecycle.runtime import Runtime
 from ..lifecycle.task_results import progress_state
+from ..storage.compiled import Row
 from ..storage.fence import Overtaken
 from ..storage.identity import parse_id
 from ..storage.inventory import as_record
@@ -71,7 +71,7 @@ def find(runtime: Runtime, which: Choice) -> list[RecoveryCase]:
     ]
 
 
-def _of_record(store: Store, entry: Row[Any]) -> RecoveryCase:
+def _of_record(store: Store, entry: Row) -> RecoveryCase:
     kind: Kind = "outcome unknown" if entry.state == State.UNKNOWN else "unfinished steps"
     bare = RecoveryCase(entry.id.hex(), kind, from_milliseconds(entry.written_at), entry.route)
     try:
@@ -88,7 +88,7 @@ def _of_record(store: Store, entry: Row[Any]) -> RecoveryCase:
     )
 
 
-def _with_task(store: Store, row: Row[Any], case: RecoveryCase | None) -> RecoveryCase:
+def _with_task(store: Store, row: Row, case: RecoveryCase | None) -> RecoveryCase:
     opened_at = from_milliseconds(row.created_at)
     case = case or RecoveryCase(row.id.hex(), "failed task", opened_at, route_of(row.name))
     kind: Kind = "failed task" if case.kind == "unfinished steps" else case.kind

@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from flask import Flask
-from sqlalchemy import Row
 from werkzeug.wrappers import Response
 
 from ..errors import UsageError
@@ -16,6 +15,7 @@ from ..policies import BUILT_IN
 from ..routing.admission import KEY_PREFIX_BYTES
 from ..routing.routes import routes_of, write_routes
 from ..storage import identity
+from ..storage.compiled import Row
 from ..storage.expiry import BATCH
 from ..storage.inventory import as_record
 from ..storage.payloads import EMPTY
@@ -145,10 +145,10 @@ def trace_of(runtime: Runtime, either_id: bytes, secret: bytes | None) -> Trace 
     )
 
 
-def _read(runtime: Runtime, entry: Row[Any], secret: bytes | None, is_reserved: bool) -> Trace:
+def _read(runtime: Runtime, entry: Row, secret: bytes | None, is_reserved: bool) -> Trace:
     is_running = is_reserved and entry.state in (*UNSETTLED, State.BOUND)
     trace = Trace(
-        id=identity.binding_id(entry.id) if entry.state == State.BOUND else bytes(entry.id),
+        id=identity.binding_id(entry.id) if entry.state == State.BOUND else entry.id,
         condition="expired"
         if entry.expired
         else "running"

@@ -1,7 +1,7 @@
 """Reserving a key, and what a request is told when the key is not its to use."""
 
+import time
 from collections.abc import Callable
-from time import monotonic, sleep
 
 from flask import Flask, Request, Response, has_request_context
 from msgspec.structs import replace
@@ -37,12 +37,12 @@ def reserve(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) 
         runtime.start()
 
     def try_to_reserve() -> Finding:
-        return runtime.leases.reserve(operation, watch.via())
+        return runtime.leases.reserve(operation, watch.run)
 
     finding = try_to_reserve()
     if finding.verdict == "reused":
         aside = replace(operation, id=redirect_id(operation.id, operation.fingerprint))
-        return runtime.store.reservations.find(aside, watch.via()) or finding
+        return watch.run(runtime.store.reservations.finding(aside)) or finding
     if finding.verdict != "in_progress" or not terms.wait_seconds:
         return finding
     # If waiting ends a transaction, and with it any SET LOCAL or lock that authentication set up,
@@ -59,7 +59,7 @@ def find(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) -> 
     """What the gate would say, for a request that is not going to run."""
 
     def look() -> Finding | None:
-        return runtime.store.reservations.find(operation, watch.via())
+        return watch.run(runtime.store.reservations.finding(operation))
 
     finding = look()
     if (
@@ -76,9 +76,11 @@ def _wait(runtime: Runtime, terms: Terms, look: Callable[[], Finding | None]) ->
     if session := runtime.sessions.in_transaction():
         session.rollback()  # A sleeper holds no connection.
     finding: Finding | None = IN_PROGRESS
-    deadline, pause = monotonic() + terms.wait_seconds, _FIRST_POLL_SECONDS
-    while finding and finding.verdict == "in_progress" and (left := deadline - monotonic()) > 0:
-        sleep(min(pause, left))
+    deadline, pause = time.monotonic() + terms.wait_seconds, _FIRST_POLL_SECONDS
+    while (
+        finding and finding.verdict == "in_progress" and (left := deadline - time.monotonic()) > 0
+    ):
+        time.sleep(min(pause, left))
         pause = min(2 * pause, _LONGEST_POLL_SECONDS)
         finding = look()
     return finding

@@ -15,7 +15,7 @@ from ..lifecycle.runtime import runtime_of
 from ..lifecycle.surroundings import Surroundings
 from ..policies import Header
 from ..signals import log
-from ..storage.database import first_line
+from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation
 from ..wire.body import Body
@@ -92,6 +92,7 @@ class Exchange:
     def _start_watch(self) -> None:
         if not self._watch.is_open:
             current_watch.set(self._watch)
+            self._runtime.store.database.look_around()
             self._watch.start(self._runtime.enclosing())
 
     def approach(self) -> None:

@@ -1,121 +1,128 @@
-"""Statements that SQLAlchemy builds once, and that then go straight to the driver.
+"""Statements that SQLAlchemy builds, and that then go straight to the driver.
 
-Going through ``Connection.execute`` would take about as long again as the round trip.
+Going through ``Connection.execute`` would take about as long again as the round trip, and would
+show them to the app's listeners.
 """
 
+from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
-from zlib import crc32
+from contextlib import closing
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from .drivers import DRIVERS
+from .drivers import Driver
 
 Values = Mapping[str, Any]
+#: A named tuple.
+Row = Any
 
-_UNIQUE_VIOLATION = "23505"
+
+class Setting(NamedTuple):
+    """Where statements run, as far as that bears on how they are written and sent."""
+
+    dialect: sa.Dialect
+    driver: Driver
+    #: As for ``schema_translate_map``.
+    schemas: Mapping[str | None, str | None]
+    #: A pooler gives each transaction whichever session is free, so none keeps what we prepare.
+    is_behind_pooler: bool
+
+
+class _Form(NamedTuple):
+    sql: str
+    constants: Values
+    #: The order of the parameters, for a driver that does not take them by name.
+    positions: Sequence[str] | None
 
 
 class Compiled:
-    def __init__(
-        self, statement: sa.ClauseElement, engine: sa.Engine, schema: Callable[[], str | None]
-    ) -> None:
+    """Errors are the driver's own, except from ``execute``."""
+
+    def __init__(self, statement: sa.ClauseElement, setting: Callable[[], Setting]) -> None:
         self._statement = statement
-        self._dialect = engine.dialect
-        self._schema = schema
+        self._find_setting = setting
 
     def run(self, pooled: PoolProxiedConnection, values: Values) -> Any:
         """Return the driver's cursor. Neither SQLAlchemy's events nor our watch see this."""
-        return self._send(pooled, self._form[0], self._arrange(values))
-
-    def _send(self, pooled: PoolProxiedConnection, sql: str, parameters: Any) -> Any:
-        try:
-            # A cursor that repeats its statement keeps psycopg's adapters, which are slow to find.
-            cursor = pooled.info.get(sql)
-            if cursor is None:
-                cursor = pooled.info[sql] = pooled.driver_connection.cursor()  # type: ignore[union-attr]
-            cursor.execute(sql, parameters)
-        except self._dialect.loaded_dbapi.Error as error:
-            raise as_sqlalchemy_error(error, self._dialect, pooled) from error
-        except BaseException as error:
-            pooled.invalidate(error)  # Interrupted, as by gevent.Timeout, with a reply on its way.
-            raise
+        # A cursor that repeats its statement keeps psycopg's adapters, which are slow to find.
+        cursor = pooled.info.get(self)
+        if cursor is None:
+            cursor = pooled.info[self] = _cursor(pooled)
+        self._send(pooled, cursor.execute, self._form.sql, self._arrange(values))
         return cursor
 
-    def execute(self, connection: sa.Connection, values: Values) -> sa.CursorResult[Any]:
+    def run_and_commit(self, pooled: PoolProxiedConnection, values: Values) -> None:
+        """In one round trip. Only where the driver ``shares_a_trip``."""
+        send = self._setting.driver.send_with_commit
+        self._send(pooled, send, pooled.dbapi_connection, self._form.sql, self._arrange(values))
+
+    def run_once(self, pooled: PoolProxiedConnection) -> tuple[int, list[Row]]:
+        """For a statement that has its values in it. Returns the row count and the rows."""
+        with closing(_cursor(pooled)) as cursor:
+            self._send(pooled, cursor.execute, self._form.sql, self._arrange({}))
+            if not cursor.description:
+                return cursor.rowcount, []
+            row = _row_class(*(column[0] for column in cursor.description))
+            return cursor.rowcount, [row(*map(_plain, values)) for values in cursor.fetchall()]
+
+    def execute(self, connection: sa.Connection, values: Values) -> int:
         """Run it as the app would, for a statement that counts as one of the view's own."""
         try:
-            return connection.exec_driver_sql(self._form[0], self._arrange(values))
+            with self._setting.driver.unprepared(connection.connection.dbapi_connection):
+                return connection.exec_driver_sql(self._form.sql, self._arrange(values)).rowcount
         except sa.exc.DBAPIError as error:
             error.hide_parameters = True  # They hold a stored result, which is not for the log.
             raise
 
+    def _send(self, pooled: PoolProxiedConnection, send: Callable[..., Any], *what: Any) -> None:
+        setting = self._setting
+        try:
+            if setting.is_behind_pooler:
+                with setting.driver.unprepared(pooled.dbapi_connection):
+                    send(*what)
+            else:
+                send(*what)
+        except setting.dialect.loaded_dbapi.Error:
+            raise
+        except BaseException as error:
+            pooled.invalidate(error)  # Interrupted, as by gevent.Timeout, with a reply on its way.
+            raise
+
     def _arrange(self, values: Values) -> Any:
         _, constants, positions = self._form
-        named = {**constants, **values} if constants else values
-        return tuple(map(named.__getitem__, positions)) if positions else named
+        named = {**constants, **values}
+        return named if positions is None else tuple(map(named.__getitem__, positions))
 
     @cached_property
-    def _form(self) -> tuple[str, Values, Sequence[str] | None]:
-        schema = self._schema()
+    def _setting(self) -> Setting:
+        return self._find_setting()
+
+    @cached_property
+    def _form(self) -> _Form:
+        schemas = self._setting.schemas
         compiled = self._statement.compile(
-            dialect=self._dialect,
-            schema_translate_map={None: schema} if schema else None,
-            render_schema_translate=bool(schema),
+            dialect=self._setting.dialect,
+            schema_translate_map=schemas or None,
+            render_schema_translate=bool(schemas),
+            compile_kwargs={"render_postcompile": True},
         )
         assert isinstance(compiled, SQLCompiler)
-        constants = {name: value for name, value in compiled.params.items() if value is not None}
-        return compiled.string, constants, compiled.positiontup
+        return _Form(compiled.string, compiled.params, compiled.positiontup)
 
 
-class Prepared(Compiled):
-    """Planning takes most of a statement's time, and only psycopg 3 saves plans by itself."""
-
-    _supported = True
-
-    def run(self, pooled: PoolProxiedConnection, values: Values) -> Any:
-        if self._supported:
-            prepare, execute = self._commands
-            try:
-                if self not in pooled.info:
-                    pooled.info[self] = self._send(pooled, prepare, None)
-                return self._send(pooled, execute, values)
-            except sa.exc.DBAPIError as error:
-                # Missing, or there already: a pooler is moving us from one session to another.
-                if getattr(error.orig, "pgcode", None) not in ("26000", "42P05"):
-                    raise
-                self._supported = False
-        return super().run(pooled, values)
-
-    @cached_property
-    def _commands(self) -> tuple[str, str]:
-        sql = self._form[0]
-        binds = self._statement.compile(dialect=self._dialect).binds  # type: ignore[attr-defined]
-        types = {name: bind.type.compile(self._dialect) for name, bind in binds.items()}
-        name = f"flask_idem_{crc32(sql.encode())}"
-        numbered = sql % {name: f"${number}" for number, name in enumerate(types, 1)}
-        return (
-            f"PREPARE {name} ({', '.join(types.values())}) AS {numbered}",
-            f"EXECUTE {name} ({', '.join(f'%({name})s' for name in types)})",
-        )
+def _cursor(pooled: PoolProxiedConnection) -> Any:
+    raw: Any = pooled.dbapi_connection
+    return raw.cursor()
 
 
-def as_sqlalchemy_error(
-    error: Any, dialect: sa.Dialect, pooled: PoolProxiedConnection | None = None
-) -> Exception:
-    """Do what SQLAlchemy does with a driver's error."""
-    lost = pooled is not None and dialect.is_disconnect(error, pooled, None)
-    if lost and pooled is not None:
-        # The pool's other connections will have gone the same way.
-        pooled._pool._invalidate(pooled, error)
-    driver = DRIVERS.get(dialect.driver)
-    if driver and driver.code(error) == _UNIQUE_VIOLATION:
-        # The fence depends on this class, which pg8000.dbapi's connections never raise.
-        return sa.exc.IntegrityError(None, None, error)
-    wrapped: Exception = sa.exc.DBAPIError.instance(
-        None, None, error, dialect.loaded_dbapi.Error, connection_invalidated=lost, dialect=dialect
-    )
-    return wrapped
+@cache
+def _row_class(*names: str) -> Callable[..., Row]:
+    return namedtuple("Row", names, rename=True)
+
+
+def _plain(value: object) -> object:
+    return bytes(value) if isinstance(value, memoryview) else value  # As psycopg2 gives bytes.

@@ -1,36 +1,59 @@
-"""How our statements reach the app's database, and what its errors mean."""
+"""How our statements reach the app's database, and what becomes of their errors."""
 
+import os
 import time
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from .compiled import Compiled, Prepared, as_sqlalchemy_error
+from .compiled import Compiled, Row, Setting
 from .dialects import Dialect, dialect_of
 from .drivers import DRIVERS
+from .failures import ConnectionLost, Failure, Unavailable
+from .pool import OwnPool, SharedConnection, Work
 from .tables import Tables
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 
+#: The connection whose transaction a statement has to join, or ``None`` for our own pool.
+Via = PoolProxiedConnection | None
+
 #: How long we try again while other writers are in the way.
 _PATIENCE_SECONDS = 5.0
+#: How long a pooler is given to spare a second session, and how long its refusal is remembered.
+_SECOND_SESSION_SECONDS, _CROWDED_SECONDS = 0.25, 5.0
 
-#: Our pool has the app's listeners, the watch's among them, and this tells it to look away.
-is_own_work = ContextVar("is_own_work", default=False)
+_MISSING_TABLES = (
+    "flask_idem's tables are missing or incomplete. Create Idempotency(db, ...) first, then run"
+    " db.create_all() or its metadata's create_all(), or make a migration and apply it:"
+    " `flask db migrate` and `flask db upgrade`."
+)
+
+#: A parent process's pools. Closing or collecting them would end its connections.
+_inherited: list[object] = []
 
 
-class ConnectionLost(Exception):
-    """The view carried on after its connection, and so its held commits, were lost."""
+class Deadlines(NamedTuple):
+    """Seconds for work on the connection at hand, and then for one more try on a new one."""
+
+    first: float
+    second: float
+
+
+#: For an operator's statement that reads a whole table.
+_SCAN = Deadlines(600, 600)
 
 
 class Database:
-    def __init__(self, engine: sa.Engine, tables: Tables) -> None:
-        if type(dialect_of(engine)) is Dialect:
+    def __init__(self, engine: sa.Engine, tables: Tables, deadlines: Deadlines) -> None:
+        self.dialect = dialect_of(engine)
+        if type(self.dialect) is Dialect:
             raise UsageError(
                 f"flask_idem does not support {engine.name}+{engine.driver}. Use PostgreSQL, MySQL,"
                 f" MariaDB or SQLite, with one of these drivers: {', '.join(DRIVERS)}."
@@ -39,128 +62,179 @@ class Database:
         self.tables = tables
         #: Finds the connection of a test's transaction, which must see and undo what we do.
         self.enclosing: Callable[[], sa.Connection | None] = lambda: None
-        self.dialect = dialect_of(engine)
         self.in_memory = self.dialect.is_in_memory(engine)
+        self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
+        self.is_behind_pooler = False
+        self._deadlines = deadlines
+        self._pools: dict[int, OwnPool | SharedConnection] = {}
+        self._setting = None if self.dialect.is_remote else self._setting_with(None)
+        self._is_worth_a_look = self._setting is None
+        self._crowded_until = 0.0
+        # Whatever makes the app give up a connection, a failover above all, holds for ours too.
+        sa.event.listen(engine, "invalidate", lambda *_: self.close())
 
-    @cached_property
-    def _own(self) -> sa.Engine:
-        """Made at first use, so that it has the pool listeners that the app adds after set-up."""
-        # In memory, a second connection would be a second database.
-        return self.engine if self.in_memory else self.dialect.own_engine(self.engine)
+    # Statements
 
-    def compile(self, statement: sa.ClauseElement, *, prepare: bool = False) -> Compiled:
-        """``prepare`` is only for a statement that runs on our own pool."""
-        kind = Prepared if prepare and self.engine.driver == "psycopg2" else Compiled
-        return kind(statement, self.engine, lambda: self._schema)
+    def compile(self, statement: sa.ClauseElement) -> Compiled:
+        return Compiled(statement, lambda: self._setting or self.run(self._survey))
 
-    def run(
-        self, work: Callable[[PoolProxiedConnection], T], via: PoolProxiedConnection | None = None
-    ) -> T:
+    def run(self, work: Work[T], via: Via = None, deadlines: Deadlines | None = None) -> T:
         """Run ``work``, which must be safe to repeat, on our own pool or on ``via``."""
         if via is None and (enclosing := self.enclosing()):
             via = enclosing.connection
-        if via is not None:
-            return self._persist(lambda: work(via), patience=0)
-        _ = self._schema  # Looked up first, since it takes a connection of its own.
-        return self._persist(lambda: self._on_own_connection(work))
+        if via is None:
+            return self._run_alone(work, deadlines or self._deadlines)
+        with self.translating(via):
+            return work(via)
 
-    def execute(self, statement: sa.Executable) -> int:
-        """Run a write that is not on the path of a request, and count the rows it touched."""
-        return self._persist(lambda: self._through_sqlalchemy(statement, lambda r: r.rowcount))
+    def run_beside(self, work: Work[T], transaction: PoolProxiedConnection) -> T:
+        """Behind a pooler, run ``work`` on our own pool if we can, and else in ``transaction``.
 
-    def rows(self, statement: sa.Executable) -> list[sa.Row[Any]]:
-        return self._persist(lambda: self._through_sqlalchemy(statement, list))
-
-    def _on_own_connection(self, work: Callable[[PoolProxiedConnection], T]) -> T:
-        try:
-            pooled = self._own.pool.connect()
-        except self.engine.dialect.loaded_dbapi.Error as error:
-            raise as_sqlalchemy_error(error, self.engine.dialect) from error
-        try:
-            result = work(pooled)
-            if self.in_memory:
-                pooled.commit()
-            return result
-        finally:
-            pooled.close()
-
-    def _through_sqlalchemy(
-        self, statement: sa.Executable, read: Callable[[sa.CursorResult[Any]], T]
-    ) -> T:
-        if enclosing := self.enclosing():
-            return read(enclosing.execute(statement))
-        with self._own.begin() as connection:
-            return read(connection.execute(statement))
-
-    def _persist(self, action: Callable[[], T], patience: float = _PATIENCE_SECONDS) -> T:
-        deadline = time.monotonic() + patience
-        may_reconnect = bool(patience)
-        while True:
-            token = is_own_work.set(True)
+        Each of the pooler's sessions may be held by a request that is waiting for a second one.
+        """
+        if time.monotonic() > self._crowded_until:
             try:
-                return action()
-            except sa.exc.DBAPIError as error:
-                self.explain_missing_table(error)
-                if error.connection_invalidated and may_reconnect:
-                    may_reconnect = False  # The pool may date from before a restart.
-                elif self.is_contention(error) and time.monotonic() < deadline:
-                    time.sleep(0.002)
-                else:
-                    raise
-            finally:
-                is_own_work.reset(token)
+                return self._run_alone(work, Deadlines(_SECOND_SESSION_SECONDS, 0))
+            except Unavailable:
+                self._crowded_until = time.monotonic() + _CROWDED_SECONDS
+        descriptor = self.dialect.driver.socket(transaction.dbapi_connection)
+        assert descriptor is not None
+        with self.translating(transaction):
+            limit = Watchdog.of_process().limit
+            return limit(transaction, descriptor, work, self._deadlines.second)
+
+    def execute(self, statement: sa.ClauseElement, *, scans: bool = False) -> int:
+        """Run a write that is not on the path of a request, and count the rows it touched."""
+        return self.run(self.compile(statement).run_once, None, _SCAN if scans else None)[0]
+
+    def rows(self, query: sa.ClauseElement, *, scans: bool = False) -> list[Row]:
+        return self.run(self.compile(query).run_once, None, _SCAN if scans else None)[1]
 
     def begin(self, connection: sa.Connection) -> None:
-        try:
+        with self.translating(connection.connection):
             self.dialect.begin(connection.connection.dbapi_connection)
-        except self.engine.dialect.loaded_dbapi.Error as error:
-            raise as_sqlalchemy_error(error, self.engine.dialect) from error
 
-    def is_contention(self, error: sa.exc.DBAPIError) -> bool:
-        return error.orig is not None and self.dialect.is_contention(error.orig)
+    # Our own pool
 
-    def is_transient(self, error: BaseException) -> bool:
-        """Whether the same request may well succeed in a moment."""
-        if not isinstance(error, sa.exc.DBAPIError) or error.orig is None:
-            return isinstance(error, sa.exc.TimeoutError | ConnectionLost)
-        # InnoDB drops its savepoints in a deadlock, and the failed rollback then hides the cause.
-        hidden = error.orig.__context__
-        return (
-            error.connection_invalidated
-            or self.dialect.is_contention(error.orig)
-            or self.dialect.is_outage(error.orig)
-            or (isinstance(hidden, sa.exc.DBAPIError) and self.is_transient(hidden))
-        )
+    def _run_alone(self, work: Work[T], deadlines: Deadlines) -> T:
+        """A connection that fails us may date from before a restart, a failover or a black hole."""
+        if self._setting is None and work != self._survey:
+            self._run_alone(self._survey, deadlines)  # Not later, when we hold a connection.
+        (seconds, on_new_connection), since = deadlines, time.monotonic()
+        while True:
+            pool = self._pool()
+            try:
+                return pool.use(work, seconds)
+            except (self.driver_error, TimeoutError) as error:
+                failure = self._failure(error)
+                if failure is Failure.CONTENTION and time.monotonic() < since + _PATIENCE_SECONDS:
+                    time.sleep(0.002)
+                    continue
+                if failure in (Failure.OUTAGE, Failure.REFUSAL):
+                    pool.close()
+                    seconds, on_new_connection = on_new_connection, 0
+                    if seconds:
+                        continue
+                raise self._translated(error, failure) from error
 
-    def explain_missing_table(self, error: sa.exc.DBAPIError) -> None:
-        if error.orig is not None and self.dialect.is_missing_table(error.orig):
-            raise UsageError(
-                "flask_idem's tables are missing or incomplete. Create Idempotency(db, ...) first,"
-                " then run db.create_all() or its metadata's create_all(), or make a migration and"
-                " apply it: `flask db migrate` and `flask db upgrade`."
-            ) from error
+    def _pool(self) -> OwnPool | SharedConnection:
+        """Made at first use, so that it has the pool listeners that the app adds after set-up."""
+        pid, engine = os.getpid(), self.engine
+        pool = self._pools.get(pid)
+        if pool is not None and pool.is_open and pool.model is engine.pool:
+            return pool
+        self.close()
+        _inherited.extend(self._pools.pop(other) for other in self._pools.keys() - {pid})
+        pool = SharedConnection(engine) if self.in_memory else OwnPool(engine, self.dialect)
+        return self._pools.setdefault(pid, pool)
+
+    def close(self) -> None:
+        """Close our connections. The next statement opens a new one."""
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.close()
+
+    # What we have to ask once
+
+    def look_around(self) -> None:
+        """Best done before the request holds a connection, when a pooler may have no second."""
+        if self._is_worth_a_look:
+            with suppress(sa.exc.DBAPIError, UsageError):  # The gate will meet it too, and say so.
+                self.run(self._survey)
+            self._is_worth_a_look = False
+
+    def _survey(self, pooled: PoolProxiedConnection) -> Setting:
+        raw, records = pooled.dbapi_connection, self.tables.records
+        schema, self.is_behind_pooler = self.dialect.survey(raw, records.name)
+        setting = self._setting_with(schema)
+        if not (records.schema or None in setting.schemas):
+            raise UsageError(_MISSING_TABLES)
+        self._setting = setting
+        return setting
+
+    def _setting_with(self, schema: str | None) -> Setting:
+        """``schema`` is where our pool finds the tables. A request's search_path may differ."""
+        engine = self.engine
+        schemas = dict(engine.get_execution_options().get("schema_translate_map") or {})
+        if schema:
+            schemas.setdefault(None, schema)
+        return Setting(engine.dialect, self.dialect.driver, schemas, self.is_behind_pooler)
 
     @cached_property
     def payload_limit(self) -> int | None:
         query = self.dialect.payload_limit
         return None if query is None else int(self.rows(query)[0][0])
 
-    @cached_property
-    def _schema(self) -> str | None:
-        """Where our pool finds the tables. A request's search_path may point elsewhere."""
-        translations = self.engine.get_execution_options().get("schema_translate_map") or {}
-        query, records = self.dialect.schema_of, self.tables.records
-        if None in translations or query is None or records.schema:
-            return translations.get(None)
-        return str(self.rows(query.params(name=records.name))[0][0])
+    # Errors
 
-    def close(self, *, inherited: bool = False) -> None:
-        """Drop our pool. After a fork its connections are the parent's, and are left alone."""
-        own = vars(self).pop("_own", self.engine)
-        if own is not self.engine:
-            own.dispose(close=not inherited)
+    @contextmanager
+    def translating(self, pooled: PoolProxiedConnection) -> Iterator[None]:
+        """For our statements on the app's connection: do as SQLAlchemy does with their errors."""
+        try:
+            yield
+        except sa.exc.DBAPIError as error:
+            self.explain_missing_table(error)
+            raise
+        except (self.driver_error, TimeoutError) as error:
+            failure = self._failure(error)
+            if failure is Failure.OUTAGE and pooled.is_valid:
+                pooled.invalidate(error)
+            # The app's transaction, and not the server, may be what is read-only or out of time.
+            raise self._translated(
+                error, None if failure is Failure.REFUSAL else failure
+            ) from error
 
+    def _failure(self, error: Any) -> Failure | None:
+        if isinstance(error, TimeoutError) or self.engine.dialect.is_disconnect(error, None, None):
+            return Failure.OUTAGE
+        return self.dialect.failure(error)
 
-def first_line(error: BaseException) -> str:
-    """For the log. SQLAlchemy's own text would add the statement's parameters."""
-    return str(getattr(error, "orig", error)).partition("\n")[0]
+    def _translated(self, error: Exception, failure: Failure | None) -> Exception:
+        if failure is Failure.MISSING_TABLE:
+            return UsageError(_MISSING_TABLES)
+        if failure in (Failure.CONTENTION, Failure.OUTAGE, Failure.REFUSAL):
+            return Unavailable(error)
+        wrapped: Exception = sa.exc.DBAPIError.instance(
+            None, None, error, self.driver_error, dialect=self.engine.dialect
+        )
+        return wrapped
+
+    def explain_missing_table(self, error: BaseException) -> None:
+        if self.dialect.failure(getattr(error, "orig", error)) is Failure.MISSING_TABLE:
+            raise UsageError(_MISSING_TABLES) from error
+
+    def is_transient(self, error: BaseException | None) -> bool:
+        """Whether the same request may well succeed in a moment."""
+        if isinstance(error, Unavailable | ConnectionLost | sa.exc.TimeoutError):
+            return True
+        if not isinstance(error, sa.exc.DBAPIError) or error.orig is None:
+            return False
+        failure = self.dialect.failure(error.orig)
+        # With no code, over a connection that lives, it is the driver that refused the statement.
+        is_servers_word = error.statement is None or self.dialect.driver.code(error.orig)
+        return (
+            error.connection_invalidated
+            or failure is Failure.CONTENTION
+            or (failure is Failure.OUTAGE and bool(is_servers_word))
+            # InnoDB drops its savepoints in a deadlock, and the failed rollback hides the cause.
+            or self.is_transient(error.orig.__context__)
+        )

@@ -1,26 +1,20 @@
 """What differs between PostgreSQL, MySQL and SQLite."""
 
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import QueuePool
-from sqlalchemy.pool.base import ResetStyle
 
+from . import failures
 from .drivers import DRIVERS, Driver
+from .failures import Failure
 
 #: Tells whether a connection has written since the detector was made.
 Detector = Callable[[], bool]
-
-
-def send(raw: Any, sql: str) -> Any:
-    """Run a statement beneath SQLAlchemy, which may be in the middle of one of its own."""
-    with closing(raw.cursor()) as cursor:
-        cursor.execute(sql)
-        return cursor.fetchall() if cursor.description else None
 
 
 def _changes_in(read: Callable[[], object]) -> Detector:
@@ -40,8 +34,6 @@ class Dialect:
     skip_flush: sa.ColumnElement[str] | None = None
     #: The largest payload that one statement can carry.
     payload_limit: sa.TextClause | None = None
-    #: The schema in which a connection finds the table ``:name``.
-    schema_of: sa.TextClause | None = None
     #: Lists the tables that ignore a rollback.
     tables_without_transactions: str | None = None
     #: Whether any statement beyond plain queries and DML may commit by itself.
@@ -52,26 +44,25 @@ class Dialect:
     single_writer = False
     #: Whether a row that has just blocked our insert can be missing from a plain read.
     stale_reads = False
+    is_remote = True
+    _failures: ClassVar[Mapping[Any, Failure]] = {}
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.runs_scripts = driver.runs_scripts
 
-    def own_engine(self, engine: sa.Engine) -> sa.Engine:
-        """An engine that connects as the app's does. Sharing its pool would deadlock when full.
+    def send(self, raw: Any, sql: str) -> Any:
+        """Run a statement beneath SQLAlchemy, which may be in the middle of one of its own."""
+        with closing(raw.cursor()) as cursor, self.driver.unprepared(raw):
+            cursor.execute(sql)
+            return cursor.fetchall() if cursor.description else None
 
-        It autocommits, so a frozen worker is never holding one of its locks.
-        """
-        pool = engine.pool.recreate()
-        pool._reset_on_return = ResetStyle.reset_none  # There is never anything to roll back.
-        translations = engine.get_execution_options().get("schema_translate_map")
-        return sa.create_engine(
-            engine.url,
-            pool=pool,
-            isolation_level="AUTOCOMMIT",
-            hide_parameters=True,
-            execution_options={"schema_translate_map": translations},
-        )
+    def tune(self, raw: Any) -> None:
+        """Set up one of our own connections."""
+
+    def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
+        """The schema in which ``raw`` finds ``table``, and whether it goes through a pooler."""
+        return None, False
 
     def is_in_memory(self, engine: sa.Engine) -> bool:
         return False
@@ -110,14 +101,10 @@ class Dialect:
         """Whether, after this error, work is lost unless a savepoint proves otherwise."""
         return False
 
-    def is_contention(self, error: BaseException) -> bool:
-        return False
-
-    def is_outage(self, error: BaseException) -> bool:
-        return False
-
-    def is_missing_table(self, error: BaseException) -> bool:
-        return False
+    def failure(self, error: BaseException) -> Failure | None:
+        if (code := self.driver.code(error)) is None and self.driver.is_unreachable(error):
+            return Failure.OUTAGE
+        return self._failures.get(code)
 
 
 class PostgreSQL(Dialect):
@@ -125,10 +112,7 @@ class PostgreSQL(Dialect):
     now = sa.literal_column("(date_part('epoch', statement_timestamp()) * 1000)::bigint")
     # Local to the statement: behind PgBouncer, a plain SET would reach other people's commits.
     skip_flush = sa.literal_column("set_config('synchronous_commit', 'off', true)")
-    schema_of = sa.text(
-        "SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
-        " WHERE pg_class.oid = CAST(:name AS regclass)"
-    )
+    _failures = failures.POSTGRESQL
     commits_implicitly = False
     # A write takes a transaction id. So does a row lock, which locks no table for writing.
     _HAS_WRITTEN = (
@@ -144,12 +128,20 @@ class PostgreSQL(Dialect):
     # With no transaction to ask, all that shows is whether anybody at all has written.
     _LAST_WRITER = "SELECT txid_snapshot_xmax(txid_current_snapshot())"
 
+    def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
+        schema = (
+            "SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
+            f" WHERE pg_class.oid = to_regclass('{table}')"
+        )
+        ((name, session_id),) = self.send(raw, f"SELECT ({schema}), pg_backend_pid()")
+        return name, session_id != self.driver.session_id(raw)
+
     def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
         if self.commits_at_once(raw, "SELECT"):
-            return _changes_in(lambda: send(raw, self._LAST_WRITER))
+            return _changes_in(lambda: self.send(raw, self._LAST_WRITER))
         if has_earlier_writes:
-            return _changes_in(lambda: send(raw, self._ROWS_WRITTEN))
-        return lambda: self.driver.in_transaction(raw) and send(raw, self._HAS_WRITTEN)[0][0]
+            return _changes_in(lambda: self.send(raw, self._ROWS_WRITTEN))
+        return lambda: self.driver.in_transaction(raw) and self.send(raw, self._HAS_WRITTEN)[0][0]
 
     def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
         # One constant. Hundreds of parameters take longer to send than their rows take to delete,
@@ -172,25 +164,13 @@ class PostgreSQL(Dialect):
     def aborts_transaction(self, error: BaseException) -> bool:
         return bool(self.driver.code(error))
 
-    def is_contention(self, error: BaseException) -> bool:
-        return self.driver.code(error) in {"40001", "40P01", "55P03"}
-
-    def is_outage(self, error: BaseException) -> bool:
-        if sqlstate := self.driver.code(error):
-            # Connection, resources, shutdown, a demoted primary, the idle-in-transaction timeout.
-            return str(sqlstate).startswith(("08", "53", "57P", "25006", "25P03"))
-        return self.driver.is_unreachable(error)
-
-    def is_missing_table(self, error: BaseException) -> bool:
-        return self.driver.code(error) in {"42P01", "42703"}
-
 
 class MySQL(Dialect):
     # UNIX_TIMESTAMP(NOW()) is ambiguous for the hour in which the clocks go back.
     now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)")
     # Escaping can double a payload on its way to the server.
     payload_limit = sa.text("SELECT @@max_allowed_packet DIV 2 - 4096")
-    schema_of = sa.text("SELECT DATABASE()")
+    _failures = failures.MYSQL
     tables_without_transactions = (
         "SELECT table_name FROM information_schema.tables"
         " JOIN information_schema.engines USING (engine)"
@@ -201,60 +181,46 @@ class MySQL(Dialect):
         "SHOW SESSION STATUS"
         " WHERE Variable_name IN ('Handler_write', 'Handler_update', 'Handler_delete')"
     )
-    # A changed row, a lock wait that timed out, a deadlock or a Galera conflict.
-    _CONTENTION = frozenset({1020, 1205, 1213})
-    _NO_SUCH_SAVEPOINT, _INCOMPLETE_ROLLBACK = 1305, 1196
-    # Too many connections, a node out of service, shutdown, read-only, killed, unreachable.
-    _OUTAGES = frozenset({1040, 1047, 1053, 1180, 1290, 1317, 1927, 2002, 2003, 2005, 2006, 2013})
+    _INCOMPLETE_ROLLBACK = 1196
+    # Contention, short of a NOWAIT, and the loss of a savepoint that follows from it.
+    _ABORTS = frozenset({1020, 1205, 1213, 3101, 1305})
 
-    def own_engine(self, engine: sa.Engine) -> sa.Engine:
-        own = super().own_engine(engine)
+    def tune(self, raw: Any) -> None:
+        # At REPEATABLE READ, gap locks make even different keys deadlock, and we have to try again.
+        # But that is the only level at which InnoDB can write to a binary log of statements.
+        logs = dict(self.send(raw, "SHOW VARIABLES LIKE 'binlog_format'"))
+        level = "REPEATABLE READ" if "STATEMENT" in logs.values() else "READ COMMITTED"
+        self.send(raw, f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
 
-        @sa.event.listens_for(own, "connect")
-        def tune(raw: Any, _entry: object) -> None:
-            # At REPEATABLE READ, gap locks make even different keys deadlock.
-            send(raw, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-
-        return own
+    def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
+        return self.send(raw, "SELECT DATABASE()")[0][0], False
 
     def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
-        return _changes_in(lambda: send(raw, self._ROWS_WRITTEN))
+        return _changes_in(lambda: self.send(raw, self._ROWS_WRITTEN))
 
     def rollback_left_writes(self, raw: Any) -> bool:
-        return any(code == self._INCOMPLETE_ROLLBACK for _, code, _ in send(raw, "SHOW WARNINGS"))
+        return any(
+            code == self._INCOMPLETE_ROLLBACK for _, code, _ in self.send(raw, "SHOW WARNINGS")
+        )
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return sa.insert(table).prefix_with("IGNORE")
 
     def aborts_transaction(self, error: BaseException) -> bool:
-        return self.is_contention(error) or self.driver.code(error) == self._NO_SUCH_SAVEPOINT
-
-    def is_contention(self, error: BaseException) -> bool:
-        return self.driver.code(error) in self._CONTENTION
-
-    def is_outage(self, error: BaseException) -> bool:
-        return self.driver.code(error) in self._OUTAGES
-
-    def is_missing_table(self, error: BaseException) -> bool:
-        return self.driver.code(error) in {1054, 1146}
+        return self.driver.code(error) in self._ABORTS
 
 
 class SQLite(Dialect):
     now = sa.literal_column("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
     commits_implicitly = False
     single_writer = True
+    is_remote = False
     _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
 
-    def own_engine(self, engine: sa.Engine) -> sa.Engine:
-        own = super().own_engine(engine)
-
-        @sa.event.listens_for(own, "connect")
-        def tune(raw: sqlite3.Connection, _entry: object) -> None:
-            self._skip_flushes(raw)
-            # We wait in a loop of our own, which notices when a duplicate has taken the key.
-            raw.execute("PRAGMA busy_timeout = 50")
-
-        return own
+    def tune(self, raw: sqlite3.Connection) -> None:
+        self._skip_flushes(raw)
+        # We wait in a loop of our own, which notices when a duplicate has taken the key.
+        raw.execute("PRAGMA busy_timeout = 50")
 
     @contextmanager
     def flushing(self, raw: Any) -> Iterator[None]:
@@ -288,14 +254,10 @@ class SQLite(Dialect):
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
 
-    def is_contention(self, error: BaseException) -> bool:
-        return str(self.driver.code(error)).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
-
-    def is_outage(self, error: BaseException) -> bool:
-        return str(self.driver.code(error)).startswith(("SQLITE_IOERR", "SQLITE_FULL"))
-
-    def is_missing_table(self, error: BaseException) -> bool:
-        return str(error).startswith(("no such table", "no such column"))
+    def failure(self, error: BaseException) -> Failure | None:
+        code = self.driver.code(error) or ""
+        words = str(error) if code == "SQLITE_ERROR" else code
+        return next((f for start, f in failures.SQLITE.items() if words.startswith(start)), None)
 
 
 class AsyncSQLite(Dialect):

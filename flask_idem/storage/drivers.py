@@ -2,6 +2,8 @@
 
 import re
 import sqlite3
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 
@@ -10,6 +12,8 @@ class Driver:
 
     #: Whether it takes several statements in one.
     runs_scripts = True
+    #: Whether it has ``send_with_commit``.
+    shares_a_trip = False
 
     def code(self, error: BaseException) -> Any:
         """The database's own code for the error, if the error came from the database."""
@@ -17,6 +21,27 @@ class Driver:
     def is_unreachable(self, error: BaseException) -> bool:
         """Whether an error with no code means that the server cannot be reached."""
         return False
+
+    def socket(self, raw: Any) -> int | None:
+        """The descriptor on which it waits for the server."""
+        return int(raw.fileno())
+
+    def session_id(self, raw: Any) -> int | None:
+        """The id that came with the connection. A pooler makes up one of its own."""
+        return None
+
+    def unprepared(self, raw: Any) -> AbstractContextManager[None]:
+        """Keep it from preparing the statements of this block in the server's session."""
+        return nullcontext()
+
+    def send_with_commit(self, raw: Any, sql: str, parameters: Any) -> None:
+        """Send a statement and a COMMIT as one message. If the first fails, so does that."""
+        raise NotImplementedError
+
+    def start_autocommit(self, raw: Any) -> None:
+        if self.in_transaction(raw):  # One of the app's listeners has begun it.
+            raw.commit()
+        raw.autocommit = True
 
     def autocommits(self, raw: Any) -> bool:
         return getattr(raw, "autocommit", False) is True
@@ -38,29 +63,54 @@ class Driver:
         return cursor
 
 
-class Psycopg(Driver):
+class Libpq(Driver):
     _IDLE, _IN_ERROR = 0, 3
     # A refused connection has no SQLSTATE, so only its words tell a mistake from an outage.
     _MISCONFIGURED = re.compile(r"authentication failed|does not exist|pg_hba|no password")
-
-    def code(self, error: BaseException) -> Any:
-        return getattr(error, "sqlstate", None)
 
     def is_unreachable(self, error: BaseException) -> bool:
         refused = type(error).__name__ in {"OperationalError", "ConnectionTimeout"}
         return refused and not self._MISCONFIGURED.search(str(error))
 
+    def session_id(self, raw: Any) -> int:
+        return int(raw.info.backend_pid)
+
     def in_transaction(self, raw: Any) -> bool:
-        return self._status(raw) != self._IDLE
+        return bool(self._status(raw) != self._IDLE)
 
     def has_failed(self, raw: Any) -> bool:
-        return self._status(raw) == self._IN_ERROR
+        return bool(self._status(raw) == self._IN_ERROR)
 
-    def _status(self, raw: Any) -> int:
-        return int(raw.pgconn.transaction_status)
+    def _status(self, raw: Any) -> Any:
+        raise NotImplementedError
 
 
-class Psycopg2(Psycopg):
+class Psycopg(Libpq):
+    shares_a_trip = True
+
+    def code(self, error: BaseException) -> Any:
+        return getattr(error, "sqlstate", None)
+
+    @contextmanager
+    def unprepared(self, raw: Any) -> Iterator[None]:
+        threshold, raw.prepare_threshold = raw.prepare_threshold, None
+        try:
+            yield
+        finally:
+            raw.prepare_threshold = threshold
+
+    def send_with_commit(self, raw: Any, sql: str, parameters: Any) -> None:
+        from psycopg import ClientCursor
+
+        ClientCursor(raw).execute(f"{sql}; COMMIT", parameters)
+
+    def _status(self, raw: Any) -> Any:
+        return raw.pgconn.transaction_status
+
+
+class Psycopg2(Libpq):
+    """It keeps its own account of the transaction, which a COMMIT in a statement would falsify."""
+
     def code(self, error: BaseException) -> Any:
         return getattr(error, "pgcode", None)
 
@@ -69,12 +119,12 @@ class Psycopg2(Psycopg):
         options = {"withhold": cursor.withhold, "scrollable": cursor.scrollable} if name else {}
         return cursor.connection.cursor(name, cursor_factory=subclass, **options)
 
-    def _status(self, raw: Any) -> int:
-        return int(raw.get_transaction_status())
+    def _status(self, raw: Any) -> Any:
+        return raw.get_transaction_status()
 
 
 class Pg8000(Driver):
-    """It keeps the server's last word on the transaction, but under no public name."""
+    """It has no public name for its socket, its session or the state of its transaction."""
 
     def code(self, error: BaseException) -> Any:
         fields = next(iter(error.args), None)
@@ -83,6 +133,12 @@ class Pg8000(Driver):
     def is_unreachable(self, error: BaseException) -> bool:
         # Its InterfaceError also stands for a missing password and for an aborted transaction.
         return isinstance(error.__cause__, OSError) or error.args == ("network error",)
+
+    def socket(self, raw: Any) -> int:
+        return int(raw._usock.fileno())
+
+    def session_id(self, raw: Any) -> int:
+        return int.from_bytes(raw._backend_key_data[:4])
 
     def in_transaction(self, raw: Any) -> bool:
         return raw._transaction_status in (b"T", b"E")
@@ -95,7 +151,11 @@ class Mysqlclient(Driver):
     """It cannot see a BEGIN in autocommit mode, so there each write counts as committed."""
 
     def code(self, error: BaseException) -> Any:
-        return next(iter(error.args), None)
+        number = next(iter(error.args), None)
+        return number if isinstance(number, int) else None
+
+    def start_autocommit(self, raw: Any) -> None:
+        raw.autocommit(True)
 
     def autocommits(self, raw: Any) -> bool:
         return bool(raw.open and raw.get_autocommit())  # Once closed, it raises if asked.
@@ -103,6 +163,9 @@ class Mysqlclient(Driver):
 
 class PyMySQL(Mysqlclient):
     runs_scripts = False
+
+    def socket(self, raw: Any) -> int:
+        return int(raw._sock.fileno())
 
     def autocommits(self, raw: Any) -> bool:
         return bool(raw.get_autocommit())
@@ -118,7 +181,15 @@ class Sqlite3(Driver):
     runs_scripts = False
 
     def code(self, error: BaseException) -> Any:
-        return getattr(error, "sqlite_errorname", "")
+        return getattr(error, "sqlite_errorname", None)
+
+    def socket(self, raw: Any) -> None:
+        return None
+
+    def start_autocommit(self, raw: Any) -> None:
+        raw.isolation_level = None
+        if hasattr(raw, "autocommit"):
+            raw.autocommit = True
 
     def autocommits(self, raw: Any) -> bool:
         setting = getattr(raw, "autocommit", None)  # Python 3.12 has both, and this one wins.

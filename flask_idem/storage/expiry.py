@@ -72,7 +72,7 @@ class Expiry:
             sa.select(sa.func.count()).select_from(rows.subquery())
             for rows in (self._expired, self._lapsed)
         )
-        return sum(self._database.rows(count)[0][0] for count in counts)
+        return sum(self._database.rows(count, scans=True)[0][0] for count in counts)
 
     def _batches(self, query: sa.Select[Any]) -> Iterator[list[bytes]]:
         while ids := [row.id for row in self._database.rows(query.limit(BATCH))]:

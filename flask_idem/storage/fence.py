@@ -8,6 +8,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from .compiled import Values
 from .database import Database
+from .failures import Failure
 from .payloads import Payloads
 from .records import Record, State
 from .tables import ROUTE_LENGTH
@@ -95,8 +96,26 @@ class Fence:
         try:
             if not statement.run(pooled, _values(record, seen, retention_ms)).rowcount:
                 raise Overtaken
-        except sa.exc.IntegrityError as error:
+        except self._database.driver_error as error:
+            self._explain(error)
+            raise
+
+    def write_and_commit(
+        self, pooled: PoolProxiedConnection, record: Record, retention_ms: int | None
+    ) -> None:
+        """For a key's first record, whose refusal is an error and so keeps the COMMIT back."""
+        try:
+            self._insert.run_and_commit(pooled, _values(record, None, retention_ms))
+        except self._database.driver_error as error:
+            # A COMMIT that fails ends its transaction, and its error is the view's to hear.
+            if self._database.dialect.driver.has_failed(pooled.dbapi_connection):
+                self._explain(error)
+            raise
+
+    def _explain(self, error: Exception) -> None:
+        if self._database.dialect.failure(error) is Failure.DUPLICATE:
             raise Overtaken from error
+        self._database.explain_missing_table(error)
 
     def revision(self, pooled: PoolProxiedConnection, record_id: bytes) -> int | None:
         rows = self._read_revision.run(pooled, {"id": record_id}).fetchall()
@@ -121,19 +140,16 @@ class Fence:
     ) -> tuple[bytes, bytes] | None:
         """Insert as the view would, or return the fingerprint and payload that are in the way."""
         pooled, values = connection.connection, _values(record, None, retention_ms)
-        try:
+        with self._database.translating(pooled):
             # MySQL counts an ignored insert as a write, and locks the row that was in its way.
             stale_reads = self._database.dialect.stale_reads
             found = self._peek.run(pooled, values).fetchall() if stale_reads else None
             while not found or found[0][2]:
                 if found:
                     self._remove_expired.execute(connection, values)
-                if self._insert_if_absent.execute(connection, values).rowcount:
+                if self._insert_if_absent.execute(connection, values):
                     return None
                 found = self._read_content.run(pooled, values).fetchall()
-        except sa.exc.DBAPIError as error:
-            self._database.explain_missing_table(error)
-            raise
         return bytes(found[0][0]), bytes(found[0][1])
 
 

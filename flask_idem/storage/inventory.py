@@ -6,13 +6,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from .compiled import Row
 from .database import Database
 from .expiry import BATCH, has_expired
 from .identity import ID_BYTES
 from .records import UNSETTLED, Record, State
 
 
-def as_record(entry: sa.Row[Any]) -> Record:
+def as_record(entry: Row) -> Record:
     return Record(*(getattr(entry, name) for name in Record.__struct_fields__))
 
 
@@ -32,19 +33,19 @@ class Inventory:
             self._records, self._expired.label("expired"), self._running.label("running")
         )
 
-    def entry(self, record_id: bytes) -> sa.Row[Any] | None:
+    def entry(self, record_id: bytes) -> Row | None:
         """A record's columns, with ``expired`` and ``running``."""
         rows = self._database.rows(self._entries.where(self._records.c.id == record_id))
         return rows[0] if rows else None
 
-    def reservation(self, record_id: bytes) -> sa.Row[Any] | None:
+    def reservation(self, record_id: bytes) -> Row | None:
         query = sa.select(self._reservations.c.expires_at, self._live.label("live"))
         rows = self._database.rows(query.where(self._reservations.c.id == record_id))
         return rows[0] if rows else None
 
-    def unsettled(self, resume_ms: int, tasks: sa.Table | None) -> list[sa.Row[Any]]:
+    def unsettled(self, resume_ms: int, tasks: sa.Table | None) -> list[Row]:
         """The records that are cases, as entries."""
-        return self._database.rows(self._entries.where(self._is_case(resume_ms, tasks)))
+        return self._database.rows(self._entries.where(self._is_case(resume_ms, tasks)), scans=True)
 
     def count_cases(self, resume_ms: int, tasks: sa.Table | None) -> int:
         ids = sa.select(self._records.c.id).where(self._is_case(resume_ms, tasks))
@@ -54,7 +55,7 @@ class Inventory:
             else ids.union(sa.select(tasks.c.id).where(tasks.c.due_at.is_(None)))
         )
         count = sa.select(sa.func.count()).select_from(both.subquery())
-        return int(self._database.rows(count)[0][0])
+        return int(self._database.rows(count, scans=True)[0][0])
 
     def _is_case(self, resume_ms: int, tasks: sa.Table | None) -> sa.ColumnElement[bool]:
         records = self._records.c
@@ -84,18 +85,19 @@ class Inventory:
 
     def age_of_oldest_unsettled(self) -> int | None:
         age = self._now - sa.func.min(self._records.c.written_at)
-        return self._database.rows(sa.select(age).where(self._is(*UNSETTLED)))[0][0]  # type: ignore[no-any-return]
+        ((oldest,),) = self._database.rows(sa.select(age).where(self._is(*UNSETTLED)), scans=True)
+        return None if oldest is None else int(oldest)
 
     def ids_from(self, prefix: bytes) -> set[bytes]:
         """Of records and of reservations."""
         columns = self._records.c.id, self._reservations.c.id
         query = sa.union(*(sa.select(ids).where(starts_with(ids, prefix)) for ids in columns))
-        return {bytes(row.id) for row in self._database.rows(query)}
+        return {row.id for row in self._database.rows(query)}
 
     def ids_of(self, caller_prefix: bytes, *states: State) -> list[bytes]:
         ids = self._records.c.id
         query = sa.select(ids).where(starts_with(ids, caller_prefix), self._is(*states))
-        return [bytes(row.id) for row in self._database.rows(query)]
+        return [row.id for row in self._database.rows(query, scans=True)]
 
     def forget(self, ids: list[bytes]) -> int:
         """Cases and domain keys stay."""
@@ -133,7 +135,7 @@ class Inventory:
         expires = self._records.c.expires_at.is_not(None) & ~self._is(State.STEPS)
         return self._database.execute(sa.update(self._records).where(expires).values(expires_at=0))
 
-    def pages(self, table: sa.Table) -> Iterator[list[sa.Row[Any]]]:
+    def pages(self, table: sa.Table) -> Iterator[list[Row]]:
         """Every row, a few at a time, since each may hold megabytes."""
         ids, after = table.c.id, b""
         query = sa.select(table).order_by(ids)
@@ -141,7 +143,7 @@ class Inventory:
             yield rows
             after = rows[-1].id
 
-    def rewrite_payload(self, table: sa.Table, row: sa.Row[Any], payload: bytes) -> int:
+    def rewrite_payload(self, table: sa.Table, row: Row, payload: bytes) -> int:
         """A record's revision stays, as its content does, so a running attempt is not disturbed."""
         as_seen = table.c.id == row.id
         if table is self._records:
@@ -152,8 +154,9 @@ class Inventory:
         return self._records.c.state.in_([state.value for state in states])
 
     def _count(self, table: sa.Table, kinds: dict[str, Any]) -> dict[str, int]:
-        counts = (sa.func.count(sa.case((test, 1))).label(name) for name, test in kinds.items())
-        return self._database.rows(sa.select(*counts).select_from(table))[0]._asdict()
+        counts = (sa.func.count(sa.case((test, 1))) for test in kinds.values())
+        (row,) = self._database.rows(sa.select(*counts).select_from(table), scans=True)
+        return dict(zip(kinds, row, strict=True))
 
 
 def _batches(ids: list[bytes]) -> Iterator[list[bytes]]:

@@ -1,22 +1,23 @@
 """Who may run now. A reservation spares duplicate work; safety rests on the record alone."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from .compiled import Values
-from .database import Database
+from .database import Database, Via
 from .expiry import has_expired, purge_statements
+from .failures import Failure
 from .identity import binding_id
 from .payloads import is_known_format
+from .pool import Work
 from .records import Finding, Operation, Record, State
 
 #: Each try ends in an answer unless another request got in between two of our statements.
 _TRIES = 6
 _RESERVED, _IN_PROGRESS, _REUSED = Finding("reserved"), Finding("in_progress"), Finding("reused")
-
-Via = PoolProxiedConnection | None
 
 
 class _Look(NamedTuple):
@@ -100,7 +101,7 @@ class Reservations:
             reserved = insert.from_select(["id", *row], if_new).returning(dialect.skip_flush).cte()
             # It returns the record, a row of nulls if it has reserved, or else nothing.
             nulls = sa.select(*(sa.null() for _ in found.c)).select_from(reserved)
-            self._replay_or_reserve = compile_(sa.select(found).union_all(nulls), prepare=True)
+            self._replay_or_reserve = compile_(sa.select(found).union_all(nulls))
         elif not dialect.single_writer:
             if_new = if_unbound.where(~sa.exists().where(records.c.id == key))
             self._reserve_if_new = compile_(insert.from_select(["id", *row], if_new))
@@ -116,16 +117,16 @@ class Reservations:
             compile_(step) for step in purge_statements(database, lambda id_: id_ == key)
         ]
 
-    def reserve(self, operation: Operation, lease_ms: int, via: Via) -> Finding:
-        values = _values(operation, lease_ms)
-        return self._database.run(lambda pooled: self._reserve(pooled, operation, values), via)
+    def reserving(self, operation: Operation, lease_ms: int) -> Work[Finding]:
+        return partial(self._reserve, operation, _values(operation, lease_ms))
 
     def _reserve(
-        self, pooled: PoolProxiedConnection, operation: Operation, values: Values
+        self, operation: Operation, values: Values, pooled: PoolProxiedConnection
     ) -> Finding:
-        if self._replay_or_reserve and (
-            row := self._replay_or_reserve.run(pooled, values).fetchone()
-        ):
+        # In the app's transaction, skipping the flush would skip it for the app's writes too.
+        is_alone = self._database.dialect.driver.autocommits(pooled.dbapi_connection)
+        quick = self._replay_or_reserve if is_alone else None
+        if quick and (row := quick.run(pooled, values).fetchone()):
             look = _Look(*row)
             if look.state is None:
                 return _RESERVED
@@ -160,23 +161,31 @@ class Reservations:
     def _try_to_take_over(self, pooled: PoolProxiedConnection, values: Values) -> bool:
         try:
             self._take_over.run(pooled, values)
-        except sa.exc.DBAPIError as error:
+        except self._database.driver_error as error:
             # On SQLite a view that has written locks out its own renewals. It may well be alive.
-            if self._database.is_contention(error):
+            if self._database.dialect.failure(error) is Failure.CONTENTION:
                 return False
             raise
         return True
 
-    def find(self, operation: Operation, via: Via) -> Finding | None:
-        """What ``reserve`` would say, or ``None`` if it would let the operation run."""
-        look = self._database.run(lambda pooled: self._look_at(pooled, _values(operation)), via)
-        if look.expired:
-            return None
-        case = Finding("outcome_unknown") if look.state == State.UNKNOWN else None
-        return look.judge(operation) or case
+    def finding(self, operation: Operation) -> Work[Finding | None]:
+        """What ``reserving`` would say, or ``None`` if it would let the operation run."""
 
-    def renew(self, operation: Operation, lease_ms: int) -> None:
-        self._database.run(lambda pooled: self._renew.run(pooled, _values(operation, lease_ms)))
+        def find(pooled: PoolProxiedConnection) -> Finding | None:
+            look = self._look_at(pooled, _values(operation))
+            if look.expired:
+                return None
+            case = Finding("outcome_unknown") if look.state == State.UNKNOWN else None
+            return look.judge(operation) or case
+
+        return find
+
+    def renew(self, operation: Operation, lease_ms: int) -> bool:
+        """Returns whether it is still ours. One that a crash or a failover has lost is put back."""
+        values, statements = _values(operation, lease_ms), (self._renew, self._insert)
+        return self._database.run(
+            lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements)
+        )
 
     def release(self, operation: Operation, via: Via) -> None:
         self._database.run(lambda pooled: self._release.run(pooled, _values(operation)), via)

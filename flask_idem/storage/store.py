@@ -1,10 +1,9 @@
 """The parts of the storage layer, put together for one app."""
 
-from collections.abc import Sequence
-
 import sqlalchemy as sa
 
-from .database import Database
+from ..config.settings import Settings
+from .database import Database, Deadlines
 from .expiry import Expiry
 from .fence import Fence
 from .inventory import Inventory
@@ -13,11 +12,13 @@ from .reservations import Reservations
 from .tables import Tables, find_table
 from .task_queue import TaskQueue
 
+_SLOWEST_BYTES_A_SECOND = 1_000_000
+
 
 class Store:
-    def __init__(self, engine: sa.Engine, tables: Tables, encryption_keys: Sequence[str]) -> None:
-        self.database = database = Database(engine, tables)
-        self.payloads = Payloads(encryption_keys)
+    def __init__(self, engine: sa.Engine, tables: Tables, settings: Settings) -> None:
+        self.database = database = Database(engine, tables, _deadlines(settings))
+        self.payloads = Payloads(settings.encryption_keys)
         self.fence = Fence(database, self.payloads)
         self.reservations = Reservations(database)
         self.expiry = Expiry(database)
@@ -31,3 +32,9 @@ class Store:
             table = find_table(self.database.tables.records.metadata, "tasks")
             self._tasks = None if table is None else TaskQueue(self.database, table)
         return self._tasks
+
+
+def _deadlines(settings: Settings) -> Deadlines:
+    """The first leaves time to renew a lease on a new connection. The second fits any response."""
+    first = min(max(settings.lease_seconds / 6, 0.25), 5)
+    return Deadlines(first, max(5, settings.max_response_bytes / _SLOWEST_BYTES_A_SECOND))

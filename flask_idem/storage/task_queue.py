@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from secrets import randbits
-from typing import Any
 
 import sqlalchemy as sa
 
+from .compiled import Compiled, Row
 from .database import Database
 from .records import State
 from .tables import ROUTE_LENGTH
-
-Row = sa.Row[Any]
 
 #: How long a finished task's record stays, to stop a frozen worker that took the task before.
 _RETENTION_MS = 24 * 60 * 60 * 1000
@@ -31,6 +29,7 @@ class TaskQueue:
             insert.values(**row, created_at=now, due_at=due_at, tries=zero)
         )
         self._remove = database.compile(sa.delete(table).where(columns.id == row["id"]))
+        self._are_due: dict[tuple[str, ...], Compiled] = {}
 
     # In the app's transaction
 
@@ -38,23 +37,21 @@ class TaskQueue:
         self, connection: sa.Connection, task_id: bytes, name: str, payload: bytes, delay_ms: int
     ) -> None:
         values = {"id": task_id, "name": name, "payload": payload, "delay_ms": delay_ms}
-        try:
+        with self._database.translating(connection.connection):
             self._add.execute(connection, values)
-        except sa.exc.DBAPIError as error:
-            self._database.explain_missing_table(error)
-            raise
 
     def remove(self, connection: sa.Connection, task_id: bytes) -> None:
         self._remove.execute(connection, {"id": task_id})
 
     # For workers
 
-    def due_among(self, names: Sequence[str]) -> list[str]:
-        columns = self.table.c
-        earliest = (sa.select(sa.func.min(columns.due_at)).where(columns.name == n) for n in names)
-        (row,) = self._database.rows(
-            sa.select(*(e.scalar_subquery() <= self._now for e in earliest))
-        )
+    def due_among(self, names: tuple[str, ...]) -> list[str]:
+        if names not in self._are_due:  # Asked many times a second, so compiled once.
+            columns = self.table.c
+            first = sa.select(sa.func.min(columns.due_at))
+            tests = (first.where(columns.name == n).scalar_subquery() <= self._now for n in names)
+            self._are_due[names] = self._database.compile(sa.select(*tests))
+        _, (row,) = self._database.run(self._are_due[names].run_once)
         return [name for name, is_due in zip(names, row, strict=True) if is_due]
 
     def take(self, name: str, most: int, lease_ms: int) -> list[Row] | None:
@@ -119,9 +116,8 @@ class TaskQueue:
     def names(self) -> Iterator[str]:
         """One look in the index for each, however many rows there are."""
         column, name = self.table.c.name, ""
-        while name := self._database.rows(sa.select(sa.func.min(column)).where(column > name))[0][
-            0
-        ]:
+        first = sa.select(sa.func.min(column))
+        while name := self._database.rows(first.where(column > name))[0][0]:
             yield name
 
     def entry(self, task_id: bytes) -> Row | None:
@@ -138,7 +134,8 @@ class TaskQueue:
         columns = self.table.c
         age = (self._now - sa.func.min(columns.created_at)).label("age_ms")
         waiting = sa.func.count(columns.due_at).label("waiting")
-        return self._database.rows(sa.select(columns.name, waiting, age).group_by(columns.name))
+        query = sa.select(columns.name, waiting, age).group_by(columns.name)
+        return self._database.rows(query, scans=True)
 
     def try_again(self, task_id: bytes) -> bool:
         chosen = sa.update(self.table).where(self.table.c.id == task_id)

@@ -16,7 +16,8 @@ from ..errors import UsageError
 from ..jobs.scheduler import Job
 from ..jobs.worker import Ending, Worker
 from ..lifecycle.runtime import runtime_of
-from ..storage.task_queue import Row, TaskQueue
+from ..storage.compiled import Row
+from ..storage.task_queue import TaskQueue
 from .runs import Run
 
 if TYPE_CHECKING:
@@ -69,8 +70,7 @@ class Outbox:
         runtime, pid = self._runtime, os.getpid()
         if pid not in self._background:
             seconds = runtime.settings.poll_seconds
-            is_unseen = runtime.store.database.in_memory or runtime.enclosing()
-            if not (self._tasks and seconds) or is_unseen:
+            if not (self._tasks and seconds) or runtime.enclosing() or not runtime.may_run_jobs:
                 return None
             worker, jobs = started = self.worker(), list[Job]()
             if self._background.setdefault(pid, started) is started:

@@ -15,9 +15,10 @@ from ..lifecycle.attempt import Attempt
 from ..lifecycle.fate import Fate
 from ..lifecycle.runtime import Runtime, runtime_of
 from ..signals import log
+from ..storage.compiled import Row
 from ..storage.fence import Overtaken
 from ..storage.records import Call, Finding, Operation, StoredResponse
-from ..storage.task_queue import Row, TaskQueue
+from ..storage.task_queue import TaskQueue
 
 if TYPE_CHECKING:
     from .task import Task
@@ -67,12 +68,12 @@ class Run:
         self._queue = queue
         self._task = task
         self._row = row
-        self._id = bytes(row.id)
+        self._id = row.id
         self._attempt: Attempt | None = None
 
     def __call__(self) -> Ending:
         try:
-            call = self._runtime.store.payloads.unpack(self._id, bytes(self._row.payload), Call)
+            call = self._runtime.store.payloads.unpack(self._id, self._row.payload, Call)
             with self._app.app_context():
                 return self._reserve_and_run(call)
         except Overtaken:
@@ -96,7 +97,7 @@ class Run:
             route=resumes.route if resumes else route_of(self._task.name),
             may_change=False,
         )
-        finding = runtime.leases.reserve(operation, None)
+        finding = runtime.leases.reserve(operation, runtime.store.database.run)
         over = Ending.DISMISSED if resumes else Ending.DONE
         if finding.verdict in ("in_progress", "unavailable"):
             return self._postpone()

@@ -14,8 +14,8 @@ from ..commits.statements import WRITES, Kind, Statement, read_statement
 from ..commits.watch import current_watch
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.surroundings import current_attempt
-from ..storage.database import is_own_work
 from ..storage.dialects import dialect_of
+from ..storage.pool import is_own_work
 from .aftermath import current_aftermath
 from .stacks import frames_from, is_in
 

@@ -92,7 +92,10 @@ def round_trips(post, proxy):
         ("default", "later_hook", "later_hook", 2),
     ],
 )
-def test_round_trips_that_a_first_request_adds(round_trips, mode, view, unprotected_view, most):
+def test_round_trips_that_a_first_request_adds(
+    round_trips, backend, mode, view, unprotected_view, most
+):
+    most -= backend == "postgresql"  # psycopg 3 sends the record with the COMMIT.
     unprotected = round_trips(f"unprotected/{unprotected_view}")
     protected = round_trips(f"{mode}/{view}")
 

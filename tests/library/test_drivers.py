@@ -6,13 +6,12 @@ import pytest
 import sqlalchemy as sa
 
 from flask_idem import UsageError
-from tests.support.bank import UNKNOWN, Gate, is_replay, problem
+from tests.support.bank import UNAVAILABLE, UNKNOWN, Gate, is_replay, problem
 from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.databases("pg8000", "mysqlclient")
 
 INSERT = "INSERT INTO payment (amount) VALUES (5)"
-UNAVAILABLE = (503, "IDEMPOTENCY_STORE_UNAVAILABLE")
 both_modes = pytest.mark.parametrize("atomic", [None, True])
 
 
@@ -170,6 +169,7 @@ def test_mistakes_are_not_taken_for_outages(make_bank, database_url):
 
 @pytest.mark.databases("mysqlclient")
 @both_modes
+@pytest.mark.mariadb_only
 def test_a_semicolon_that_ends_no_statement(bank, atomic):
     @bank.route(atomic=atomic)
     def view():

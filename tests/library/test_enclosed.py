@@ -8,6 +8,8 @@ import sqlalchemy as sa
 from flask import abort, request
 
 from flask_idem import attempt
+from flask_idem.jobs.sweep import sweep
+from flask_idem.lifecycle import runtime
 from flask_idem.testing import expire_keys
 from tests.support.bank import THREE, UNKNOWN, ignoring_result, is_replay, problem
 from tests.support.processes import wait_until
@@ -80,13 +82,12 @@ def test_the_helpers_commands_and_domain_keys_see_the_tests_records(bank, amount
 
 
 @pytest.mark.databases("sqlite")
-def test_dropping_the_tables_logs_nothing(make_bank, caplog):
+def test_dropping_the_tables_logs_nothing(make_bank, caplog, monkeypatch):
     bank, sweeps = make_bank(IDEMPOTENCY_SWEEP_SECONDS=0.02), []
     bank.route()(bank.pay)
     bank.post()
     with bank.app.app_context():
         bank.db.drop_all()
-    own_engine = bank.app.extensions["idempotency"].store.database._own
-    sa.event.listen(own_engine, "handle_error", sweeps.append)
+    monkeypatch.setattr(runtime, "sweep", lambda *arguments: sweeps.append(1) or sweep(*arguments))
     wait_until(lambda: len(sweeps) > 1)
     assert caplog.text == ""

@@ -121,16 +121,6 @@ def test_our_pool_connects_as_the_apps_does_whenever_its_listeners_are_added(mak
     assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
 
 
-@pytest.mark.databases("psycopg2")
-def test_a_pooler_that_does_not_keep_prepared_statements(bank):
-    def hand_over_another_session(raw, *_):
-        raw.cursor().execute("DEALLOCATE ALL")
-
-    sa.event.listen(bank.engine, "checkout", hand_over_another_session)
-    bank.route()(bank.pay)
-    assert [is_replay(bank.post()) for _ in range(3)] == [False, True, True]
-
-
 class RoutingSession(Session):
     def get_bind(self, mapper=None, clause=None, **options):
         writes = self._flushing or isinstance(clause, sa.UpdateBase)

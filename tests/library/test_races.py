@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -97,7 +98,7 @@ def test_a_duplicate_does_not_wait_for_a_record_that_is_not_yet_committed(bank, 
     gate, records = Gate(), bank.app.extensions["idempotency"].store.fence
     write = records.write
     monkeypatch.setattr(records, "write", lambda *a, **k: write(*a, **k) or gate.wait())
-    bank.route()(bank.pay)
+    bank.route()(lambda: bank.pay() and bank.pay())  # The first record may share its COMMIT's trip.
     with gate.holding(bank.post) as first:
         assert problem(bank.post()) == IN_PROGRESS
     assert first.result().status_code == 201
@@ -139,14 +140,14 @@ def test_stricter_isolation_with_renewals_and_a_race(make_bank, level):
 
 def start_waiting(bank, pool, monkeypatch):
     """Send a duplicate. Returns its future, and how many connections were out at each sleep."""
-    own_pool = bank.app.extensions["idempotency"].store.database._own.pool
     sleep, connections = time.sleep, []
 
     def watched_sleep(seconds):
-        connections.append(bank.engine.pool.checkedout() + own_pool.checkedout())
+        connections.append(bank.engine.pool.checkedout())
         sleep(seconds)
 
-    monkeypatch.setattr("flask_idem.routing.duplicates.sleep", watched_sleep)
+    clock = SimpleNamespace(sleep=watched_sleep, monotonic=time.monotonic)
+    monkeypatch.setattr("flask_idem.routing.duplicates.time", clock)
     waiter = pool.submit(bank.post)
     wait_until(lambda: len(connections) > 1, 20)
     return waiter, set(connections)

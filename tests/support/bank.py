@@ -19,6 +19,7 @@ EVERYWHERE = ("memory", "sqlite", "postgresql", "psycopg2", "mariadb")
 THREE = ("sqlite", "postgresql", "mariadb")
 UNKNOWN = (409, "IDEMPOTENCY_OUTCOME_UNKNOWN")
 IN_PROGRESS = (409, "IDEMPOTENCY_KEY_IN_PROGRESS")
+UNAVAILABLE = (503, "IDEMPOTENCY_STORE_UNAVAILABLE")
 SERVERS = ("postgresql", "psycopg2", "mariadb")
 
 

@@ -1,0 +1,175 @@
+"""The few connections that are ours. Sharing the app's pool would deadlock when it is full."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.pool import PoolProxiedConnection
+
+from .dialects import Dialect
+from .watchdog import Watchdog
+
+T = TypeVar("T")
+Work = Callable[[PoolProxiedConnection], T]
+
+_MOST_CONNECTIONS = 8
+#: Our statements are short, so a thread waits this long for a busy connection before it adds one.
+_SHARING_SECONDS = 0.02
+#: A firewall forgets a quiet connection, and an old one may lead to a replaced server.
+_LONGEST_REST_SECONDS, _LONGEST_LIFE_SECONDS = 60, 300
+
+#: Connecting runs the app's listeners, the watch's among them, and this tells it to look away.
+is_own_work = ContextVar("is_own_work", default=False)
+
+
+@dataclass(slots=True)
+class _Link:
+    pooled: PoolProxiedConnection
+    raw: Any
+    #: Its descriptor. SQLite has none.
+    socket: int | None
+    opened_at: float
+    used_at: float
+
+    def close(self) -> None:
+        with suppress(Exception):
+            self.raw.close()
+
+
+class OwnPool:
+    """Connects as the app's engine does, and autocommits, so a frozen worker holds no lock of ours.
+
+    It starts with one connection, adds one only when a thread would otherwise wait, and closes
+    those that it no longer needs. Nothing here takes longer than the ``seconds`` that it is given.
+    """
+
+    def __init__(self, engine: sa.Engine, dialect: Dialect) -> None:
+        #: The app's pool, as it was when this one was made.
+        self.model = engine.pool
+        self._dialect = dialect
+        self._source = engine.pool.recreate()
+        self._keeps_idle = not isinstance(engine.pool, sa.NullPool)
+        self.is_open = True
+        self._watchdog = Watchdog.of_process() if dialect.is_remote else None
+        self._lock = threading.RLock()
+        self._has_changed = threading.Condition(self._lock)
+        #: The one that has rested longest is first, and the last is the next to be used.
+        self._idle: deque[_Link] = deque()
+        self._in_use = 0
+
+    def use(self, work: Work[T], seconds: float) -> T:
+        """Raises ``TimeoutError`` if it takes too long, and otherwise what ``work`` raises."""
+        link = self._take(seconds) or self._open(seconds)
+        try:
+            if self._watchdog is None or link.socket is None:
+                return work(link.pooled)
+            return self._watchdog.limit(link.pooled, link.socket, work, seconds)
+        finally:
+            self._give_back(link)
+
+    def close(self) -> None:
+        """Connections that are in use are closed as they come back."""
+        with self._lock:
+            self.is_open = self._keeps_idle = False
+            while self._idle:
+                self._idle.pop().close()
+
+    def _take(self, seconds: float) -> _Link | None:
+        """With no idle connection, the caller has leave to open one."""
+        idle, now = self._idle, monotonic()
+        with self._lock:
+            while idle and idle[0].used_at < now - _LONGEST_REST_SECONDS:
+                idle.popleft().close()
+            if not idle and self._in_use:
+                self._wait_for_a_turn(seconds)
+            self._in_use += 1
+            return idle.pop() if idle else None
+
+    def _wait_for_a_turn(self, seconds: float) -> None:
+        wait_for = self._has_changed.wait_for
+        if self._keeps_idle:
+            wait_for(lambda: self._idle, _SHARING_SECONDS)
+        if not wait_for(lambda: self._idle or self._in_use < _MOST_CONNECTIONS, seconds):
+            raise TimeoutError(f"All of our {_MOST_CONNECTIONS} connections were busy.")
+
+    def _give_back(self, link: _Link | None) -> None:
+        now = monotonic()
+        with self._lock:
+            oldest = now - _LONGEST_LIFE_SECONDS
+            if link and self._keeps_idle and link.pooled.is_valid and link.opened_at > oldest:
+                link.used_at = now
+                self._idle.append(link)
+            elif link:
+                link.close()
+            self._in_use -= 1
+            self._has_changed.notify()
+
+    def _open(self, seconds: float) -> _Link:
+        try:
+            if self._dialect.is_remote:
+                return self._connect_within(seconds)
+            return copy_context().run(self._connect)
+        except BaseException:
+            self._give_back(None)
+            raise
+
+    def _connect_within(self, seconds: float) -> _Link:
+        """On a thread that we can leave behind, since the app's way to connect is the app's own."""
+        opening: Future[_Link] = Future()
+
+        def connect() -> None:
+            try:
+                opening.set_result(self._connect())
+            except BaseException as error:
+                opening.set_exception(error)
+
+        threading.Thread(target=copy_context().run, args=(connect,), daemon=True).start()
+        try:
+            return opening.result(seconds)
+        except TimeoutError:
+            opening.add_done_callback(_close_latecomer)
+            raise TimeoutError(f"No connection was made within {seconds:g} s.") from None
+
+    def _connect(self) -> _Link:
+        is_own_work.set(True)
+        started, pooled = monotonic(), self._source.connect()
+        pooled.detach()
+        raw: Any = pooled.dbapi_connection
+        self._dialect.driver.start_autocommit(raw)
+        self._dialect.tune(raw)
+        return _Link(pooled, raw, self._dialect.driver.socket(raw), started, started)
+
+
+def _close_latecomer(opening: Future[_Link]) -> None:
+    if opening.exception() is None:
+        opening.result().close()
+
+
+class SharedConnection:
+    """For SQLite in memory, where a second connection would be a second database."""
+
+    is_open = True
+
+    def __init__(self, engine: sa.Engine) -> None:
+        self.model = engine.pool
+
+    def use(self, work: Work[T], seconds: float) -> T:
+        token = is_own_work.set(True)
+        pooled = self.model.connect()
+        try:
+            result = work(pooled)
+            pooled.commit()
+            return result
+        finally:
+            pooled.close()
+            is_own_work.reset(token)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,79 @@
+"""Deadlines for statements. No driver has one for a single statement, but all wait on a socket."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+from sqlalchemy.pool import PoolProxiedConnection
+
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.05
+
+
+@dataclass(slots=True, eq=False)
+class _Allowance:
+    descriptor: int
+    #: Counted down and not read off a clock, so that a process that is frozen uses none of it up.
+    seconds_left: float
+
+
+class Watchdog:
+    """Shuts down the socket of work that is overdue, which wakes its driver with an error."""
+
+    def __init__(self) -> None:
+        self._watched: set[_Allowance] = set()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._patrol, name="flask_idem.watchdog", daemon=True).start()
+
+    @staticmethod
+    def of_process() -> "Watchdog":
+        return _watchdog(os.getpid())
+
+    def limit(
+        self,
+        pooled: PoolProxiedConnection,
+        descriptor: int,
+        work: Callable[[PoolProxiedConnection], T],
+        seconds: float,
+    ) -> T:
+        allowance = _Allowance(descriptor, seconds + _TICK_SECONDS)
+        self._watched.add(allowance)
+        try:
+            return work(pooled)
+        except Exception as error:
+            if allowance.seconds_left > 0:
+                raise
+            raise TimeoutError(f"The database did not answer within {seconds:g} s.") from error
+        finally:
+            with self._lock:  # From here on the descriptor may be closed, and be someone else's.
+                self._watched.discard(allowance)
+            if allowance.seconds_left <= 0 and pooled.is_valid:
+                pooled.invalidate()
+
+    def _patrol(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            with self._lock:
+                for allowance in self._watched.copy():
+                    allowance.seconds_left -= _TICK_SECONDS
+                    if allowance.seconds_left <= 0:
+                        self._watched.remove(allowance)
+                        _shut_down(allowance.descriptor)
+
+
+def _shut_down(descriptor: int) -> None:
+    with suppress(OSError), socket.socket(fileno=socket.dup(descriptor)) as duplicate:
+        duplicate.shutdown(socket.SHUT_RDWR)
+
+
+@cache
+def _watchdog(pid: int) -> Watchdog:
+    """By process id, because a thread does not survive a fork."""
+    return Watchdog()

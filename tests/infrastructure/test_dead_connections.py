@@ -1,0 +1,241 @@
+"""Connections that go silent, or that lead to a server which is no longer the primary."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sqlalchemy as sa
+from flask import request
+
+from tests.support.bank import IN_PROGRESS, UNAVAILABLE, Gate, in_parallel, is_replay, problem
+from tests.support.processes import wait_until
+from tests.support.proxy import BlackHole
+
+pytestmark = pytest.mark.databases("postgresql", "mariadb")
+on_every_driver = pytest.mark.databases(
+    "postgresql", "psycopg2", "pg8000", "mariadb", "mysqlclient"
+)
+
+LEASE = 1.5
+RENEWAL = "UPDATE", "idempotency_reservations"
+
+
+def first_statement_with(*words):
+    """A watcher that silences its connection, and the event that says when it has."""
+    has_struck = threading.Event()
+
+    def strike(moment, sql):
+        if not has_struck.is_set() and all(word in sql for word in words):
+            has_struck.set()
+            raise BlackHole
+
+    return strike, has_struck
+
+
+@on_every_driver
+def test_a_black_hole_costs_a_request_no_more_than_a_deadline(make_bank_beyond, proxy):
+    bank = make_bank_beyond(IDEMPOTENCY_LEASE_SECONDS=LEASE)
+    bank.route()(bank.pay)
+    bank.post()
+
+    proxy.black_hole()
+    assert is_replay(bank.post())
+
+    bank.engine.dispose(close=False)  # The app has its own connections to look after.
+    assert (bank.post(key="another").status_code, bank.amounts()) == (201, [5, 5])
+
+
+def test_a_response_whose_connection_goes_silent_is_stored_on_another(make_bank_beyond, proxy):
+    bank = make_bank_beyond(IDEMPOTENCY_LEASE_SECONDS=LEASE)
+    bank.route()(bank.pay)
+    strike, has_struck = first_statement_with("'done'" if bank.engine.name == "mysql" else "UPDATE")
+
+    with proxy.watching(strike):
+        assert bank.post().status_code == 201
+
+    assert has_struck.is_set()
+    assert is_replay(bank.post())
+    assert (bank.amounts(), bank.cases()) == ([5], [])
+
+
+def test_a_stuck_renewal_costs_neither_its_own_lease_nor_another(make_bank_beyond, proxy):
+    bank, gates = make_bank_beyond(IDEMPOTENCY_LEASE_SECONDS=LEASE), {"a": Gate(), "b": Gate()}
+    bank.route()(lambda: gates[request.headers["Idempotency-Key"]].wait() or bank.pay())
+    strike, has_struck = first_statement_with(*RENEWAL)
+
+    with (
+        proxy.watching(strike),
+        gates["a"].holding(lambda: bank.post(key="a")),
+        gates["b"].holding(lambda: bank.post(key="b")),
+    ):
+        assert has_struck.wait(20)
+        time.sleep(LEASE)  # The passing of time is what is tested.
+        assert [problem(bank.post(key=key)) for key in gates] == [IN_PROGRESS] * 2
+
+    assert (bank.runs, bank.amounts()) == (2, [5, 5])
+
+
+@pytest.mark.databases("postgresql")
+def test_a_renewal_that_waits_for_a_lock_delays_no_other_and_is_logged(make_bank, caplog):
+    bank, gates = make_bank(IDEMPOTENCY_LEASE_SECONDS=LEASE), {"a": Gate(), "b": Gate()}
+    bank.route()(lambda: gates[request.headers["Idempotency-Key"]].wait() or bank.pay())
+
+    with gates["a"].holding(lambda: bank.post(key="a")), bank.engine.begin() as hog:
+        hog.execute(sa.text("SELECT * FROM idempotency_reservations FOR UPDATE"))
+        with gates["b"].holding(lambda: bank.post(key="b")):
+            time.sleep(LEASE * 1.5)
+            assert problem(bank.post(key="b")) == IN_PROGRESS
+        wait_until(lambda: "was not renewed: 'The database did not answer" in caplog.text)
+
+
+def test_a_reservation_that_the_database_has_lost_is_put_back(make_bank):
+    bank, gate = make_bank(IDEMPOTENCY_LEASE_SECONDS=LEASE), Gate()
+    bank.route()(lambda: gate.wait() or bank.pay())
+    with gate.holding(bank.post):
+        bank.sql("DELETE FROM idempotency_reservations")
+        wait_until(lambda: bank.count("reservations"), 10)
+        assert problem(bank.post()) == IN_PROGRESS
+
+
+@pytest.mark.databases("sqlite")
+def test_a_lease_that_has_been_taken_over_is_logged(make_bank, caplog):
+    bank, gate = make_bank(IDEMPOTENCY_LEASE_SECONDS=0.4), Gate()
+    bank.route()(lambda: gate.wait() or bank.pay())
+    with gate.holding(bank.post):
+        bank.sql("UPDATE idempotency_reservations SET owner = 1")
+        wait_until(lambda: "another attempt has taken it over" in caplog.text, 10)
+
+
+@pytest.mark.databases("postgresql", pytest.param("mysqlclient", marks=pytest.mark.thorough))
+def test_a_partition_is_a_503_until_it_ends(make_bank_beyond, proxy):
+    bank = make_bank_beyond(IDEMPOTENCY_LEASE_SECONDS=LEASE)
+    bank.route()(bank.pay)
+    bank.post(key="earlier")
+
+    with proxy.partitioned():
+        assert (problem(bank.post()), bank.runs) == (UNAVAILABLE, 1)
+
+    wait_until(lambda: bank.post().status_code == 201, 10)
+    assert bank.amounts() == [5, 5]
+
+
+EXITING = """
+import sys, threading
+from tests.support.bank import Bank
+
+bank = Bank(sys.argv[1], IDEMPOTENCY_LEASE_SECONDS=0.4)
+bank.route()(threading.Event().wait)
+threading.Thread(target=bank.post, daemon=True).start()
+sys.stdin.read()
+"""
+
+
+@pytest.mark.databases("postgresql")
+def test_a_process_exits_although_its_renewal_is_stuck(proxy):
+    is_stuck = threading.Event()
+
+    def swallow_renewals(moment, sql):
+        if all(word in sql for word in RENEWAL) and not sql.startswith("WITH"):
+            is_stuck.set()
+            raise BlackHole
+
+    command = [sys.executable, "-c", EXITING, proxy.url]
+    with proxy.watching(swallow_renewals), subprocess.Popen(command, stdin=subprocess.PIPE) as app:
+        try:
+            assert is_stuck.wait(30)
+            app.stdin.close()
+            assert app.wait(30) == 0
+        finally:
+            app.kill()
+
+
+def demote_open_sessions(engine):
+    """Returns a function after which the sessions open so far are read-only, and new ones are not.
+
+    That is how a failover behind one address looks while the old primary stays up.
+    """
+    sessions = []
+    sa.event.listen(engine, "connect", lambda raw, _: sessions.append(raw))
+    engine.dispose()
+    is_mysql = engine.name == "mysql"
+
+    def demote():
+        for raw in sessions:
+            scope = "SESSION" if is_mysql else "SESSION CHARACTERISTICS AS"
+            raw.cursor().execute(f"SET {scope} TRANSACTION READ ONLY")
+            raw.commit()
+
+    return demote
+
+
+@on_every_driver
+def test_we_leave_a_demoted_server_with_no_help_from_the_app(make_bank):
+    bank = make_bank()
+    demote = demote_open_sessions(bank.engine)
+    bank.route()(lambda: ({"run": bank.runs}, 201))  # So the app's own pool stays out of it.
+    bank.post(key="before")
+
+    demote()
+
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("way", ["dispose", "invalidate"])
+def test_we_follow_the_app_away_from_a_server_that_still_takes_writes(make_bank, postgresql, way):
+    bank, new_primary = make_bank(), postgresql.create_database()
+    bank.db.metadata.create_all(
+        sa.create_engine(postgresql.url(new_primary), poolclass=sa.NullPool)
+    )
+    bank.route()(bank.pay)
+    bank.post(key="before")
+
+    sa.event.listen(bank.engine, "do_connect", lambda *a: a[-1].update(dbname=new_primary))
+    if way == "dispose":
+        bank.engine.dispose()
+    else:
+        with bank.engine.connect() as connection:
+            connection.invalidate()
+
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+    assert (bank.amounts(), bank.cases()) == ([5], [])
+
+
+@pytest.mark.databases("postgresql")
+def test_threads_share_our_connections_and_never_need_more_than_eight(make_bank_beyond, proxy):
+    bank = make_bank_beyond()
+    bank.route()(bank.pay)
+    bank.post()
+    bank.engine.pool.dispose()  # Leaves only ours.
+    wait_until(lambda: proxy.connections == 1)
+
+    with proxy.watching(lambda *_: time.sleep(0.05)):
+        assert all(in_parallel(lambda _: is_replay(bank.post()), 30))
+
+    assert 1 < proxy.connections <= 8
+
+
+@pytest.mark.databases("postgresql")
+def test_connections_that_have_rested_are_closed(make_bank_beyond, proxy, monkeypatch):
+    bank = make_bank_beyond()
+    bank.route()(lambda: ("", 201))
+    bank.engine.dispose()
+    with proxy.watching(lambda *_: time.sleep(0.05)), ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda key: bank.post(key=key), "abcd"))
+    assert proxy.connections > 1
+
+    monkeypatch.setattr("flask_idem.storage.pool._LONGEST_REST_SECONDS", 0)
+    bank.post()
+
+    wait_until(lambda: proxy.connections == 1, 10)
+
+
+@pytest.mark.databases("postgresql")
+def test_an_app_that_keeps_no_connections_is_left_with_none(make_bank_beyond, proxy):
+    bank = make_bank_beyond(SQLALCHEMY_ENGINE_OPTIONS={"poolclass": sa.NullPool})
+    bank.route()(bank.pay)
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+    wait_until(lambda: proxy.connections == 0, 10)

@@ -1,0 +1,130 @@
+"""Which errors are a retryable 503, and which are the app's own."""
+
+import uuid
+from contextlib import suppress
+
+import pytest
+import sqlalchemy as sa
+
+from tests.support.bank import UNAVAILABLE, is_replay, problem
+
+SORT_ON_DISK = "SELECT count(DISTINCT md5(n::text)) FROM generate_series(1, 20000) n"
+INSERT = "INSERT INTO payment (amount) VALUES (5)"
+
+
+def assert_is_the_apps_own_error(bank, view):
+    bank.plain_route()(view)
+    bank.route()(view)
+    errors = []
+    for path in ("/plain", "/pay", "/pay"):
+        with pytest.raises(sa.exc.DBAPIError) as raised:
+            bank.post(path)
+        errors.append((raised.type, str(raised.value.orig)))
+    assert (errors, bank.runs) == (errors[:1] * 3, 2)
+
+
+@pytest.mark.databases("postgresql", "psycopg2", "pg8000")
+@pytest.mark.parametrize(
+    "statements",
+    [
+        ["SET TRANSACTION READ ONLY", INSERT],
+        ["SET LOCAL work_mem = 64", "SET LOCAL temp_file_limit = 0", SORT_ON_DISK],
+        ["SET LOCAL statement_timeout = 20", "SELECT pg_sleep(5)"],
+    ],
+    ids=["read only", "temp_file_limit", "statement_timeout"],
+)
+def test_what_a_view_brings_on_itself_on_postgresql(bank, statements):
+    assert_is_the_apps_own_error(bank, lambda: list(map(bank.run, statements)))
+
+
+@pytest.mark.databases("mariadb", "mysqlclient")
+@pytest.mark.parametrize("statements", [["START TRANSACTION READ ONLY", INSERT]])
+def test_what_a_view_brings_on_itself_on_mysql(bank, statements):
+    assert_is_the_apps_own_error(bank, lambda: list(map(bank.run, statements)))
+
+
+@pytest.mark.databases("postgresql")
+def test_too_many_parameters(bank):
+    sql, values = f"SELECT 1 WHERE 1 IN ({', '.join(['%s'] * 66_000)})", (1,) * 66_000
+    assert_is_the_apps_own_error(
+        bank, lambda: bank.session.connection().exec_driver_sql(sql, values)
+    )
+
+
+@pytest.mark.databases("postgresql", "psycopg2", "pg8000", "mariadb", "mysqlclient")
+def test_the_apps_statement_timeout_on_our_reservation(bank):
+    bank.route()(bank.pay)
+    if bank.engine.name == "postgresql":
+        limit, lock = "SET statement_timeout = 100", "LOCK TABLE idempotency_reservations"
+    else:
+        name = (
+            "max_statement_time = 0.1" if bank.engine.dialect.is_mariadb else "lock_wait_timeout=1"
+        )
+        limit, lock = f"SET {name}", "LOCK TABLE idempotency_reservations WRITE"
+    sa.event.listen(bank.engine, "connect", lambda raw, _: raw.cursor().execute(limit))
+
+    with bank.engine.connect() as hog:
+        hog.execute(sa.text(lock))
+        assert (problem(bank.post()), bank.runs) == (UNAVAILABLE, 0)
+        hog.invalidate()
+
+    assert bank.post().status_code == 201
+
+
+@pytest.mark.databases("mariadb", "mysqlclient")
+def test_a_user_who_may_open_no_more_connections(make_bank, mariadb, database_url):
+    user = f"u{uuid.uuid4().hex[:8]}"
+    mariadb.execute(f"CREATE USER {user}@'127.0.0.1' WITH MAX_USER_CONNECTIONS 1")
+    mariadb.execute(f"GRANT ALL ON *.* TO {user}@'127.0.0.1'")
+    bank = make_bank(SQLALCHEMY_DATABASE_URI=sa.make_url(database_url).set(username=user))
+    bank.route()(bank.pay)
+
+    assert (problem(bank.post()), bank.runs) == (UNAVAILABLE, 0)
+
+    mariadb.execute(f"ALTER USER {user}@'127.0.0.1' WITH MAX_USER_CONNECTIONS 2")
+    assert bank.post().status_code == 201
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+@pytest.mark.parametrize("atomic", [None, True])
+def test_a_row_that_the_view_will_not_wait_for(bank, atomic):
+    bank.sql(INSERT)
+    bank.route(atomic=atomic)(lambda: bank.run("SELECT * FROM payment FOR UPDATE NOWAIT") and "")
+
+    with bank.engine.connect() as hog:
+        hog.execute(sa.text("SELECT * FROM payment FOR UPDATE"))
+        assert problem(bank.post()) == UNAVAILABLE
+
+    assert bank.post().status_code == 200
+
+
+@pytest.mark.databases("postgresql", "psycopg2")
+@pytest.mark.parametrize("fault", ["a duplicate", "a missing table"])
+def test_an_error_of_the_commit_itself_is_the_views_to_catch(bank, fault):
+    """Even one that would mean something else had it come from the record in the same message."""
+    failing = {"a duplicate": "RAISE unique_violation", "a missing table": "DELETE FROM nowhere"}
+    bank.sql(f"""CREATE FUNCTION veto() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN {failing[fault]}; END $$""")
+    bank.sql("""CREATE CONSTRAINT TRIGGER veto AFTER INSERT ON payment INITIALLY DEFERRED
+        FOR EACH ROW WHEN (NEW.amount = 5) EXECUTE FUNCTION veto()""")
+
+    @bank.route()
+    def view():
+        with suppress(sa.exc.IntegrityError, sa.exc.ProgrammingError):
+            return bank.pay(5)
+        bank.session.rollback()
+        return bank.pay(6)
+
+    assert [(a.status_code, is_replay(a)) for a in (bank.post(), bank.post())] == [
+        (201, False),
+        (201, True),
+    ]
+    assert bank.amounts() == [6]
+
+
+@pytest.mark.databases("postgresql")
+def test_a_route_whose_text_looks_like_sql_is_stored_as_it_is(bank):
+    rule = "/it's; \\' COMMIT %s %(id)s --"
+    bank.route(rule)(lambda: bank.pay() and ("", 500))
+    bank.post("/it's; \\' COMMIT %25s %25(id)s --")
+    assert [case["route"] for case in bank.cases()] == [f"POST {rule}"]

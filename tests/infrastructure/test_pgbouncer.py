@@ -1,0 +1,128 @@
+"""PgBouncer in transaction mode, with no more sessions than the app has threads."""
+
+import threading
+
+import pytest
+import sqlalchemy as sa
+from flask import request
+
+from tests.support.bank import Gate, in_parallel, is_replay
+from tests.support.clusters import PgBouncer
+
+pytestmark = pytest.mark.databases("postgresql")
+on_every_driver = pytest.mark.databases("postgresql", "psycopg2", "pg8000")
+
+SESSIONS = 3
+
+
+@pytest.fixture(scope="module")
+def pgbouncer(postgresql):
+    if not PgBouncer.installed():
+        pytest.skip("PgBouncer is not installed")
+    with PgBouncer(postgresql, pool_size=SESSIONS) as server:
+        yield server
+
+
+@pytest.fixture
+def bank(make_bank, database_url, pgbouncer):
+    return make_bank(SQLALCHEMY_DATABASE_URI=sa.make_url(database_url).set(port=pgbouncer.port))
+
+
+def hold_every_session(bank):
+    """Gives a function that reads, and returns once each of the pooler's sessions is held so."""
+    barrier = threading.Barrier(SESSIONS, timeout=20)
+
+    def read():
+        bank.Payment.query.count()
+        if "Together" in request.headers:
+            barrier.wait()
+
+    return read
+
+
+def post_together(bank):
+    answers = in_parallel(lambda n: bank.post(key=str(n), headers=[("Together", "1")]), SESSIONS)
+    return [(answer.status_code, is_replay(answer)) for answer in answers]
+
+
+@on_every_driver
+@pytest.mark.parametrize("atomic", [None, True])
+def test_requests_whose_authentication_holds_every_session(bank, atomic):
+    bank.app.before_request(hold_every_session(bank))
+    bank.route(atomic=atomic)(bank.pay)
+
+    assert post_together(bank) == [(201, False)] * SESSIONS
+    assert post_together(bank) == [(201, True)] * SESSIONS
+    assert (bank.amounts(), bank.cases()) == ([5] * SESSIONS, [])
+
+
+@pytest.mark.parametrize("status", [201, 400])
+def test_views_that_end_holding_every_session(bank, caplog, status):
+    read = hold_every_session(bank)
+    bank.route()(lambda: (status == 201 and bank.pay(), read(), ("", status))[-1])
+
+    assert post_together(bank) == [(status, False)] * SESSIONS
+    assert [is_replay(bank.post(key=str(n))) for n in range(SESSIONS)] == [status == 201] * SESSIONS
+    assert caplog.text == ""
+
+
+def test_a_reservation_in_the_requests_transaction_is_no_write_of_the_views(bank):
+    bank.app.before_request(hold_every_session(bank))
+    bank.route()(lambda: bank.Payment.query.count() or bank.session.commit() or ("", 500))
+
+    assert post_together(bank) == post_together(bank) == [(500, False)] * SESSIONS
+    assert (bank.runs, bank.cases()) == (2 * SESSIONS, [])
+
+
+def test_a_reservation_in_the_requests_transaction_leaves_its_commit_durable(bank):
+    bank.app.before_request(hold_every_session(bank))
+    settings = []
+    bank.route()(
+        lambda: settings.append(bank.run("SHOW synchronous_commit").scalar()) or bank.pay()
+    )
+
+    post_together(bank)
+
+    assert settings == ["on"] * SESSIONS
+
+
+def test_a_duplicate_does_not_run_beside_such_a_reservation(bank):
+    gate = Gate()
+    bank.app.before_request(hold_every_session(bank))
+    bank.route()(
+        lambda: (request.headers["Idempotency-Key"] == "slow" and gate.wait()) or bank.pay()
+    )
+    post_together(bank)  # For a while now, nobody asks for a second session.
+
+    with gate.holding(lambda: bank.post(key="slow")):
+        threading.Timer(0.3, gate.open).start()
+        duplicate = bank.post(key="slow")
+
+    assert is_replay(duplicate) or duplicate.json["retryable"]
+    assert (bank.runs, len(bank.amounts())) == (SESSIONS + 1, SESSIONS + 1)
+
+
+@on_every_driver
+def test_nothing_of_ours_is_prepared_or_set_in_a_session(bank, database_url):
+    later = bank.task(lambda: None, name="later")
+
+    @bank.route()
+    def view():
+        # The app's own statements never repeat, so psycopg prepares none of them.
+        bank.run(f"INSERT INTO payment (amount) VALUES ({bank.runs})")
+        bank.idem.once("award", bank.runs, lambda: 1)
+        later.defer()
+        bank.session.commit()
+        return "", 201
+
+    for number in range(20):
+        assert bank.post(key=str(number // 2)).status_code == 201
+
+    left_behind = sa.text(
+        "SELECT statement FROM pg_prepared_statements WHERE statement LIKE '%idem%'"
+        " UNION SELECT name FROM pg_settings WHERE source = 'session' AND name ~ 'commit|timeout'"
+    )
+    connections = [bank.engine.connect() for _ in range(SESSIONS)]
+    assert [connection.scalars(left_behind).all() for connection in connections] == [[]] * SESSIONS
+    for connection in connections:
+        connection.close()
