@@ -7,6 +7,7 @@ from zlib import crc32
 import pytest
 from hypothesis import HealthCheck, settings
 
+from flask_idem.routing import marks
 from tests.support.bank import Bank
 from tests.support.databases import MariaDB, MySQL, PostgreSQL
 
@@ -106,6 +107,12 @@ def _less_overhead():
         # PyMySQL reads the system's certificates for each connection, which takes 30 ms.
         patch.setattr(ssl.SSLContext, "load_default_certs", lambda *_: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_exemptions(monkeypatch):
+    """`exempt("name")` holds for the whole process, and so would reach later tests."""
+    monkeypatch.setattr(marks, "_exempt_everywhere", set(marks._exempt_everywhere))
 
 
 def _serve(server_class):
