@@ -10,6 +10,7 @@ INSTALL_LOWEST = $(INSTALL) .venv-lowest --resolution lowest-direct
 CORE_TESTS = attempt browser_state cli domain_keys drivers encryption entrances escapes \
 	fingerprint hidden_writes later_commits observability outcomes policies races recovery replay \
 	secrets session setup steps sweep testing tasks resumed_tasks operations enclosed
+SAMPLE = attempt drivers hidden_writes later_commits replay sweep
 EXTRA_TESTS = lite openapi
 # Two are slow, and the last needs Flask-SQLAlchemy 3.1 to pick the bind of a Core insert.
 LEFT_OUT = leaks_neither or memory_does_not_grow or another_bind_is_an_escape
@@ -60,11 +61,10 @@ test-python313: | .venv/bin/uv $(PYTHON313)
 	.venv-3.13/bin/$(PYTEST) $(ARGS)
 
 # A part of each of those three, with every test that can run nowhere else. -k matches markers too.
-test-samples: SAMPLE = test_attempt or test_replay or test_steps or test_sweep or test_tasks
 test-samples: $(TESTABLE)
 	$(MAKE) test-mysql WORKERS=0 ARGS="--one-database -k 'mysql or library'"
-	$(MAKE) test-postgresql18 WORKERS=0 ARGS="--one-database tests/library"
-	$(MAKE) test-python313 WORKERS=0 ARGS="--one-database -k 'python312 or $(SAMPLE)'"
+	$(MAKE) test-postgresql18 WORKERS=0 ARGS="--one-database $(SAMPLE:%=tests/library/test_%.py)"
+	$(MAKE) test-python313 WORKERS=0 ARGS="--one-database -k 'python312$(SAMPLE:%= or test_%.py)'"
 
 lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check
