@@ -78,17 +78,23 @@ def _blank_escapes(text: bytes) -> bytes:
 
 def _structure(text: bytes) -> tuple[bytes, bool]:
     """The brackets outside strings, and whether the text ends inside one."""
-    stretches = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
-    return b"".join(stretches[::2]), len(stretches) % 2 == 0
+    marks = text.translate(None, _NOT_STRUCTURE)
+    quotes = marks.count(b'"')
+    if is_in_string := quotes % 2 == 1:
+        marks = marks.rpartition(b'"')[0]
+    if marks.count(b'""') == quotes // 2:  # As is usual, no string holds a bracket.
+        return marks.translate(None, b'"'), is_in_string
+    return b"".join(marks.replace(b'""', b"").split(b'"')[::2]), is_in_string
 
 
 def _nest(unclosed: bytes, brackets: bytes) -> bytes:
     """The brackets that are open after these further ones."""
-    steps = memoryview(brackets.translate(_STEPS)).cast("b")
-    if max(accumulate(steps, initial=len(unclosed))) > MAX_DEPTH:
+    # Most are gone with the two innermost levels.
+    outer, room = brackets.replace(b"[]", b"").replace(b"{}", b""), MAX_DEPTH - len(unclosed)
+    if _depth(outer) + 2 > room and _depth(brackets) > room:
         raise TooDeep
     stack = list(unclosed)
-    for bracket in brackets.replace(b"[]", b"").replace(b"{}", b""):
+    for bracket in outer:
         if bracket in _REOPEN:
             stack.append(bracket)
         elif stack:
@@ -96,3 +102,7 @@ def _nest(unclosed: bytes, brackets: bytes) -> bytes:
         else:
             raise ValueError("A bracket is closed that was never opened.")
     return bytes(stack)
+
+
+def _depth(brackets: bytes) -> int:
+    return max(accumulate(memoryview(brackets.translate(_STEPS)).cast("b"), initial=0))

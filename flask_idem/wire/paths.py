@@ -36,7 +36,7 @@ class Paths:
                     if type(value) in _CONTAINERS:
                         pending.append((value, field))
             elif type(node) is list:
-                pending += [(item, at) for item in node if type(item) in _CONTAINERS]
+                pending += [(item, at) for item in node if type(item) in _CONTAINERS and item]
 
     def remove_from(self, node: Any, at: str = "") -> None:
         for holder, name in list(self.locate(node, at)):

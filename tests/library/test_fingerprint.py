@@ -179,6 +179,13 @@ def test_json_nested_past_the_limit_is_refused(bank, opening):
     assert nested(100).status_code == 201
 
 
+@pytest.mark.parametrize("innermost", ["[[]]", '{"a":[]}', "[{}]"])
+def test_the_innermost_levels_count_towards_the_depth(innermost):
+    json_pieces.whole(f"[[],{'[' * 97}{innermost}".encode())
+    with pytest.raises(json_pieces.TooDeep):
+        json_pieces.whole(f"[[],{'[' * 98}{innermost}".encode())
+
+
 def test_json_past_the_size_limit_is_refused(make_bank):
     bank = make_bank(IDEMPOTENCY_MAX_JSON_BYTES=100)
     bank.route()(bank.pay)
