@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from io import BytesIO
 from itertools import chain
 from tempfile import TemporaryFile
 from time import monotonic
@@ -29,16 +30,18 @@ def read_ahead(response: Response, max_bytes: int) -> bytes | None:
     if (response.content_length or 0) > max_bytes:
         return None
     close, rest = getattr(response.response, "close", None), iter(response.iter_encoded())
-    chunks: list[bytes] = []
-    size, deadline = 0, monotonic() + READ_AHEAD_SECONDS
+    copy, deadline = BytesIO(), monotonic() + READ_AHEAD_SECONDS
+    ahead: list[bytes] = []
     response.direct_passthrough = False
-    response.response = ClosingIterator(chain(chunks, rest), close)
-    for chunk in rest:
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > max_bytes or monotonic() > deadline:
-            return None
-    return b"".join(chunks)
+    response.response = ClosingIterator(chain(ahead, rest), close)
+    try:
+        for chunk in rest:
+            copy.write(chunk)
+            if copy.tell() > max_bytes or monotonic() > deadline:
+                return None
+        return copy.getvalue()
+    finally:
+        ahead.append(copy.getvalue())
 
 
 def spool(response: Response) -> None:
@@ -70,7 +73,7 @@ class Recording(Iterator[bytes]):
         self._source = iter(response.iter_encoded())
         self._room = max_bytes
         self._audience: Audience | None = audience
-        self._chunks: list[bytes] = []
+        self._copy = BytesIO()
         self._started: float | None = None
         response.response = self
 
@@ -86,11 +89,11 @@ class Recording(Iterator[bytes]):
             audience.stream_failed()
             raise
         if chunk is None:
-            self._end(b"".join(self._chunks) if self._room >= 0 else None)
+            self._end(self._copy.getvalue() if self._room >= 0 else None)
             raise StopIteration
         self._room -= len(chunk)
         if self._room >= 0:
-            self._chunks.append(chunk)
+            self._copy.write(chunk)
         is_feed = self._room < 0 or monotonic() > self._started + LONGEST_STREAM_SECONDS
         if is_feed and not audience.has_work_in_hand():
             self._end(None)
@@ -116,6 +119,7 @@ class Recording(Iterator[bytes]):
             self._close()
 
     def _end(self, body: bytes | None) -> None:
-        audience, self._audience, self._chunks = self._audience, None, []
+        audience, self._audience = self._audience, None
+        self._copy.close()
         if audience:
             audience.stream_ended(body)

@@ -258,6 +258,17 @@ def test_the_size_of_a_response(guard, size, is_streamed):
     assert retry.growth < 48 * MIB
 
 
+def trickle():
+    return Response(b"%02d" % (number % 100) for number in range(200_000))
+
+
+@thorough
+@pytest.mark.parametrize("guard", [{}, {"atomic": True}])
+def test_a_stream_of_tiny_chunks_takes_no_more_memory_than_its_bytes(guard):
+    served = serve(b"{}", view=trickle, guard=guard)
+    assert (served.status, served.growth < SLACK) == (200, True)
+
+
 def respond_with(shape):
     body = b'{"secret":"shown once",' + SHAPES[shape](4 * MIB - 32)[1:]
     return Response(body, content_type=JSON)
