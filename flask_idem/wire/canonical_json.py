@@ -17,12 +17,13 @@ def of_whole(data: bytes, ignore: Paths) -> bytes:
     return canonical(document)
 
 
-def of_pieces(pieces: Iterator[bytearray], ignore: Paths) -> bytes:
+def of_pieces(pieces: Iterator[memoryview], ignore: Paths) -> bytes:
     """The same bytes, with only one piece parsed at a time."""
     root = _Array(ignore, "")
-    root.add([decode(next(pieces))])
-    for piece in pieces:
-        root.resume([decode(piece)])
+    documents = ([decode(piece)] for piece in pieces)
+    root.add(next(documents))
+    for document in documents:
+        root.resume(document)
     _write(root.last, out := BytesIO())
     return out.getvalue()
 

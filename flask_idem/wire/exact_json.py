@@ -22,14 +22,14 @@ def loads(data: bytes) -> Any:
     return decode(whole(data))
 
 
-def decode(piece: bytes | bytearray, decoder: json.Decoder[Any] = _ANYTHING) -> Any:
+def decode(piece: bytes | memoryview, decoder: json.Decoder[Any] = _ANYTHING) -> Any:
     try:
         return decoder.decode(piece)
     except DecodeError as error:
         raise ValueError(str(error)) from None
 
 
-def member(pieces: Iterable[bytes | bytearray], name: str) -> object:
+def member(pieces: Iterable[bytes | memoryview], name: str) -> object:
     """One member of an object, or ``None``. The others are checked, but not built."""
     text = b"null"
     for piece in pieces:

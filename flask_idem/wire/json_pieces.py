@@ -12,8 +12,10 @@ import re
 from codecs import iterdecode
 from collections.abc import Iterable, Iterator
 from functools import partial
+from io import SEEK_END
 from itertools import accumulate
 from json import detect_encoding
+from mmap import mmap
 from secrets import token_hex
 from typing import IO
 
@@ -24,6 +26,7 @@ EARLIER, MORE = token_hex(16), token_hex(16)
 
 _REOPEN = {ord("["): b"[", ord("{"): f'{{"{EARLIER}":'.encode()}
 _BREAK_OFF = {ord("["): f',"{MORE}"]'.encode(), ord("{"): f',"{MORE}":null}}'.encode()}
+_ROOM_FOR_MARKS = 100 * MAX_DEPTH
 _UP_TO_COMMA = re.compile(rb'[^",]*+(?:"[^"]*+"[^",]*+)*+(?=,)')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -42,30 +45,34 @@ def whole(data: bytes) -> bytes:
     return data
 
 
-def pieces(file: IO[bytes]) -> Iterator[bytearray]:
+def pieces(file: IO[bytes]) -> Iterator[memoryview]:
     """As ``whole``, but about ``PIECE_BYTES`` at a time. Each piece lasts until the next."""
-    piece, unclosed, unfinished = bytearray(), b"", b""
+    # One string may be the whole body, and a buffer that grew to that would leave holes in the
+    # heap. Mapped memory costs only what is touched, and is given back.
+    piece = mmap(-1, 2 * file.seek(0, SEEK_END) + _ROOM_FOR_MARKS)
+    unclosed = unfinished = b""
     for chunk in _as_utf8(file):
         window = _blank_escapes(unfinished + chunk)
-        if piece and (head := _UP_TO_COMMA.match(window)):
+        if piece.tell() and (head := _UP_TO_COMMA.match(window)):
             unclosed = _nest(unclosed, _structure(head[0])[0])
-            comma = head.end() - len(unfinished)
-            piece += chunk[:comma] + b"".join(_BREAK_OFF[bracket] for bracket in unclosed[::-1])
-            yield piece
             if not unclosed:
                 raise ValueError("There is a comma outside all brackets.")
-            piece[:] = b"".join(_REOPEN[bracket] for bracket in unclosed) + b"null"
+            comma = head.end() - len(unfinished)
+            piece.write(chunk[:comma] + b"".join(_BREAK_OFF[each] for each in unclosed[::-1]))
+            yield memoryview(piece)[: piece.tell()]
+            piece.seek(0)
+            piece.write(b"".join(_REOPEN[each] for each in unclosed) + b"null")
             chunk, window = chunk[comma:], window[head.end() :]
-        piece += chunk
+        piece.write(chunk)
         brackets, is_in_string = _structure(window)
         unclosed = _nest(unclosed, brackets)
         # The next chunk may begin in a string, and in an escape.
         unfinished = b'"' * is_in_string + b"\\" * window.endswith(b"\\")
-    yield piece
-    piece.clear()
+    yield memoryview(piece)[: piece.tell()]
 
 
 def _as_utf8(file: IO[bytes]) -> Iterable[bytes]:
+    file.seek(0)
     encoding = detect_encoding(file.read(4))
     file.seek(0)
     texts = iterdecode(iter(partial(file.read, PIECE_BYTES), b""), encoding, "surrogatepass")
