@@ -13,9 +13,10 @@ from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.records import Written
+from .connection import WatchedConnection
 from .held import Hold
 from .pin import DeferredListeners
-from .real import WatchedConnection
+from .real import commit_with_record
 from .sessions import Sessions
 from .watch import Watch
 from .written import merged
@@ -80,7 +81,7 @@ class _SavepointHold(Hold):
         if pooled is not self._connection.connection:
             return False
         if connection.has_written():
-            self._held = merged(self._held, connection.written)
+            self._held = merged(self._held, connection.evidence.written)
         connection.begin_afresh()
         return True
 
@@ -91,7 +92,7 @@ class _SavepointHold(Hold):
         self._session.rollback()
         pooled = self._connection.connection
         watched = self._watch.connection(self._watch.site, pooled)
-        watched.commit_with_record(pooled, merged(self._held), lambda: None)
+        commit_with_record(watched, pooled, merged(self._held), lambda: None)
         self.close()
         self._open()
 

@@ -71,7 +71,7 @@ def _watch_sessions() -> None:
     @sa.event.listens_for(Session, "after_transaction_create")
     def on_open(session: Session, transaction: SessionTransaction) -> None:
         if watch := _watch():
-            watch.session_opened(session)
+            watch.authors.open_sessions.add(session)
 
     @sa.event.listens_for(Session, "after_begin")
     def on_begin(session: Session, _transaction: object, connection: sa.Connection) -> None:
@@ -82,7 +82,7 @@ def _watch_sessions() -> None:
     @sa.event.listens_for(Session, "before_flush")
     def on_flush(session: Session, _context: object, _instances: object) -> None:
         if watch := _watch():
-            watch.flush_began(session)
+            watch.authors.flush_began(session)
 
     @sa.event.listens_for(Session, "after_commit")
     def on_commit(session: Session) -> None:

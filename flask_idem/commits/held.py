@@ -9,8 +9,9 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..errors import UsageError
 from ..storage.failures import ConnectionLost, Failure
 from ..storage.records import Written
+from .connection import WatchedConnection
 from .pin import Pin
-from .real import WatchedConnection
+from .real import commit_with_record
 from .sessions import has_unflushed_changes
 from .statements import ENDINGS, WRITES, Kind, Statement, is_plain_read
 from .watch import Watch
@@ -142,7 +143,7 @@ class Hold:
         if not (wrote or self.is_holding):
             return False
         self._check()
-        self._written = merged(self._written, connection.written)
+        self._written = merged(self._written, connection.evidence.written)
         self.pin().defer_listeners(self._on_commit)
         self._is_marked = False
         connection.begin_afresh(has_earlier_writes=True)
@@ -174,7 +175,7 @@ class Hold:
 
     def failed(self, connection: WatchedConnection, error: BaseException) -> None:
         main, dialect = self._watch.main, connection.site.dialect
-        has_work = self.is_holding or connection.written is not None
+        has_work = self.is_holding or connection.evidence.written is not None
         if has_work and main is not None and main[1].dbapi_connection is connection.raw:
             is_gone = not dialect.driver.in_transaction(connection.raw)
             if is_gone or dialect.aborts_transaction(error):
@@ -218,7 +219,7 @@ class Hold:
         pin = self.pin()
         self._discard_uncommitted(pin)
         with self._watch.database.translating(pin.pooled):
-            pin.watched.commit_with_record(pin.pooled, self._written, pin.watched.raw.commit)
+            commit_with_record(pin.watched, pin.pooled, self._written, pin.watched.raw.commit)
         self._let_go().release(is_committed=True)
 
     def _discard_uncommitted(self, pin: Pin) -> None:

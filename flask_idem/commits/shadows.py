@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,34 +24,26 @@ _METHODS: dict[str, str | None] = {
 _senders: WeakKeyDictionary[Any, Send] = WeakKeyDictionary()
 
 
-class Shadows:
-    """Methods put in place of a pooled connection's own. SQLite in memory has several at once."""
+class Shadows(dict[PoolProxiedConnection, dict[str, Any]]):
+    """Methods put in place of a pooled connection's own. SQLite in memory has several at once.
 
-    def __init__(self) -> None:
-        #: What each one had before, which is nothing unless an outer request is watching it too.
-        self._hidden: dict[PoolProxiedConnection, dict[str, Any]] = {}
+    For each we keep what it had before, which is nothing unless an outer request is watching too.
+    """
 
-    def __bool__(self) -> bool:
-        return bool(self._hidden)
-
-    def covers(self, pooled: PoolProxiedConnection) -> bool:
-        return pooled in self._hidden
-
-    def checked_out(self) -> PoolProxiedConnection | None:
-        return next((pooled for pooled in self._hidden if pooled.is_valid), None)
-
-    def cast(self, pooled: PoolProxiedConnection, **methods: Callable[..., Any]) -> None:
-        self._hidden[pooled] = {name: vars(pooled).get(name) for name in methods}
-        vars(pooled).update(methods)
+    def cast(self, pooled: PoolProxiedConnection, methods: dict[str, Any]) -> None:
+        own = vars(pooled)
+        self[pooled] = dict(zip(methods, map(own.get, methods), strict=True))
+        own.update(methods)
 
     def lift(self) -> None:
-        for pooled, hidden in self._hidden.items():
+        while self:
+            pooled, hidden = self.popitem()
+            own = vars(pooled)
             for name, method in hidden.items():
                 if method is None:
-                    del vars(pooled)[name]
+                    del own[name]
                 else:
-                    vars(pooled)[name] = method
-        self._hidden.clear()
+                    own[name] = method
 
 
 def cursor_methods(raw: Any, driver: Driver, send: Send) -> dict[str, Callable[..., Any]]:
@@ -66,10 +58,14 @@ def cursor_methods(raw: Any, driver: Driver, send: Send) -> dict[str, Callable[.
         _senders[made] = send
         return made
 
-    def shortcut(name: str) -> Callable[..., Any]:
-        return lambda *args, **options: getattr(cursor(), name)(*args, **options)
+    methods: dict[str, Any] = {"cursor": cursor}
+    for name in _shortcuts(raw.__class__):
+        methods[name] = partial(_on_new_cursor, cursor, name)
+    return methods
 
-    return {"cursor": cursor} | {name: shortcut(name) for name in _shortcuts(raw.__class__)}
+
+def _on_new_cursor(cursor: Callable[[], Any], name: str, /, *args: Any, **options: Any) -> Any:
+    return getattr(cursor(), name)(*args, **options)
 
 
 @cache

@@ -1,9 +1,7 @@
-"""Whose writes are whose, across all the connections and sessions of one request."""
+"""Following the view's writes across all the connections and sessions of one request."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
-from enum import Enum, auto
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import sqlalchemy as sa
@@ -14,8 +12,10 @@ from ..errors import UsageError
 from ..storage.database import Database, Via
 from ..storage.pool import Work
 from ..storage.records import Written
-from .real import Recorder, WatchedConnection
-from .sessions import Changes, Sessions, current_context, has_unflushed_changes, unflushed_changes
+from .authors import Authors, Writer
+from .connection import WatchedConnection
+from .real import Recorder
+from .sessions import Sessions, current_context
 from .site import Site
 from .statements import WRITES, Statement
 
@@ -34,47 +34,36 @@ _DECORATOR_WROTE = (
 )
 
 
-class Writer(Enum):
-    #: Hooks and error handlers, which write for themselves.
-    APP = auto()
-    #: Decorators that ``protect()`` has left above the gate. They may not write.
-    DECORATOR = auto()
-    VIEW = auto()
-
-
 class Watch:
-    """Follows one request's statements, and tells the view's writes from the app's own.
+    """Hears SQLAlchemy's events for one attempt, and knows what the view has yet to commit.
 
-    A statement belongs to whoever is running. A flush belongs to whoever made its changes, which
-    may be someone else: authentication's are flushed by the view, and the view's by a later hook.
+    ``authors`` says whose each statement is, and a ``WatchedConnection`` what has come of it. The
+    ``recorder`` is told of every commit of the view's writes, unless a ``hold`` keeps that back.
     """
 
     #: Set when the key is reserved. Until then nothing is the view's.
     recorder: Recorder
+    #: Set before decorators run. With no key, they may write.
+    is_keyed: Callable[[], bool]
+    hold: "Hold | None" = None
+    pin: "Pin | None" = None
+    #: The connection of the request's own session to the main database.
+    main: tuple[sa.Connection, PoolProxiedConnection] | None = None
+    is_open = is_answered = has_server_side_cursor = False
+    #: Whether writes that the view left uncommitted have gone, and whether by an error.
+    has_lost_writes = has_failed_writes = False
+    _has_begun = False
+    _enclosure: sa.RootTransaction | None = None
+    _doom: Exception | None = None
 
     def __init__(self, site: Site, database: Database, sessions: Sessions) -> None:
+        self.site = site
         self.database = database
         self.engine = database.engine
         self.sessions = sessions
-        self.hold: Hold | None = None
-        self.pin: Pin | None = None
-        self.is_open = self.is_answered = self.has_server_side_cursor = False
-        #: Whether writes that the view left uncommitted have gone, and whether by an error.
-        self.has_lost_writes = self.has_failed_writes = False
-        #: The connection of the request's own session to the main database.
-        self.main: tuple[sa.Connection, PoolProxiedConnection] | None = None
-        self.site = site
-        self._enclosure: sa.RootTransaction | None = None
+        self.authors = Authors()
         self._context = current_context()
         self._connections: dict[int, WatchedConnection] = {}
-        self._open_sessions: set[Session] = set()
-        #: The unflushed changes that are the app's, and the sessions in which some are the view's.
-        self._inherited: dict[Session, Changes] = {}
-        self._owing: set[Session] = set()
-        self._writer = Writer.APP
-        self._flush_writer: Writer | None = None
-        self._has_begun = self._is_deliberate = self._is_flushing = False
-        self._doom: Exception | None = None
 
     def start(self, enclosing: sa.Connection | None) -> None:
         """A watch that is never started sees nothing, as suits a request with no key."""
@@ -105,7 +94,7 @@ class Watch:
             hold.close()
 
     def roll_back_sessions(self) -> None:
-        for session in list(self._open_sessions):
+        for session in list(self.authors.open_sessions):
             session.rollback()
 
     def forget_main_writes(self) -> None:
@@ -115,38 +104,19 @@ class Watch:
 
     # Who is writing
 
-    @property
-    def is_in_view(self) -> bool:
-        return self._writer is Writer.VIEW and not self._is_deliberate
-
     def hand_over(self, writer: Writer) -> None:
-        earlier, self._writer = self._writer, writer
-        if earlier is writer:
+        if self.authors.running is writer:
             return
-        for session in self._open_sessions - self._owing:
-            if not has_unflushed_changes(session):
-                continue
-            if earlier is Writer.APP:
-                self._inherited[session] = unflushed_changes(session)
-            elif earlier is Writer.VIEW and not self._is_inherited(session):
-                self._owing.add(session)
-        for connection in self._connections.values():
-            connection.expect_unseen_writes()
+        self.authors.hand_over(writer)
+        if writer is Writer.VIEW:
+            for connection in self._connections.values():
+                connection.expect_unseen_writes()
 
     def check_decorators(self) -> None:
         self.raise_if_doomed()
-        if self._writer is Writer.DECORATOR and self._has_own_changes():
+        if self.authors.has_unflushed_changes(Writer.DECORATOR):
             self.roll_back_sessions()  # Or a later hook would commit them.
             self.fail(UsageError(_DECORATOR_WROTE))
-
-    @contextmanager
-    def deliberately(self) -> Iterator[None]:
-        """Writes on any connection but the session's main one are not the view's in this block."""
-        earlier, self._is_deliberate = self._is_deliberate, True
-        try:
-            yield
-        finally:
-            self._is_deliberate = earlier
 
     def owns(self, session: Session) -> bool:
         """Whether this is the request's session, or its successor after ``remove()``."""
@@ -156,19 +126,10 @@ class Watch:
         return self.main is not None and self.main[1] is pooled
 
     def is_views(self, pooled: PoolProxiedConnection, statement: Statement) -> bool:
-        writer = self._flush_writer or self._writer
-        if writer is Writer.DECORATOR and statement.kind in WRITES:
+        writer = self.authors.flushing or self.authors.running
+        if writer is Writer.DECORATOR and statement.kind in WRITES and self.is_keyed():
             self.fail(UsageError(_DECORATOR_WROTE))
-        return writer is Writer.VIEW and (not self._is_deliberate or self.is_main(pooled))
-
-    def _is_inherited(self, session: Session) -> bool:
-        return session in self._inherited and self._inherited[session] == unflushed_changes(session)
-
-    def _has_own_changes(self) -> bool:
-        return any(
-            has_unflushed_changes(session) and not self._is_inherited(session)
-            for session in self._open_sessions
-        )
+        return writer is Writer.VIEW and (not self.authors.is_deliberate or self.is_main(pooled))
 
     # What SQLAlchemy's events tell us
 
@@ -177,35 +138,24 @@ class Watch:
         connection = self._connections.get(id(raw))
         if connection is None:
             connection = self._connections[id(raw)] = WatchedConnection(self, site, raw)
-        connection.adopt(pooled)
+        if pooled not in connection.shadows:
+            connection.adopt(pooled)
         return connection
 
-    def session_opened(self, session: Session) -> None:
-        self._open_sessions.add(session)
-
     def session_began(self, session: Session, connection: sa.Connection) -> None:
-        self._open_sessions.add(session)
+        self.authors.open_sessions.add(session)
         if connection.dialect is self.engine.dialect and self.owns(session):
             self.main = connection, connection.connection
             self.connection(self.site, connection.connection)
 
-    def flush_began(self, session: Session) -> None:
-        self._is_flushing = True
-        if session in self._owing:
-            self._flush_writer = Writer.VIEW
-        elif self._is_inherited(session):
-            self._flush_writer = Writer.APP
-
     def subtransaction_ended(self, session: Session) -> None:
         """A flush runs in one. So does a bulk save, which leaves the session's changes pending."""
-        if self._is_flushing:
+        if self.authors.is_in_flush:
             self._forget_changes(session)
 
     def _forget_changes(self, session: Session) -> None:
-        self.has_failed_writes |= session in self._owing and not session.is_active
-        self._flush_writer, self._is_flushing = None, False
-        self._inherited.pop(session, None)
-        self._owing.discard(session)
+        self.has_failed_writes |= session in self.authors.owing and not session.is_active
+        self.authors.forget_changes(session)
 
     def session_committed(self, session: Session) -> None:
         if (enclosing := self.enclosing()) and not session.in_nested_transaction():
@@ -215,21 +165,20 @@ class Watch:
     def session_ended(self, session: Session) -> None:
         if (enclosing := self.enclosing()) and self.owns(session):
             self.connection(self.site, enclosing.connection).roll_back(lambda: None)
-        if session in self._owing:
+        if session in self.authors.owing:
             self.lose_writes()
         self._forget_changes(session)
-        self._open_sessions.discard(session)
+        self.authors.open_sessions.discard(session)
 
     def failed(self, connection: WatchedConnection, error: BaseException) -> None:
-        if self._writer is not Writer.VIEW and (
-            self._flush_writer is Writer.VIEW or connection.written is not None
-        ):
+        is_views = self.authors.flushing is Writer.VIEW or connection.evidence.written is not None
+        if is_views and self.authors.running is not Writer.VIEW:
             self.has_failed_writes = True
         if self.hold:
             self.hold.failed(connection, error)
 
     def lose_writes(self) -> None:
-        self.has_lost_writes |= self._writer is not Writer.VIEW
+        self.has_lost_writes |= self.authors.running is not Writer.VIEW
 
     def committed_unseen(self, connection: WatchedConnection, written: Written) -> None:
         if self.hold:
@@ -260,19 +209,16 @@ class Watch:
         self, *, ask: bool = True, besides: WatchedConnection | None = None
     ) -> bool:
         # Every connection is looked at, since that is how we learn of commits made unseen.
-        on_connections = [
-            connection.has_written(ask=ask)
-            for connection in list(self._connections.values())
-            if connection is not besides
-        ]
-        is_unflushed = self._owing or (self._writer is Writer.VIEW and self._has_own_changes())
-        return any(on_connections) or bool(is_unflushed)
+        has_written = False
+        for connection in list(self._connections.values()):
+            has_written |= connection is not besides and connection.has_written(ask=ask)
+        return has_written or self.authors.has_unflushed_changes(Writer.VIEW)
+
+    # Where our own statements go
 
     def enclosing(self) -> sa.Connection | None:
         """The connection of a test's transaction, for as long as that encloses the request."""
         return self._enclosure.connection if self._enclosure and self._enclosure.is_active else None
-
-    # Where our own statements go
 
     def via(self) -> Via:
         """A connection whose transaction our statements must join, if they cannot use our pool."""

@@ -8,20 +8,21 @@ from flask import Flask, has_app_context
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import SessionTransaction
 
+from ..commits.authors import Writer
 from ..commits.enclosure import new_hold
 from ..commits.held import ROLLED_BACK
 from ..commits.sessions import has_uncommitted_changes
-from ..commits.watch import Watch, Writer
+from ..commits.watch import Watch
 from ..config.terms import Mode, Terms
 from ..errors import UsageError
 from ..signals import log
 from ..storage import identity
-from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation, StoredResponse
 from ..wire.redaction import redact
 from ..wire.responses import without_body, without_browser_state, without_header
 from .callbacks import Callbacks
+from .conclusion import Conclusion
 from .fate import SEND_AGAIN, Fate, Left, decide
 from .journal import Journal
 from .results import Results
@@ -46,6 +47,17 @@ class Attempt:
     ``commit=True`` are left.
     """
 
+    #: Whether we have rolled back writes that the view made.
+    is_undone = False
+    #: Whether the view has said that its answer is no outcome.
+    is_freed = False
+    #: ``None`` until it has answered, and again if that answer turns out not to stand.
+    _status: int | None = None
+    _redirect: StoredResponse | None = None
+    #: A savepoint between the writes of the app's earlier hooks and the view's.
+    _before_view: SessionTransaction | None = None
+    _has_failed = _is_concluded = False
+
     def __init__(
         self,
         runtime: Runtime,
@@ -63,12 +75,6 @@ class Attempt:
         self.callbacks = Callbacks.for_attempt(runtime.sessions)
         self.results = Results(terms.options.get("secrets", ()))
         self.steps = Steps(self._mode, watch, self._journal, self.callbacks, self.results)
-        #: Whether we have rolled back writes that the view made.
-        self.is_undone = False
-        self._status: int | None = None
-        self._redirect: StoredResponse | None = None
-        self._before_view: SessionTransaction | None = None
-        self.is_freed = self._has_failed = self._is_concluded = False
 
     def _open_journal(self, operation: Operation, finding: Finding) -> Journal:
         runtime, via = self._runtime, self._watch.via
@@ -89,7 +95,7 @@ class Attempt:
         self.is_freed = self.steps.is_freed = True
 
     def outside_transaction(self) -> AbstractContextManager[None]:
-        return self._watch.deliberately()
+        return self._watch.authors.deliberately()
 
     # What the driver calls
 
@@ -108,9 +114,7 @@ class Attempt:
             if watch.via():
                 watch.sessions.current().commit()  # Or the case would wait in its transaction.
             journal.open_case()
-        session = watch.sessions.in_transaction()
-        has_earlier_writes = watch.enclosing() or (session and has_uncommitted_changes(session))
-        if self.terms.options.get("commit") and has_earlier_writes:
+        if self.terms.options.get("commit") and self._follows_the_apps_writes():
             # The app's later hook commits what its earlier ones wrote, whatever the view does.
             self._before_view = watch.sessions.current().begin_nested()
         if self._mode is Mode.ATOMIC:
@@ -118,6 +122,10 @@ class Attempt:
                 watch, partial(self.callbacks.committed, is_held=True), is_strict=True
             )
         self.enter_view()
+
+    def _follows_the_apps_writes(self) -> bool:
+        session = self._watch.sessions.in_transaction()
+        return bool(self._watch.enclosing() or (session and has_uncommitted_changes(session)))
 
     def enter_view(self) -> None:
         if self._journal and not (self._watch.is_answered or self._is_concluded):
@@ -317,38 +325,9 @@ class Attempt:
 
     def _conclude(self, journal: Journal) -> None:
         self._is_concluded = True
-        fate, operation = self.fate, journal.operation
+        runtime, fate = self._runtime, self.fate
         if fate is Fate.STORED and self._is_refusal_beyond_policy:
-            self._runtime.explain_stored_refusal(operation.route)
-        carry_out = partial(self._carry_out, journal, fate)
-        try:
-            carry_out()
-        except Overtaken:
-            self._runtime.leases.release(operation, self._watch.via())
-            # The rival's answer is the key's, unless we have writes of our own to answer for.
-            if fate is Fate.STORED and not journal.has_written:
-                raise
-        except Exception as error:
-            log.warning(
-                "%s: record %s is not up to date yet: %r",
-                *(operation.route, operation.id.hex(), first_line(error)),
-            )
-            self._runtime.leases.keep_trying(operation, carry_out)
-
-    def _carry_out(self, journal: Journal, fate: Fate) -> None:
-        leases = self._runtime.leases
-        if journal.is_overtaken:
-            leases.release(journal.operation, self._watch.via())
-        elif fate is Fate.STORED:
-            journal.store_outcome()
-            leases.let_lapse(journal.operation)
-        else:
-            if fate is Fate.CASE:
-                journal.leave_case()
-            else:
-                # After a failure the provider may have the derived key. Only the view can say not.
-                has_answered = self._status is not None and self._status < 500
-                journal.withdraw(unbind=self.is_freed or has_answered)
-                if self._redirect and has_answered:
-                    journal.keep_redirect(self._redirect)
-            leases.release(journal.operation, self._watch.via())
+            runtime.explain_stored_refusal(journal.operation.route)
+        is_answer = self._status is not None and self._status < 500
+        has_answered, redirect = is_answer or self.is_freed, self._redirect if is_answer else None
+        Conclusion(fate, journal, runtime.leases, self._watch.via, has_answered, redirect).reach()

@@ -77,23 +77,25 @@ class Journal:
 
     # With the view's commits
 
-    def before_commit(
-        self, written: Written, *, joins: bool = False, is_last: bool = False
-    ) -> Record | None:
+    def record_ahead(self, written: Written) -> None:
         with self.lock:
-            if self.is_overtaken:
-                raise Overtaken
-            if not joins:
-                if self._needs_listing(written):
-                    self._write_alone(self._case(written))
-                return None
-            if self._step:
-                steps, has_other_writes = self._step
-                is_case = self.has_written or has_other_writes
-                return self._case(written, steps) if is_case else self._progress(steps)
-            if self.outcome and is_last:
-                return self.outcome
-            return None if self.is_freeing or self._shows_key else self._case(written)
+            self._stop_if_overtaken()
+            if self._needs_listing(written):
+                self._write_alone(self._case(written))
+
+    def record_to_carry(self, written: Written, *, is_last: bool = False) -> Record | None:
+        self._stop_if_overtaken()
+        if self._step:
+            steps, has_other_writes = self._step
+            is_case = self.has_written or has_other_writes
+            return self._case(written, steps) if is_case else self._progress(steps)
+        if self.outcome and is_last:
+            return self.outcome
+        return None if self.is_freeing or self._shows_key else self._case(written)
+
+    def _stop_if_overtaken(self) -> None:
+        if self.is_overtaken:
+            raise Overtaken
 
     @property
     def has_no_record(self) -> bool:

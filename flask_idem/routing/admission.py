@@ -59,6 +59,11 @@ def key_of(request: Request, terms: Terms, settings: Settings) -> str | None:
     return read_key(request, Body.of(request, policy, settings.max_json_bytes), policy)
 
 
+def has_caller(request: Request, terms: Terms) -> bool:
+    """Without reading the body."""
+    return bool(forms.browser_of(request) if terms.policy.caller_is_browser else _scope(terms))
+
+
 def _browser(request: Request, policy: Policy) -> tuple[str, ...]:
     if browser := forms.browser_of(request):
         return (browser,)

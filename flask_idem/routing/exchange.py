@@ -1,12 +1,14 @@
 """A guarded request's way through Flask."""
 
 from contextlib import suppress
+from functools import partial
 
 from flask import Flask, Request, Response, after_this_request
 from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException
 
-from ..commits.watch import Writer, current_watch
+from ..commits.authors import Writer
+from ..commits.watch import current_watch
 from ..config.options import Options
 from ..config.terms import Mode, Terms
 from ..errors import IdempotencyError, UsageError
@@ -22,7 +24,7 @@ from ..wire.body import Body
 from ..wire.keys import may_have_key
 from ..wire.responses import Replay
 from . import duplicates
-from .admission import admit, key_of
+from .admission import admit, has_caller, key_of
 from .capture import Capture
 from .reporting import Reporter
 from .routes import GUARDED_METHODS, Route, describe
@@ -101,9 +103,11 @@ class Exchange:
             if not route.decorations:
                 self.pass_gate()
         elif self._watch.is_open and not terms.options.get("repeat_decorators"):
+            # A key in the body is sought only if a decorator writes, since one may authenticate.
+            find_key = partial(key_of, self._request, terms, self._runtime.settings)
             is_keyed = terms.required or isinstance(terms.policy.key, Header)
-            if is_keyed or key_of(self._request, terms, self._runtime.settings):
-                self._watch.hand_over(Writer.DECORATOR)
+            self._watch.is_keyed = lambda: is_keyed or find_key() is not None
+            self._watch.hand_over(Writer.DECORATOR)
 
     def pass_gate(self) -> None:
         runtime, terms, watch = self._runtime, self._terms, self._watch
@@ -127,6 +131,7 @@ class Exchange:
         if self.route.fault and (terms.required or key_of(self._request, terms, runtime.settings)):
             raise UsageError(self.route.fault)
         if (operation := self._admit()) is None:
+            watch.hand_over(Writer.APP)
             return None
         self._start_watch()
         watch.check_decorators()
@@ -266,8 +271,7 @@ class Exchange:
             self._announce()
 
     def _announce(self) -> None:
-        fate = self.attempt.fate if self.attempt and self._reporter.is_due else None
-        self._reporter.announce(self._terms.policy.name, self._status, fate)
+        self._reporter.announce(self._terms.policy.name, self._status, self.attempt)
 
     # Our own answers
 
@@ -288,7 +292,7 @@ class Exchange:
         if not self._may_be_keyed or self._reporter.kind:
             return None
         try:
-            operation = self._admit()
+            operation = self._admit() if has_caller(self._request, self._terms) else None
         except Exception:
             return None  # ``scope`` may need what a decorator further in would have set.
         finding = operation and duplicates.find(self._runtime, self._watch, self._terms, operation)

@@ -6,6 +6,7 @@ from time import perf_counter
 from flask import Flask, Request, has_app_context
 
 from ..errors import UsageError
+from ..lifecycle.attempt import Attempt
 from ..lifecycle.fate import Fate
 from ..signals import Kind, Outcome, announce, has_audience, log
 from .routes import describe
@@ -28,10 +29,10 @@ class Reporter:
             # An error handler for Exception would keep Flask from logging it.
             log.error("%s: %s", describe(self._request), mistake)
 
-    def announce(self, policy: str, status: int | None, fate: Fate | None) -> None:
+    def announce(self, policy: str, status: int | None, attempt: Attempt | None) -> None:
         if self.is_due and has_audience():
             outcome = Outcome(
-                kind=self._kind(status, fate),
+                kind=self._kind(status, attempt),
                 route=describe(self._request),
                 policy=policy,
                 status=status,
@@ -43,11 +44,11 @@ class Reporter:
                 announce(self._app, outcome)
         self.is_due = False
 
-    def _kind(self, status: int | None, fate: Fate | None) -> Kind:
+    def _kind(self, status: int | None, attempt: Attempt | None) -> Kind:
         if self._mistake or status is None:
             return "failed"
         if self.kind:
             return self.kind
-        if fate is Fate.STORED:
+        if attempt and attempt.fate is Fate.STORED:
             return "completed"
         return "refused" if status < 500 else "failed"

@@ -114,7 +114,12 @@ class Aftermath:
 
     def _on_commit(self, frame: FrameType) -> None:
         watch = current_watch.get()
-        if watch and watch.is_in_view and watch.has_written and not is_under(frame, _ATTEMPT):
+        if (
+            watch
+            and watch.authors.is_in_view
+            and watch.has_written
+            and not is_under(frame, _ATTEMPT)
+        ):
             self.has_committed = True
             frames = *frames_from(frame), *frames_from(sys._current_frames()[self._thread])
             self._lines = {caller: caller.f_lineno for caller in frames}
@@ -158,7 +163,7 @@ class Aftermath:
 def _is_in_view() -> bool:
     """As the watch sees it, so with its decorators, and without ``outside_transaction()``."""
     watch = current_watch.get()
-    return watch is not None and watch.is_in_view
+    return watch is not None and watch.authors.is_in_view
 
 
 def _is_lock(candidate: object) -> bool:

@@ -80,7 +80,7 @@ class Writes:
         # SQLite counts the rows of a RETURNING statement only as they are fetched.
         elif statement.kind in WRITES and (cursor.rowcount != 0 or cursor.description):
             watch = current_watch.get()
-            attempt = current_attempt.get() if watch and watch.is_in_view else None
+            attempt = current_attempt.get() if watch and watch.authors.is_in_view else None
             writes.append(_Write(statement.table, attempt))
             if dialect.commits_at_once(connection.connection.dbapi_connection, statement.verb):
                 self.commit(connection)
@@ -88,7 +88,7 @@ class Writes:
 
 def _effect(connection: sa.Connection, statement: Statement, *, has_committed: bool) -> str | None:
     watch = current_watch.get()
-    if watch is None or not watch.is_in_view:
+    if watch is None or not watch.authors.is_in_view:
         return None
     if has_committed and _UNLOCK.search(statement.sql):
         return "releases a lock"

@@ -324,6 +324,7 @@ def test_the_size_and_depth_of_a_tasks_arguments(bank):
         ("protect", "hook", True),
         ("protect", "hook", False),
         ("protect", "decorator", True),
+        ("protect", "decorator", False),
         ("idempotent", "hook", True),
         ("idempotent", "hook", False),
         ("idempotent", "decorator", True),
@@ -349,10 +350,21 @@ def test_no_body_is_read_for_a_caller_who_is_turned_away(bank, policy, guard, ch
     if guard == "protect":
         bank.idem.protect(bank.app, policy=policy, required=required)
 
-    for status in (302, 401, 403):
+    for status in (302, 401, 403, 404):
         answer, was_read = send(bank, policy, caller="")
         assert (answer.status_code, was_read) == (status, False)
     assert send(bank, policy)[0].status_code == 201
+
+
+def test_a_decorator_may_write_only_if_the_body_has_no_key(bank):
+    def writing(view):
+        return wraps(view)(lambda: bank.pay(1) and view())
+
+    bank.app.post("/pay")(writing(lambda: bank.pay()))
+    bank.idem.protect(bank.app, policy=WALLET, required=False)
+    with pytest.raises(UsageError, match="A decorator of this view writes"):
+        bank.post(json={"operationId": "a"})
+    assert (bank.post(json={}).status_code, bank.amounts()) == (201, [1, 5])
 
 
 @pytest.mark.parametrize("policy", [p for p in BUILT_IN if p != "FORM"])
