@@ -168,7 +168,7 @@ def _innermost(session: Session) -> SessionTransaction | None:
     return session.get_nested_transaction() or session.get_transaction()
 
 
-def _callbacks_of(session: Session) -> Callbacks | None:
+def callbacks_of(session: Session) -> Callbacks | None:
     callbacks = current_callbacks.get()
     return session.info.get(_CALLBACKS) if callbacks is None else callbacks
 
@@ -181,15 +181,15 @@ def follow_sessions() -> None:
     def on_commit(session: Session) -> None:
         if not session.in_nested_transaction():
             session.info[_HAS_COMMITTED] = True
-        if (callbacks := _callbacks_of(session)) is not None:
+        if (callbacks := callbacks_of(session)) is not None:
             callbacks.committed(session)
 
     @sa.event.listens_for(Session, "after_transaction_end")
     def on_end(session: Session, transaction: SessionTransaction) -> None:
-        if (callbacks := _callbacks_of(session)) is not None:
+        if (callbacks := callbacks_of(session)) is not None:
             callbacks.ended(session, transaction)
 
     @sa.event.listens_for(Session, "after_soft_rollback")
     def on_rollback(session: Session, transaction: SessionTransaction) -> None:
-        if transaction.parent is None and (callbacks := _callbacks_of(session)) is not None:
+        if transaction.parent is None and (callbacks := callbacks_of(session)) is not None:
             callbacks.rolled_back()

@@ -1,18 +1,21 @@
 """``idem.once``: a function that runs once per name and key, in the caller's transaction."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import flask
 from sqlalchemy.orm import Session, SessionTransaction
 
+from ..commits.watch import current_watch
 from ..config.options import OnceOptions, Scope, check_against
 from ..errors import UsageError
 from ..storage import identity
 from ..storage.records import State
 from ..wire import exact_json
+from .callbacks import callbacks_of
 from .results import Results
 from .runtime import Runtime
 from .surroundings import current_attempt
@@ -39,28 +42,48 @@ def run_once(
     fingerprint = _fingerprint(record_id, options["payload"]) if "payload" in options else record_id
     retention_ms = options["retention"] // _MILLISECOND if "retention" in options else None
     store, session = runtime.store, runtime.sessions.current()
-    fence = store.fence
+    fence, is_idle = store.fence, _is_idle(runtime, session)
 
-    # The caller may catch a failure and commit, and must not commit a key with no effect.
-    store.database.begin(runtime.main_connection())
-    with session.begin_nested() as savepoint:
-        connection = runtime.main_connection()
-        # The key is taken first, so that a rival waits here and never runs the function at all.
-        taken = fence.build(record_id, State.DOMAIN, fingerprint, name, "null")
-        if (earlier := fence.insert_or_read(connection, taken, retention_ms)) is None:
-            result = _call(function, session, savepoint, f"idem.once({name!r}, ...)")
-            if result != "null":
-                done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
-                pooled = connection.connection
-                with store.database.translating(pooled):
-                    fence.write(pooled, done, seen=taken.revision, retention_ms=retention_ms)
-            return Once(json.loads(result), ran=True)
+    if (earlier := fence.find(record_id) if is_idle else None) is None:
+        # The caller may catch a failure and commit, and must not commit a key with no effect.
+        store.database.begin(runtime.main_connection())
+        with _whole_transaction(session) if is_idle else session.begin_nested() as transaction:
+            connection = runtime.main_connection()
+            # The key is taken first, so that a rival waits here and never runs the function.
+            taken = fence.build(record_id, State.DOMAIN, fingerprint, name, "null")
+            if (earlier := fence.insert_or_read(connection, taken, retention_ms)) is None:
+                result = _call(function, session, transaction, f"idem.once({name!r}, ...)")
+                if result != "null":
+                    done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
+                    with store.database.translating(pooled := connection.connection):
+                        fence.write(pooled, done, seen=taken.revision, retention_ms=retention_ms)
+                return Once(json.loads(result), ran=True)
     first_fingerprint, payload = earlier
     if first_fingerprint != fingerprint and record_id not in (first_fingerprint, fingerprint):
         running = current_attempt.get()
         policy = running.terms.policy if running else runtime.settings.policy
         raise policy.error("reused", f"This {name} is already known, with other details.")
     return Once(json.loads(store.payloads.unpack(record_id, payload, str)), ran=False)
+
+
+def _is_idle(runtime: Runtime, session: Session) -> bool:
+    """If so, a known key needs no transaction at all, and a new one no savepoint."""
+    watch = current_watch.get()
+    is_busy = session.in_transaction() or callbacks_of(session) or runtime.enclosing()
+    return not (is_busy or (watch and (watch.pin or watch.holds_a_connection_we_need)))
+
+
+@contextmanager
+def _whole_transaction(session: Session) -> Iterator[SessionTransaction]:
+    """Does for a transaction that has nothing in it yet what a savepoint would."""
+    transaction = session.get_transaction()
+    assert transaction is not None
+    try:
+        yield transaction
+        session.flush()
+    except BaseException:
+        session.rollback()
+        raise
 
 
 def _fingerprint(record_id: bytes, payload: object) -> bytes:
@@ -72,7 +95,7 @@ def _fingerprint(record_id: bytes, payload: object) -> bytes:
 
 
 def _call(
-    function: Callable[[], Any], session: Session, savepoint: SessionTransaction, what: str
+    function: Callable[[], Any], session: Session, transaction: SessionTransaction, what: str
 ) -> str:
     def refuse() -> None:
         raise UsageError(f"The function of {what} must not commit or roll back. Its caller does.")
@@ -84,6 +107,6 @@ def _call(
     finally:
         if outermost:
             del vars(session)["commit"]
-    if not savepoint.is_active:
+    if not transaction.is_active:
         refuse()
     return result

@@ -48,26 +48,23 @@ class Compiled:
 
     def run(self, pooled: PoolProxiedConnection, values: Values) -> Any:
         """Return the driver's cursor. Neither SQLAlchemy's events nor our watch see this."""
-        # A cursor that repeats its statement keeps psycopg's adapters, which are slow to find.
-        cursor = pooled.info.get(self)
-        if cursor is None:
-            cursor = pooled.info[self] = _cursor(pooled)
-        self._send(pooled, cursor.execute, self._form.sql, self._arrange(values))
+        cursor = self._cursor(pooled)
+        self._send(pooled, cursor, self._form.sql, values)
         return cursor
 
     def run_and_commit(self, pooled: PoolProxiedConnection, values: Values) -> None:
         """In one round trip. Only where the driver ``shares_a_trip``."""
-        send = self._setting.driver.send_with_commit
-        self._send(pooled, send, pooled.dbapi_connection, self._form.sql, self._arrange(values))
+        cursor = self._cursor(pooled, for_scripts=True)
+        self._send(pooled, cursor, f"{self._form.sql}; COMMIT", values)
 
-    def run_once(self, pooled: PoolProxiedConnection) -> tuple[int, list[Row]]:
-        """For a statement that has its values in it. Returns the row count and the rows."""
-        with closing(_cursor(pooled)) as cursor:
-            self._send(pooled, cursor.execute, self._form.sql, self._arrange({}))
-            if not cursor.description:
+    def fetch(self, values: Values, pooled: PoolProxiedConnection) -> tuple[int, list[Row]]:
+        """The row count and the rows. It leaves no cursor behind, so it suits a one-off."""
+        with closing(self._setting.driver.cursor(pooled.dbapi_connection)) as cursor:
+            self._send(pooled, cursor, self._form.sql, values)
+            if not (columns := cursor.description):
                 return cursor.rowcount, []
-            row = _row_class(*(column[0] for column in cursor.description))
-            return cursor.rowcount, [row(*map(_plain, values)) for values in cursor.fetchall()]
+            row = _row_class(*(column[0] for column in columns))
+            return cursor.rowcount, [row(*map(_plain, cells)) for cells in cursor.fetchall()]
 
     def execute(self, connection: sa.Connection, values: Values) -> int:
         """Run it as the app would, for a statement that counts as one of the view's own."""
@@ -78,14 +75,21 @@ class Compiled:
             error.hide_parameters = True  # They hold a stored result, which is not for the log.
             raise
 
-    def _send(self, pooled: PoolProxiedConnection, send: Callable[..., Any], *what: Any) -> None:
-        setting = self._setting
+    def _cursor(self, pooled: PoolProxiedConnection, *, for_scripts: bool = False) -> Any:
+        """A cursor that repeats its statement keeps psycopg's adapters, which are slow to find."""
+        cursors, name = pooled.info, (self, for_scripts)
+        if name not in cursors:
+            cursors[name] = self._setting.driver.cursor(pooled.dbapi_connection, for_scripts)
+        return cursors[name]
+
+    def _send(self, pooled: PoolProxiedConnection, cursor: Any, sql: str, values: Values) -> None:
+        setting, parameters = self._setting, self._arrange(values)
         try:
             if setting.is_behind_pooler:
                 with setting.driver.unprepared(pooled.dbapi_connection):
-                    send(*what)
+                    cursor.execute(sql, parameters)
             else:
-                send(*what)
+                cursor.execute(sql, parameters)
         except setting.dialect.loaded_dbapi.Error:
             raise
         except BaseException as error:
@@ -112,11 +116,6 @@ class Compiled:
         )
         assert isinstance(compiled, SQLCompiler)
         return _Form(compiled.string, compiled.params, compiled.positiontup)
-
-
-def _cursor(pooled: PoolProxiedConnection) -> Any:
-    raw: Any = pooled.dbapi_connection
-    return raw.cursor()
 
 
 @cache

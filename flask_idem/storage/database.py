@@ -4,14 +4,14 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from .compiled import Compiled, Row, Setting
+from .compiled import Compiled, Row, Setting, Values
 from .dialects import Dialect, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
@@ -103,12 +103,19 @@ class Database:
             limit = Watchdog.of_process().limit
             return limit(transaction, descriptor, work, self._deadlines.second)
 
-    def execute(self, statement: sa.ClauseElement, *, scans: bool = False) -> int:
+    def execute(self, statement: sa.ClauseElement) -> int:
         """Run a write that is not on the path of a request, and count the rows it touched."""
-        return self.run(self.compile(statement).run_once, None, _SCAN if scans else None)[0]
+        return self.run(partial(self.compile(statement).fetch, {}))[0]
 
-    def rows(self, query: sa.ClauseElement, *, scans: bool = False) -> list[Row]:
-        return self.run(self.compile(query).run_once, None, _SCAN if scans else None)[1]
+    def rows(
+        self,
+        query: sa.ClauseElement | Compiled,
+        values: Values | None = None,
+        *,
+        scans: bool = False,
+    ) -> list[Row]:
+        compiled = query if isinstance(query, Compiled) else self.compile(query)
+        return self.run(partial(compiled.fetch, values or {}), None, _SCAN if scans else None)[1]
 
     def begin(self, connection: sa.Connection) -> None:
         with self.translating(connection.connection):

@@ -12,7 +12,7 @@ class Driver:
 
     #: Whether it takes several statements in one.
     runs_scripts = True
-    #: Whether it has ``send_with_commit``.
+    #: Whether a statement and a COMMIT can be sent as one.
     shares_a_trip = False
 
     def code(self, error: BaseException) -> Any:
@@ -34,9 +34,9 @@ class Driver:
         """Keep it from preparing the statements of this block in the server's session."""
         return nullcontext()
 
-    def send_with_commit(self, raw: Any, sql: str, parameters: Any) -> None:
-        """Send a statement and a COMMIT as one message. If the first fails, so does that."""
-        raise NotImplementedError
+    def cursor(self, raw: Any, for_scripts: bool = False) -> Any:
+        """For our statements. One ``for_scripts`` takes several of them, with parameters."""
+        return raw.cursor()
 
     def start_autocommit(self, raw: Any) -> None:
         if self.in_transaction(raw):  # One of the app's listeners has begun it.
@@ -99,10 +99,13 @@ class Psycopg(Libpq):
         finally:
             raw.prepare_threshold = threshold
 
-    def send_with_commit(self, raw: Any, sql: str, parameters: Any) -> None:
-        from psycopg import ClientCursor
+    def cursor(self, raw: Any, for_scripts: bool = False) -> Any:
+        from psycopg import ClientCursor, Cursor
 
-        ClientCursor(raw).execute(f"{sql}; COMMIT", parameters)
+        if for_scripts:
+            return ClientCursor(raw)
+        # As text a response would be twice the size, but only the usual cursor has the choice.
+        return raw.cursor(binary=raw.cursor_factory is Cursor)
 
     def _status(self, raw: Any) -> Any:
         return raw.pgconn.transaction_status

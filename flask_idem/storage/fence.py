@@ -135,6 +135,13 @@ class Fence:
     def remove(self, pooled: PoolProxiedConnection, record_id: bytes) -> None:
         self._remove.run(pooled, {"id": record_id})
 
+    def find(self, record_id: bytes) -> tuple[bytes, bytes] | None:
+        """The fingerprint and payload of a committed record that has not expired."""
+        if not self._database.dialect.is_remote:
+            return None  # It would save nothing, and a writer's lock might keep us waiting.
+        found = self._database.rows(self._peek, {"id": record_id})
+        return found[0][:2] if found and not found[0][2] else None
+
     def insert_or_read(
         self, connection: sa.Connection, record: Record, retention_ms: int | None
     ) -> tuple[bytes, bytes] | None:

@@ -17,7 +17,8 @@ def digest(parts: Iterable[str | bytes]) -> bytes:
     hashed = sha256()
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
-        hashed.update(b"%d:%b" % (len(data), data))
+        hashed.update(b"%d:" % len(data))
+        hashed.update(data)
     return hashed.digest()
 
 

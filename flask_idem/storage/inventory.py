@@ -17,8 +17,8 @@ def as_record(entry: Row) -> Record:
     return Record(*(getattr(entry, name) for name in Record.__struct_fields__))
 
 
-def starts_with(ids: sa.ColumnElement[bytes], prefix: bytes) -> sa.ColumnElement[bool]:
-    return ids.between(prefix, prefix.ljust(ID_BYTES, b"\xff"))
+def _last_with(prefix: bytes) -> bytes:
+    return prefix.ljust(ID_BYTES, b"\xff")
 
 
 class Inventory:
@@ -32,15 +32,22 @@ class Inventory:
         self._entries = sa.select(
             self._records, self._expired.label("expired"), self._running.label("running")
         )
+        # An app may look keys up as often as it takes them, so these are compiled once.
+        first, last = (sa.bindparam(name, None, self._records.c.id.type) for name in ("id", "last"))
+        records, reservations = self._records.c, self._reservations.c
+        lease = sa.select(reservations.expires_at, self._live.label("live"))
+        ranges = (sa.select(c.id).where(c.id.between(first, last)) for c in (records, reservations))
+        self._entry = database.compile(self._entries.where(records.id == first))
+        self._reservation = database.compile(lease.where(reservations.id == first))
+        self._ids = database.compile(sa.union(*ranges))
 
     def entry(self, record_id: bytes) -> Row | None:
         """A record's columns, with ``expired`` and ``running``."""
-        rows = self._database.rows(self._entries.where(self._records.c.id == record_id))
+        rows = self._database.rows(self._entry, {"id": record_id})
         return rows[0] if rows else None
 
     def reservation(self, record_id: bytes) -> Row | None:
-        query = sa.select(self._reservations.c.expires_at, self._live.label("live"))
-        rows = self._database.rows(query.where(self._reservations.c.id == record_id))
+        rows = self._database.rows(self._reservation, {"id": record_id})
         return rows[0] if rows else None
 
     def unsettled(self, resume_ms: int, tasks: sa.Table | None) -> list[Row]:
@@ -90,13 +97,13 @@ class Inventory:
 
     def ids_from(self, prefix: bytes) -> set[bytes]:
         """Of records and of reservations."""
-        columns = self._records.c.id, self._reservations.c.id
-        query = sa.union(*(sa.select(ids).where(starts_with(ids, prefix)) for ids in columns))
-        return {row.id for row in self._database.rows(query)}
+        bounds = {"id": prefix, "last": _last_with(prefix)}
+        return {row.id for row in self._database.rows(self._ids, bounds)}
 
     def ids_of(self, caller_prefix: bytes, *states: State) -> list[bytes]:
         ids = self._records.c.id
-        query = sa.select(ids).where(starts_with(ids, caller_prefix), self._is(*states))
+        is_callers = ids.between(caller_prefix, _last_with(caller_prefix))
+        query = sa.select(ids).where(is_callers, self._is(*states))
         return [row.id for row in self._database.rows(query, scans=True)]
 
     def forget(self, ids: list[bytes]) -> int:

@@ -51,7 +51,7 @@ class TaskQueue:
             first = sa.select(sa.func.min(columns.due_at))
             tests = (first.where(columns.name == n).scalar_subquery() <= self._now for n in names)
             self._are_due[names] = self._database.compile(sa.select(*tests))
-        _, (row,) = self._database.run(self._are_due[names].run_once)
+        (row,) = self._database.rows(self._are_due[names])
         return [name for name, is_due in zip(names, row, strict=True) if is_due]
 
     def take(self, name: str, most: int, lease_ms: int) -> list[Row] | None:

@@ -5,7 +5,7 @@ import uuid
 import pytest
 import sqlalchemy as sa
 
-from tests.faults.app import create_app, db
+from tests.faults.app import create_app, db, idem
 from tests.faults.ledger import close_app, in_both_modes, is_replay, on
 from tests.support.proxy import Proxy
 
@@ -185,3 +185,22 @@ def test_synchronous_commit_stays_on_in_every_session(post):
         with session.cursor() as cursor:
             cursor.execute("SHOW synchronous_commit")
             assert cursor.fetchone() == ("on",)
+
+
+def test_a_domain_key_that_is_known_is_one_statement_and_a_new_one_takes_no_savepoint(
+    ledger, proxy
+):
+    app = create_app(**ledger.config(SQLALCHEMY_DATABASE_URI=proxy.url))
+
+    def round_trips_of_once(key):
+        with app.app_context(), proxy.recording() as statements:
+            idem.once("award", key, lambda: 5)
+            db.session.commit()
+        return statements
+
+    keys = [uuid.uuid4() for _ in range(WARM_UP)]
+    *_, new, known = map(round_trips_of_once, [*keys, keys[0]])
+    close_app(app)
+
+    assert [sql.split()[0] for sql in new] == ["SELECT", "BEGIN", "INSERT", "INSERT", "COMMIT"]
+    assert len(known) == 1

@@ -5,7 +5,7 @@ import pytest
 import sqlalchemy as sa
 from flask import request
 
-from flask_idem import IdempotencyError, UsageError, policies
+from flask_idem import IdempotencyError, UsageError, attempt, policies
 from flask_idem.testing import expire_keys
 from tests.support.bank import EVERYWHERE, SERVERS, in_parallel, problem
 
@@ -65,15 +65,30 @@ def test_from_a_worker_it_follows_the_callers_transaction(bank):
 
 
 @pytest.mark.parametrize("failure", [lambda bank: 1 / 0, lambda bank: bank.add(None) and None])
-def test_a_function_that_fails_leaves_the_key_free_even_if_the_caller_commits(bank, failure):
+@pytest.mark.parametrize("earlier", [[], [1]], ids=["first in its transaction", "after a write"])
+def test_a_function_that_fails_leaves_the_key_free_even_if_the_caller_commits(
+    bank, failure, earlier
+):
     with bank.app.app_context():
-        bank.add(1)
+        for amount in earlier:
+            bank.add(amount)
         with suppress(ZeroDivisionError, sa.exc.IntegrityError):
             bank.idem.once("award", 1, lambda: bank.add(9) and failure(bank))
         bank.session.commit()
         assert award(bank).ran
         bank.session.commit()
-    assert bank.amounts() == [1, 5]
+    assert bank.amounts() == [*earlier, 5]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_function_that_fails_takes_no_earlier_callback_along(bank):
+    called = []
+    with bank.app.app_context():
+        attempt.on_commit(lambda: called.append(True))
+        with suppress(ZeroDivisionError):
+            bank.idem.once("award", 1, lambda: 1 / 0)
+        bank.pay()
+    assert called == [True]
 
 
 @pytest.mark.parametrize("end", ["commit", "rollback"])
