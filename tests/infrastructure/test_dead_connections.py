@@ -126,7 +126,8 @@ EXITING = """
 import sys, threading
 from tests.support.bank import Bank
 
-bank = Bank(sys.argv[1], IDEMPOTENCY_LEASE_SECONDS=0.4)
+# Responses of this size put the second deadline minutes away.
+bank = Bank(sys.argv[1], IDEMPOTENCY_LEASE_SECONDS=0.4, IDEMPOTENCY_MAX_RESPONSE_BYTES=2**29)
 bank.route()(threading.Event().wait)
 threading.Thread(target=bank.post, daemon=True).start()
 sys.stdin.read()
@@ -150,6 +151,36 @@ def test_a_process_exits_although_its_renewal_is_stuck(proxy):
             assert app.wait(30) == 0
         finally:
             app.kill()
+
+
+EXITING_IN_A_TASK = """
+import sys, threading, time
+from flask_idem.jobs import scheduler
+from tests.support.bank import Bank
+
+scheduler._EXIT_SECONDS = 2
+bank, has_begun = Bank(sys.argv[1], IDEMPOTENCY_POLL_SECONDS=0.01), threading.Event()
+
+@bank.task
+def slow(seconds):
+    has_begun.set()
+    scheduler.exiting.wait()
+    time.sleep(seconds)
+    bank.add()
+
+with bank.app.app_context():
+    slow.defer(float(sys.argv[2]))
+    bank.session.commit()
+assert has_begun.wait(30)
+"""
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize(("seconds", "amounts"), [(0.1, [5]), (600, [])])
+def test_the_exit_waits_for_a_running_task_but_not_for_ever(bank, database_url, seconds, amounts):
+    command = [sys.executable, "-c", EXITING_IN_A_TASK, database_url, str(seconds)]
+    subprocess.run(command, check=True, timeout=40)
+    assert bank.amounts() == amounts
 
 
 def demote_open_sessions(engine):

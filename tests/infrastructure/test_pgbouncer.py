@@ -28,12 +28,12 @@ def bank(make_bank, database_url, pgbouncer):
     return make_bank(SQLALCHEMY_DATABASE_URI=sa.make_url(database_url).set(port=pgbouncer.port))
 
 
-def hold_every_session(bank):
+def hold_every_session(bank, query="count"):
     """Gives a function that reads, and returns once each of the pooler's sessions is held so."""
     barrier = threading.Barrier(SESSIONS, timeout=20)
 
     def read():
-        bank.Payment.query.count()
+        getattr(bank.Payment.query, query)()
         if "Together" in request.headers:
             barrier.wait()
 
@@ -56,9 +56,9 @@ def test_requests_whose_authentication_holds_every_session(bank, atomic):
     assert (bank.amounts(), bank.cases()) == ([5] * SESSIONS, [])
 
 
-@pytest.mark.parametrize("status", [201, 400])
-def test_views_that_end_holding_every_session(bank, caplog, status):
-    read = hold_every_session(bank)
+@pytest.mark.parametrize(("status", "query"), [(201, "count"), (201, "first"), (400, "count")])
+def test_views_that_end_holding_every_session(bank, caplog, status, query):
+    read = hold_every_session(bank, query)
     bank.route()(lambda: (status == 201 and bank.pay(), read(), ("", status))[-1])
 
     assert post_together(bank) == [(status, False)] * SESSIONS
