@@ -5,6 +5,7 @@ import inspect
 import re
 import uuid
 
+import flask
 import pytest
 from flask_jwt_extended import create_access_token
 
@@ -30,19 +31,24 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path):
+def run(name, tmp_path):
+    """Returns the names that the README's app and the example define."""
     names = {"__name__": __name__}
     no_threads = 'app.config["IDEMPOTENCY_POLL_SECONDS"] = 0\ndb = '
     source = README_APP.replace("bank.db", str(tmp_path / "bank.db"))
     exec(source.replace("\ndb = ", f"\n{no_threads}"), names)
     if EXAMPLES[name] != README_APP:
         exec(EXAMPLES[name], names)
+    with names["app"].app_context():
+        names["db"].create_all()
+    return names
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, tmp_path):
+    names = run(name, tmp_path)
     app = names["app"]
     fixtures = {"app": app, "client": app.test_client()}
-    with app.app_context():
-        names["db"].create_all()
-
     for test in [value for key, value in names.items() if key.startswith("test_")]:
         test(*map(fixtures.get, inspect.signature(test).parameters))
     token = {}
@@ -60,14 +66,57 @@ def test_example(name, tmp_path):
     names["idem"].close(app)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    ("name", "path", "payments", "retry_status"),
+    [
+        pytest.param("modes-1", "/deposits", [0, 1], 201, id="commit=True"),
+        pytest.param("modes-2", "/deposits", [0, 1], 201, id="atomic=True"),
+        pytest.param("modes-3", "/deposits", [1, 1], 201, id="steps"),
+        pytest.param("modes-4", "/deposits", [1, 1], 409, id="default"),
+        pytest.param("modes-5", "/cheques", [0, 0], 409, id="atomic=False"),
+    ],
+)
+def test_the_table_of_modes(name, path, payments, retry_status, tmp_path):
+    names = run(name, tmp_path)
+    app, idem = names["app"], names["idem"]
+
+    @app.before_request
+    def fail_once_the_view_has_returned():
+        if "X-Fail" in flask.request.headers:
+            flask.after_this_request(lambda response: 1 / 0)
+
+    def send(**headers):
+        headers |= {"X-API-Key": "demo", "Idempotency-Key": "one"}
+        status = app.test_client().post(path, json={"amount": 5}, headers=headers).status_code
+        with app.app_context():
+            return status, names["Payment"].query.count(), len(idem.cases())
+
+    cases = int(retry_status == 409)
+    assert send(**{"X-Fail": "yes"}) == (500, payments[0], cases)
+    assert send() == (retry_status, payments[1], cases)
+    idem.close(app)
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page).lower(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, PROJECT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.M)
+    assert sorted(PROJECT / path for path in listed) == PAGES[1:]
 
 
 def test_the_manual_names_everything_public():
