@@ -33,7 +33,11 @@ class Site:
 
     def leaves_doubt(self, error: BaseException) -> bool:
         """Whether a commit that failed with ``error`` may have gone through all the same."""
-        if not isinstance(error, self.identity.loaded_dbapi.Error):
+        # A pooler that has lost the server's answer sends an error of its own in its place.
+        is_servers_word = self.dialect.driver.code(error) is not None
+        is_unsure = self.dialect.failure(error) in (Failure.OUTAGE, Failure.REFUSAL)
+        if is_unsure or not (
+            is_servers_word and isinstance(error, self.identity.loaded_dbapi.Error)
+        ):
             return True
-        is_outage = self.dialect.failure(error) is Failure.OUTAGE
-        return is_outage or self.identity.is_disconnect(error, None, None)
+        return self.identity.is_disconnect(error, None, None)

@@ -69,6 +69,8 @@ class Journal:
         self._shows_key = self._has_own_binding = self._may_lose_binding = False
         self._step: tuple[dict[str, str], bool] | None = None
         self._unconfirmed: dict[int | None, str] = {}
+        #: The revisions that have joined the view's transactions.
+        self._joined: set[int | None] = set()
         self.steps: dict[str, str] = {}
         self._seen = _Version()
         if record := finding.record:
@@ -105,6 +107,7 @@ class Journal:
         self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool = False
     ) -> None:
         database = self._store.database
+        self._joined.add(record.revision)
         try:
             self._write(pooled, record, and_commit=and_commit)
         except database.driver_error as error:
@@ -191,6 +194,8 @@ class Journal:
     def withdraw(self, *, unbind: bool) -> None:
         """Take back a case that was opened for writes that did not happen, or do not count."""
         now = self._read()
+        if now.state == State.UNKNOWN and now.revision in self._joined and not self.is_freeing:
+            return  # Whatever we were told of that commit, here is the proof that it went through.
         if now.state == State.UNKNOWN and self.steps:
             self._write_alone(self._progress(self.steps))
         elif now.state == State.UNKNOWN:

@@ -202,7 +202,7 @@ class Database:
             self.explain_missing_table(error)
             raise
         except (self.driver_error, TimeoutError) as error:
-            failure = self._failure(error)
+            failure = self._failure(error, pooled if pooled.is_valid else None)
             if failure is Failure.OUTAGE and pooled.is_valid:
                 pooled.invalidate(error)
             # The app's transaction, and not the server, may be what is read-only or out of time.
@@ -210,8 +210,9 @@ class Database:
                 error, None if failure is Failure.REFUSAL else failure
             ) from error
 
-    def _failure(self, error: Any) -> Failure | None:
-        if isinstance(error, TimeoutError) or self.engine.dialect.is_disconnect(error, None, None):
+    def _failure(self, error: Any, pooled: Via = None) -> Failure | None:
+        is_disconnect = self.engine.dialect.is_disconnect
+        if isinstance(error, TimeoutError) or is_disconnect(error, pooled, None):
             return Failure.OUTAGE
         return self.dialect.failure(error)
 

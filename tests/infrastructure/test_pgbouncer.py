@@ -1,13 +1,15 @@
 """PgBouncer in transaction mode, with no more sessions than the app has threads."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 from flask import request
 
-from tests.support.bank import Gate, in_parallel, is_replay
+from tests.support.bank import UNAVAILABLE, UNKNOWN, Gate, in_parallel, is_replay, problem
 from tests.support.clusters import PgBouncer
+from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.databases("postgresql")
 on_every_driver = pytest.mark.databases("postgresql", "psycopg2", "pg8000")
@@ -126,3 +128,50 @@ def test_nothing_of_ours_is_prepared_or_set_in_a_session(bank, database_url):
     assert [connection.scalars(left_behind).all() for connection in connections] == [[]] * SESSIONS
     for connection in connections:
         connection.close()
+
+
+@pytest.fixture
+def lose_the_commits_answer(make_bank, postgresql, database_url):
+    """Gives an app whose pooler never hears how its first commit ended, which is that it did."""
+
+    is_cut = threading.Event()
+
+    def cut(moment, sql):
+        if moment == "after" and sql.upper().endswith("COMMIT") and not is_cut.is_set():
+            is_cut.set()
+            raise ConnectionError
+
+    with Proxy(database_url) as proxy:
+        beyond = SimpleNamespace(port=sa.make_url(proxy.url).port, superuser=postgresql.superuser)
+        with PgBouncer(beyond, pool_size=SESSIONS) as pooler:
+            url = sa.make_url(database_url).set(port=pooler.port)
+            bank = make_bank(SQLALCHEMY_DATABASE_URI=url, TESTING=False)
+            with proxy.watching(cut):
+                yield bank
+
+
+@on_every_driver
+def test_the_poolers_error_at_a_commit_is_no_proof_that_it_failed(lose_the_commits_answer):
+    bank = lose_the_commits_answer
+    bank.route()(bank.pay)
+    assert (bank.post().status_code, problem(bank.post())) == (500, UNKNOWN)
+    assert bank.amounts() == [5]
+
+
+@on_every_driver
+def test_a_held_commit_that_the_pooler_calls_failed_is_replayed(lose_the_commits_answer):
+    bank = lose_the_commits_answer
+    bank.route(atomic=True)(bank.pay)
+    assert problem(bank.post()) == UNAVAILABLE
+    assert (is_replay(bank.post()), bank.amounts()) == (True, [5])
+
+
+def test_a_commit_that_is_wrongly_taken_for_failed_keeps_its_key(
+    lose_the_commits_answer, monkeypatch
+):
+    """As would happen with a proxy whose error codes we do not know."""
+    monkeypatch.setattr("flask_idem.commits.site.Site.leaves_doubt", lambda *_: False)
+    bank = lose_the_commits_answer
+    bank.route()(bank.pay)
+    assert bank.post().status_code >= 500
+    assert (problem(bank.post()), bank.amounts()) == (UNKNOWN, [5])
