@@ -17,7 +17,7 @@ DEFAULT, ATOMIC, AT_MOST_ONCE = MODES = "default", "atomic", "at-most-once"
 
 # Dealt like a deck of cards, so that even a short run meets every kind.
 FAULT_DECK = (KILL,) * 6 + (FREEZE,) * 3 + (DATABASE,)
-NETWORK_DECK = (KILL,) * 3 + (FREEZE,) * 2 + (DATABASE,) + (BLACK_HOLE, PARTITION) * 2
+NETWORK_DECK = (KILL,) * 3 + (FREEZE,) * 2 + (DATABASE,) + (BLACK_HOLE,) * 4 + (PARTITION,) * 2
 PATH_WEIGHTS = {"/deposits": 50, "/transfers": 15, "/awards": 15, "/refunds": 10, "/payouts": 10}
 # The others leave their commit to the guard, or write only in steps.
 PATHS_THAT_COMMIT = {"/deposits", "/transfers", "/awards"}
