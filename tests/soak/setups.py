@@ -45,7 +45,8 @@ class Setup(ExitStack):
         return self.url
 
     def connect_arguments(self, driver):
-        return {}
+        # Or PyMySQL spends 30 ms of processor time on each connection, for TLS that is not offered.
+        return {"ssl_disabled": True} if driver == "pymysql" else {}
 
     def environment(self, server):
         return {}
