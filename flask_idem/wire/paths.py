@@ -12,6 +12,7 @@ class Paths:
     def __init__(self, paths: Collection[str]) -> None:
         self._whole = {path[2:] for path in paths if path.startswith("$.")}
         self._ends = tuple(f".{path}" for path in paths if not path.startswith("$."))
+        self._last_words = tuple(path.rpartition(".")[2] for path in paths)
         self._reach = max(map(len, paths), default=0) + 2
 
     def __bool__(self) -> bool:
@@ -31,10 +32,10 @@ class Paths:
             node, at = pending.pop()
             if type(node) is dict:
                 for name, value in node.items():
-                    if (field := self.join(at, name)) in self:
+                    if name.endswith(self._last_words) and self.join(at, name) in self:
                         yield node, name
                     if type(value) in _CONTAINERS:
-                        pending.append((value, field))
+                        pending.append((value, self.join(at, name)))
             elif type(node) is list:
                 pending += [(item, at) for item in node if type(item) in _CONTAINERS and item]
 

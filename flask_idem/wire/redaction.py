@@ -42,13 +42,10 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
         )
     if not found:
         return stored
-    values = {
-        text
-        for text in _texts(list(found.values()), names=False)
-        if len(text) >= _RECOGNISABLE_LENGTH
-    }
-    headers = (value for _, value in stored.headers)
-    rest = "\0".join([*_texts(document), *results, *headers])
+    values = {text for text in _texts(list(found.values())) if len(text) >= _RECOGNISABLE_LENGTH}
+    values |= {exact_json.dumps(value)[1:-1].decode() for value in values}  # As JSON spells them.
+    body = exact_json.dumps(document)
+    rest = "\0".join([body.decode(), *results, *(value for _, value in stored.headers)])
     if _holds_any(rest + unquote(rest) if "%" in rest else rest, values):
         raise UsageError(
             "A declared secret also appears in a header, another field or the result of a step or"
@@ -57,7 +54,7 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
     browser_state = "\0".join([*stored.cookies, *(c.after or "" for c in stored.session)])
     if _holds_any(browser_state + unquote(browser_state), values):
         stored = without_browser_state(stored)
-    return with_body(stored, exact_json.dumps(document))
+    return with_body(stored, body)
 
 
 def refuse_secrets(value: Any, secrets: Collection[str], what: str) -> None:
@@ -72,14 +69,12 @@ def _locate(node: Any, secrets: Collection[str]) -> list[tuple[str, dict[str, An
     return [(secret, *found) for secret in secrets for found in Paths([secret]).locate(node)]
 
 
-def _texts(node: Any, names: bool = True) -> Iterator[str]:
+def _texts(node: Any) -> Iterator[str]:
     if isinstance(node, str | int):
         yield str(node)
     elif isinstance(node, list | dict):
-        if names and isinstance(node, dict):
-            yield from node
         for item in node.values() if isinstance(node, dict) else node:
-            yield from _texts(item, names)
+            yield from _texts(item)
 
 
 def _holds_any(text: str, values: set[str]) -> bool:
