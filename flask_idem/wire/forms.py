@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from secrets import token_urlsafe
-from typing import IO
+from typing import IO, Any
 from urllib.parse import unquote_plus
 
 from flask import (
@@ -95,16 +95,19 @@ def _keep_for_history_only(response: Response) -> None:
 def _set_cookie(app: Flask, response: Response) -> None:
     sessions = app.session_interface
     is_embedded = (sessions.get_cookie_samesite(app) or "").title() == "None"
+    # Werkzeug knows the word only from 3.1 on.
+    is_partitioned = app.config.get("SESSION_COOKIE_PARTITIONED")
+    partitioned: dict[str, Any] = {"partitioned": True} if is_partitioned else {}
     response.set_cookie(
         BROWSER_COOKIE,
         token_urlsafe(16),
         domain=sessions.get_cookie_domain(app),
         path=sessions.get_cookie_path(app),
         secure=sessions.get_cookie_secure(app) or request.is_secure,
-        partitioned=sessions.get_cookie_partitioned(app),
         httponly=True,
         # Never Strict, under which each link from another site would replace the cookie.
         samesite="None" if is_embedded else "Lax",
+        **partitioned,
     )
 
 

@@ -3,7 +3,15 @@
 from hashlib import sha256
 
 import pytest
-from flask import abort, flash, get_flashed_messages, make_response, request, session
+from flask import (
+    abort,
+    flash,
+    get_flashed_messages,
+    make_response,
+    render_template_string,
+    request,
+    session,
+)
 
 from tests.support.bank import KEY, THREE, is_replay
 
@@ -107,3 +115,11 @@ def test_the_tables_reveal_no_response_cookie_or_password(bank):
         assert sha256(text).digest() not in stored
     # Were they not keyed, equal requests would show, and a guess could be checked.
     assert bank.sql("SELECT count(DISTINCT fingerprint) FROM idempotency_records") == [(2,)]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_form_gives_a_new_browser_its_cookie_on_every_version_of_flask(bank):
+    bank.app.get("/form", endpoint="form")(
+        lambda: render_template_string("{{ idempotency_field() }}")
+    )
+    assert "idempotency_browser=" in bank.app.test_client().get("/form").headers["Set-Cookie"]
