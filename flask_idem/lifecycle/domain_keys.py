@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import flask
 from sqlalchemy.orm import Session, SessionTransaction
 
+from ..commits.held import ROLLED_BACK
 from ..commits.watch import current_watch
 from ..config.options import OnceOptions, Scope, check_against
 from ..errors import UsageError
 from ..storage import identity
+from ..storage.fence import Overtaken
 from ..storage.records import State
 from ..wire import exact_json
 from .callbacks import callbacks_of
@@ -45,18 +47,19 @@ def run_once(
     fence, is_idle = store.fence, _is_idle(runtime, session)
 
     if (earlier := fence.find(record_id) if is_idle else None) is None:
-        # The caller may catch a failure and commit, and must not commit a key with no effect.
-        store.database.begin(runtime.main_connection())
-        with _whole_transaction(session) if is_idle else session.begin_nested() as transaction:
+        with _all_or_nothing(runtime, session, is_idle) as transaction:
             connection = runtime.main_connection()
             # The key is taken first, so that a rival waits here and never runs the function.
             taken = fence.build(record_id, State.DOMAIN, fingerprint, name, "null")
             if (earlier := fence.insert_or_read(connection, taken, retention_ms)) is None:
                 result = _call(function, session, transaction, f"idem.once({name!r}, ...)")
-                if result != "null":
-                    done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
+                done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
+                # Written even if it is null, since that shows the transaction to be still alive.
+                try:
                     with store.database.translating(pooled := connection.connection):
                         fence.write(pooled, done, seen=taken.revision, retention_ms=retention_ms)
+                except Overtaken:
+                    raise UsageError(ROLLED_BACK) from None
                 return Once(json.loads(result), ran=True)
     first_fingerprint, payload = earlier
     if first_fingerprint != fingerprint and record_id not in (first_fingerprint, fingerprint):
@@ -69,13 +72,29 @@ def run_once(
 def _is_idle(runtime: Runtime, session: Session) -> bool:
     """If so, a known key needs no transaction at all, and a new one no savepoint."""
     watch = current_watch.get()
-    is_busy = session.in_transaction() or callbacks_of(session) or runtime.enclosing()
-    return not (is_busy or (watch and (watch.pin or watch.holds_a_connection_we_need)))
+    return not (
+        session.in_transaction()
+        # A rollback would drop these callbacks, and expire these objects.
+        or callbacks_of(session)
+        or (session.identity_map and not session.expire_on_commit)
+        or runtime.enclosing()
+        or (watch and (watch.pin or watch.holds_a_connection_we_need))
+    )
 
 
 @contextmanager
-def _whole_transaction(session: Session) -> Iterator[SessionTransaction]:
-    """Does for a transaction that has nothing in it yet what a savepoint would."""
+def _all_or_nothing(
+    runtime: Runtime, session: Session, is_idle: bool
+) -> Iterator[SessionTransaction]:
+    """The caller may catch a failure and commit, and must not commit a key with no effect."""
+    database, connection = runtime.store.database, runtime.main_connection()
+    database.begin(connection)
+    if database.dialect.commits_at_once(connection.connection.dbapi_connection, "INSERT"):
+        raise UsageError("idem.once needs a transaction, and this session is in AUTOCOMMIT mode.")
+    if not is_idle:
+        with session.begin_nested() as savepoint:
+            yield savepoint
+        return
     transaction = session.get_transaction()
     assert transaction is not None
     try:

@@ -91,6 +91,35 @@ def test_a_function_that_fails_takes_no_earlier_callback_along(bank):
     assert called == [True]
 
 
+@pytest.mark.databases("sqlite")
+def test_a_function_that_fails_leaves_loaded_objects_loaded(make_bank):
+    bank = make_bank(session_options={"expire_on_commit": False})
+    with bank.app.app_context():
+        payment = bank.add()
+        bank.session.commit()
+        with suppress(ZeroDivisionError):
+            bank.idem.once("award", 1, lambda: 1 / 0)
+        assert not sa.inspect(payment).expired
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_it_does_not_claim_to_have_run_in_a_transaction_that_is_lost(bank):
+    def lose_the_transaction():  # On MariaDB, as a deadlock does.
+        with suppress(sa.exc.DBAPIError):
+            bank.run("SELECT 1 / 0" if bank.engine.name == "postgresql" else "ROLLBACK")
+
+    with bank.app.app_context(), pytest.raises((UsageError, sa.exc.InternalError)):
+        bank.idem.once("award", 1, lose_the_transaction)
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_it_refuses_a_session_that_autocommits(make_bank):
+    bank = make_bank(SQLALCHEMY_ENGINE_OPTIONS={"isolation_level": "AUTOCOMMIT"})
+    with bank.app.app_context(), pytest.raises(UsageError, match="AUTOCOMMIT"):
+        award(bank)
+    assert (bank.amounts(), bank.count("records")) == ([], 0)
+
+
 @pytest.mark.parametrize("end", ["commit", "rollback"])
 def test_the_function_may_not_end_the_transaction(bank, end):
     with bank.app.app_context():
