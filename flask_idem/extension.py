@@ -75,7 +75,7 @@ class Idempotency:
         settings = load_settings(app.config)
         with app.app_context():
             _check_default_engine(self._db)
-            app.extensions[EXTENSION] = Runtime(self._db, self._tables, settings)
+            app.extensions[EXTENSION] = Runtime(app, self._db, self._tables, settings)
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
         app.extensions[OUTBOX] = outbox = Outbox(app, self._tasks)
         self._outboxes.add(outbox)

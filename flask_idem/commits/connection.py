@@ -8,6 +8,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.dialects import Detector
 from ..storage.records import Written
+from .authors import Writer
 from .evidence import Evidence, assume_a_write
 from .real import commit_with_record
 from .shadows import Shadows, cursor_methods
@@ -273,13 +274,18 @@ class WatchedConnection:
         if self.evidence.commits_at_once:
             self._settle()
         self._catch_up()
-        has_written = self.evidence.written is not None
+        has_written, had_reservation = (
+            self.evidence.written is not None,
+            self.evidence.has_reservation,
+        )
         try:
             rollback()
             if has_written and self._dialect.rollback_left_writes(self.raw):
                 self._found_committed()
         finally:
             self.end_transaction(is_lost=has_written)
+        if had_reservation and self.watch.authors.running is Writer.VIEW:
+            self.watch.reserve_again()
 
     def end_transaction(self, *, is_lost: bool = False) -> None:
         if is_lost:

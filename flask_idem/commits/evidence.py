@@ -30,6 +30,8 @@ class Evidence:
     #: Whether the last statement runs code that may have ended the transaction.
     is_in_routine = False
     has_erred = False
+    #: Behind a crowded pooler, the key's reservation may be waiting in this transaction.
+    has_reservation = False
     #: On SQLite, a savepoint with no BEGIN before it, whose release is a commit.
     outermost_savepoint: str | None = None
 

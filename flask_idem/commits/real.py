@@ -58,9 +58,7 @@ def commit_with_record(
             else:
                 recorder.record_ahead(written)
             if record:
-                # Any ``commit`` but the driver's own has something to do before the COMMIT.
-                is_direct = driver.shares_a_trip and commit == raw.commit
-                is_commit_sent = is_direct and recorder.has_no_record
+                is_commit_sent = recorder.has_no_record and driver.can_share_a_trip(raw, commit)
                 recorder.join(pooled, record, and_commit=is_commit_sent)
             is_commit_sent = True
             commit()

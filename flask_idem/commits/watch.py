@@ -43,6 +43,8 @@ class Watch:
 
     #: Set when the key is reserved. Until then nothing is the view's.
     recorder: Recorder
+    #: Set with the recorder. It raises if the key has since gone to another attempt.
+    reserve_again: Callable[[], None]
     #: Set before decorators run. With no key, they may write.
     is_keyed: Callable[[], bool]
     hold: "Hold | None" = None
@@ -74,9 +76,9 @@ class Watch:
             # It was open before the request, or before we knew that the route is guarded.
             self.session_began(session, session.connection({"bind": enclosing or self.engine}))
 
-    def begin(self, recorder: Recorder) -> None:
+    def begin(self, recorder: Recorder, reserve_again: Callable[[], None]) -> None:
         """The gate has let the request through."""
-        self.recorder, self._has_begun = recorder, True
+        self.recorder, self.reserve_again, self._has_begun = recorder, reserve_again, True
 
     def close(self) -> None:
         self.is_open = False
@@ -240,7 +242,8 @@ class Watch:
 
         def beside_or_inside(pooled: PoolProxiedConnection) -> T:
             if pooled is held:
-                self.connection(self.site, held).begin_afresh(has_earlier_writes=True)
+                evidence = self.connection(self.site, held).evidence
+                evidence.has_earlier_writes = evidence.has_reservation = True
             return work(pooled)
 
         return database.run_beside(beside_or_inside, held)

@@ -273,8 +273,11 @@ class Journal:
             else:
                 fence.write(pooled, record, seen=seen, retention_ms=retention_ms, flush=flush)
         except Overtaken:
-            self.is_overtaken = True
-            raise
+            # What is in the way may be this very write, from a try that we had given up on.
+            is_alone = self._store.database.dialect.driver.autocommits(pooled.dbapi_connection)
+            if not (is_alone and fence.revision(pooled, record.id) == record.revision):
+                self.is_overtaken = True
+                raise
 
     def _confirm(self, record: Record) -> None:
         self._seen = _Version(record.revision, record.state)

@@ -2,11 +2,13 @@
 
 import os
 import threading
-from contextlib import suppress
+import weakref
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
-from flask import Flask
+from flask import Flask, has_app_context
 
 from ..commits.enclosure import Enclosure
 from ..commits.events import watch_engine
@@ -29,15 +31,16 @@ _start_locks: dict[int, threading.Lock] = {}
 
 
 class Runtime:
-    """Must be made in the app's context, and holds no reference to the app."""
+    """Must be made in the app's context, and does not keep the app alive."""
 
-    def __init__(self, db: Any, tables: Tables, settings: Settings) -> None:
+    def __init__(self, app: Flask, db: Any, tables: Tables, settings: Settings) -> None:
         self.db = db
         self.settings = settings
         self.sessions = Sessions(db)
         self.store = Store(db.engine, tables, settings)
         self._database = self.store.database
         self._database.enclosing = self.enclosing = Enclosure(self.sessions).find
+        self._database.surroundings = partial(_context_of, weakref.ref(app))
         self.leases = Leases(self.store.reservations, settings)
         # In memory, no other thread may use the one connection, and no process outlives the data.
         self.leases.are_renewed = not self._database.in_memory
@@ -102,6 +105,11 @@ class Runtime:
     def _sweep(self) -> None:
         with suppress(UsageError):  # The tables are gone, as they are between an app's tests.
             sweep(self.store.expiry, self.settings.sweep_seconds)
+
+
+def _context_of(reference: weakref.ref[Flask]) -> AbstractContextManager[object]:
+    app = reference()
+    return app.app_context() if app and not has_app_context() else nullcontext()
 
 
 def runtime_of(app: Flask) -> Runtime:

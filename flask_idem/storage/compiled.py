@@ -53,7 +53,7 @@ class Compiled:
         return cursor
 
     def run_and_commit(self, pooled: PoolProxiedConnection, values: Values) -> None:
-        """In one round trip. Only where the driver ``shares_a_trip``."""
+        """In one round trip. Only where the driver ``can_share_a_trip``."""
         cursor = self._cursor(pooled, for_scripts=True)
         self._send(pooled, cursor, f"{self._form.sql}; COMMIT", values)
 
@@ -86,7 +86,7 @@ class Compiled:
         setting, parameters = self._setting, self._arrange(values)
         try:
             if setting.is_behind_pooler:
-                with setting.driver.unprepared(pooled.dbapi_connection):
+                with setting.driver.through_a_pooler(pooled.dbapi_connection):
                     cursor.execute(sql, parameters)
             else:
                 cursor.execute(sql, parameters)

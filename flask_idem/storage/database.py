@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ from .compiled import Compiled, Row, Setting, Values
 from .dialects import Dialect, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
-from .pool import OwnPool, SharedConnection, Work
+from .pool import NoConnection, OwnPool, SharedConnection, Work
 from .tables import Tables
 from .watchdog import Watchdog
 
@@ -62,6 +62,8 @@ class Database:
         self.tables = tables
         #: Finds the connection of a test's transaction, which must see and undo what we do.
         self.enclosing: Callable[[], sa.Connection | None] = lambda: None
+        #: Entered around each connect, which may be on a thread that has no app context.
+        self.surroundings: Callable[[], AbstractContextManager[object]] = nullcontext
         self.in_memory = self.dialect.is_in_memory(engine)
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
         self.is_behind_pooler = False
@@ -99,7 +101,7 @@ class Database:
                 self._crowded_until = time.monotonic() + _CROWDED_SECONDS
         descriptor = self.dialect.driver.socket(transaction.dbapi_connection)
         assert descriptor is not None
-        with self.translating(transaction):
+        with self.translating(transaction, refusal_passes=True):
             limit = Watchdog.of_process().limit
             return limit(transaction, descriptor, work, self._deadlines.second)
 
@@ -138,7 +140,8 @@ class Database:
                     time.sleep(0.002)
                     continue
                 if failure in (Failure.OUTAGE, Failure.REFUSAL):
-                    pool.close()
+                    if not isinstance(error, NoConnection):
+                        pool.close()
                     seconds, on_new_connection = on_new_connection, 0
                     if seconds:
                         continue
@@ -152,7 +155,10 @@ class Database:
             return pool
         self.close()
         _inherited.extend(self._pools.pop(other) for other in self._pools.keys() - {pid})
-        pool = SharedConnection(engine) if self.in_memory else OwnPool(engine, self.dialect)
+        if self.in_memory:
+            pool = SharedConnection(engine)
+        else:
+            pool = OwnPool(engine, self.dialect, 0.8 * self._deadlines.first, self.surroundings)
         return self._pools.setdefault(pid, pool)
 
     def close(self) -> None:
@@ -194,8 +200,13 @@ class Database:
     # Errors
 
     @contextmanager
-    def translating(self, pooled: PoolProxiedConnection) -> Iterator[None]:
-        """For our statements on the app's connection: do as SQLAlchemy does with their errors."""
+    def translating(
+        self, pooled: PoolProxiedConnection, *, refusal_passes: bool = False
+    ) -> Iterator[None]:
+        """For our statements on the app's connection: do as SQLAlchemy does with their errors.
+
+        There it may be the app's transaction, and not the server, that is read-only or out of time.
+        """
         try:
             yield
         except sa.exc.DBAPIError as error:
@@ -205,10 +216,9 @@ class Database:
             failure = self._failure(error, pooled if pooled.is_valid else None)
             if failure is Failure.OUTAGE and pooled.is_valid:
                 pooled.invalidate(error)
-            # The app's transaction, and not the server, may be what is read-only or out of time.
-            raise self._translated(
-                error, None if failure is Failure.REFUSAL else failure
-            ) from error
+            if failure is Failure.REFUSAL and not refusal_passes:
+                failure = None
+            raise self._translated(error, failure) from error
 
     def _failure(self, error: Any, pooled: Via = None) -> Failure | None:
         is_disconnect = self.engine.dialect.is_disconnect

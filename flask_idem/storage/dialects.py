@@ -57,8 +57,12 @@ class Dialect:
             cursor.execute(sql)
             return cursor.fetchall() if cursor.description else None
 
-    def tune(self, raw: Any) -> None:
-        """Set up one of our own connections."""
+    def tune(self, raw: Any, lock_seconds: float) -> None:
+        """Set up one of our own connections.
+
+        A server does not notice that a statement which waits for a lock has lost its client. So it
+        is told to give up after ``lock_seconds``, or those that we abandon would pile up in it.
+        """
 
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         """The schema in which ``raw`` finds ``table``, and whether it goes through a pooler."""
@@ -128,6 +132,11 @@ class PostgreSQL(Dialect):
     # With no transaction to ask, all that shows is whether anybody at all has written.
     _LAST_WRITER = "SELECT txid_snapshot_xmax(txid_current_snapshot())"
 
+    def tune(self, raw: Any, lock_seconds: float) -> None:
+        setting = f"set_config('lock_timeout', '{lock_seconds * 1000:.0f}', false)"
+        # Behind a pooler the session is not ours to change.
+        self.send(raw, f"SELECT {setting} WHERE pg_backend_pid() = {self.driver.session_id(raw)}")
+
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         schema = (
             "SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
@@ -185,12 +194,14 @@ class MySQL(Dialect):
     # Contention, short of a NOWAIT, and the loss of a savepoint that follows from it.
     _ABORTS = frozenset({1020, 1205, 1213, 3101, 1305})
 
-    def tune(self, raw: Any) -> None:
+    def tune(self, raw: Any, lock_seconds: float) -> None:
         # At REPEATABLE READ, gap locks make even different keys deadlock, and we have to try again.
         # But that is the only level at which InnoDB can write to a binary log of statements.
         logs = dict(self.send(raw, "SHOW VARIABLES LIKE 'binlog_format'"))
         level = "REPEATABLE READ" if "STATEMENT" in logs.values() else "READ COMMITTED"
         self.send(raw, f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
+        wait = max(int(lock_seconds), 1)
+        self.send(raw, f"SET SESSION lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}")
 
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         return self.send(raw, "SELECT DATABASE()")[0][0], False
@@ -217,7 +228,7 @@ class SQLite(Dialect):
     is_remote = False
     _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
 
-    def tune(self, raw: sqlite3.Connection) -> None:
+    def tune(self, raw: sqlite3.Connection, lock_seconds: float) -> None:
         self._skip_flushes(raw)
         # We wait in a loop of our own, which notices when a duplicate has taken the key.
         raw.execute("PRAGMA busy_timeout = 50")

@@ -3,7 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 
@@ -12,8 +12,6 @@ class Driver:
 
     #: Whether it takes several statements in one.
     runs_scripts = True
-    #: Whether a statement and a COMMIT can be sent as one.
-    shares_a_trip = False
 
     def code(self, error: BaseException) -> Any:
         """The database's own code for the error, if the error came from the database."""
@@ -34,9 +32,17 @@ class Driver:
         """Keep it from preparing the statements of this block in the server's session."""
         return nullcontext()
 
+    def through_a_pooler(self, raw: Any) -> AbstractContextManager[None]:
+        """For a statement that cannot count on the session that the last one had."""
+        return self.unprepared(raw)
+
     def cursor(self, raw: Any, for_scripts: bool = False) -> Any:
         """For our statements. One ``for_scripts`` takes several of them, with parameters."""
         return raw.cursor()
+
+    def can_share_a_trip(self, raw: Any, commit: object) -> bool:
+        """Whether ``commit`` would send a mere COMMIT, which could as well follow our statement."""
+        return False
 
     def start_autocommit(self, raw: Any) -> None:
         if self.in_transaction(raw):  # One of the app's listeners has begun it.
@@ -86,8 +92,6 @@ class Libpq(Driver):
 
 
 class Psycopg(Libpq):
-    shares_a_trip = True
-
     def code(self, error: BaseException) -> Any:
         return getattr(error, "sqlstate", None)
 
@@ -106,6 +110,12 @@ class Psycopg(Libpq):
             return ClientCursor(raw)
         # As text a response would be twice the size, but only the usual cursor has the choice.
         return raw.cursor(binary=raw.cursor_factory is Cursor)
+
+    def can_share_a_trip(self, raw: Any, commit: object) -> bool:
+        from psycopg import Connection
+
+        is_its_own = getattr(commit, "__func__", None) is Connection.commit
+        return is_its_own and not raw.pgconn.pipeline_status
 
     def _status(self, raw: Any) -> Any:
         return raw.pgconn.transaction_status
@@ -136,6 +146,21 @@ class Pg8000(Driver):
     def is_unreachable(self, error: BaseException) -> bool:
         # Its InterfaceError also stands for a missing password and for an aborted transaction.
         return isinstance(error.__cause__, OSError) or error.args == ("network error",)
+
+    @contextmanager
+    def through_a_pooler(self, raw: Any) -> Iterator[None]:
+        """It sends a statement in three trips, which only a transaction keeps in one session."""
+        if not raw.autocommit or self.in_transaction(raw):
+            yield
+            return
+        raw.cursor().execute("BEGIN")
+        try:
+            yield
+        except Exception:
+            with suppress(Exception):
+                raw.cursor().execute("ROLLBACK")
+            raise
+        raw.cursor().execute("COMMIT")
 
     def socket(self, raw: Any) -> int:
         return int(raw._usock.fileno())

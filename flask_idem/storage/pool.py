@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from time import monotonic
@@ -29,6 +29,10 @@ _LONGEST_REST_SECONDS, _LONGEST_LIFE_SECONDS = 60, 300
 is_own_work = ContextVar("is_own_work", default=False)
 
 
+class NoConnection(TimeoutError):
+    """None could be had in time, which says nothing against those that we have."""
+
+
 @dataclass(slots=True)
 class _Link:
     pooled: PoolProxiedConnection
@@ -36,7 +40,7 @@ class _Link:
     #: Its descriptor. SQLite has none.
     socket: int | None
     opened_at: float
-    used_at: float
+    used_at: float = 0
 
     def close(self) -> None:
         with suppress(Exception):
@@ -50,10 +54,19 @@ class OwnPool:
     those that it no longer needs. Nothing here takes longer than the ``seconds`` that it is given.
     """
 
-    def __init__(self, engine: sa.Engine, dialect: Dialect) -> None:
+    def __init__(
+        self,
+        engine: sa.Engine,
+        dialect: Dialect,
+        lock_seconds: float,
+        surroundings: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        """``surroundings`` is what the app's way to connect may need around it."""
         #: The app's pool, as it was when this one was made.
         self.model = engine.pool
         self._dialect = dialect
+        self._lock_seconds = lock_seconds
+        self._surroundings = surroundings
         self._source = engine.pool.recreate()
         self._keeps_idle = not isinstance(engine.pool, sa.NullPool)
         self.is_open = True
@@ -97,19 +110,23 @@ class OwnPool:
         if self._keeps_idle:
             wait_for(lambda: self._idle, _SHARING_SECONDS)
         if not wait_for(lambda: self._idle or self._in_use < _MOST_CONNECTIONS, seconds):
-            raise TimeoutError(f"All of our {_MOST_CONNECTIONS} connections were busy.")
+            raise NoConnection(f"All of our {_MOST_CONNECTIONS} connections were busy.")
 
     def _give_back(self, link: _Link | None) -> None:
-        now = monotonic()
         with self._lock:
-            oldest = now - _LONGEST_LIFE_SECONDS
-            if link and self._keeps_idle and link.pooled.is_valid and link.opened_at > oldest:
-                link.used_at = now
-                self._idle.append(link)
-            elif link:
-                link.close()
             self._in_use -= 1
-            self._has_changed.notify()
+            if link is None or not self._keep(link):
+                self._has_changed.notify_all()
+
+    def _keep(self, link: _Link) -> bool:
+        link.used_at = now = monotonic()
+        is_fit = link.pooled.is_valid and link.opened_at > now - _LONGEST_LIFE_SECONDS
+        if not (is_fit and self._keeps_idle):
+            link.close()
+            return False
+        self._idle.append(link)
+        self._has_changed.notify()
+        return True
 
     def _open(self, seconds: float) -> _Link:
         try:
@@ -129,27 +146,39 @@ class OwnPool:
                 opening.set_result(self._connect())
             except BaseException as error:
                 opening.set_exception(error)
+            with self._lock:
+                self._has_changed.notify_all()
 
         threading.Thread(target=copy_context().run, args=(connect,), daemon=True).start()
-        try:
-            return opening.result(seconds)
-        except TimeoutError:
-            opening.add_done_callback(_close_latecomer)
-            raise TimeoutError(f"No connection was made within {seconds:g} s.") from None
+        with self._lock:
+            self._has_changed.wait_for(lambda: opening.done() or self._idle, seconds)
+            if opening.done():
+                return opening.result()
+            opening.add_done_callback(self._take_in_latecomer)
+            if self._idle:
+                return self._idle.pop()
+        # A pool's first connect keeps all others out of it, for as long as it hangs.
+        self._source = self.model.recreate()
+        raise NoConnection(f"No connection was made within {seconds:g} s.")
+
+    def _take_in_latecomer(self, opening: Future[_Link]) -> None:
+        """Or a server that is always slower to connect than our deadline would never be reached."""
+        if opening.exception() is None:
+            with self._lock:
+                if self._idle:
+                    opening.result().close()
+                else:
+                    self._keep(opening.result())
 
     def _connect(self) -> _Link:
         is_own_work.set(True)
-        started, pooled = monotonic(), self._source.connect()
+        with self._surroundings():
+            pooled = self._source.connect()
         pooled.detach()
         raw: Any = pooled.dbapi_connection
         self._dialect.driver.start_autocommit(raw)
-        self._dialect.tune(raw)
-        return _Link(pooled, raw, self._dialect.driver.socket(raw), started, started)
-
-
-def _close_latecomer(opening: Future[_Link]) -> None:
-    if opening.exception() is None:
-        opening.result().close()
+        self._dialect.tune(raw, self._lock_seconds)
+        return _Link(pooled, raw, self._dialect.driver.socket(raw), monotonic())
 
 
 class SharedConnection:

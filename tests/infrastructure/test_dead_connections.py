@@ -10,6 +10,7 @@ import pytest
 import sqlalchemy as sa
 from flask import request
 
+from flask_idem.storage.database import Deadlines
 from tests.support.bank import IN_PROGRESS, UNAVAILABLE, Gate, in_parallel, is_replay, problem
 from tests.support.processes import wait_until
 from tests.support.proxy import BlackHole
@@ -79,7 +80,7 @@ def test_a_stuck_renewal_costs_neither_its_own_lease_nor_another(make_bank_beyon
 
 
 @pytest.mark.databases("postgresql")
-def test_a_renewal_that_waits_for_a_lock_delays_no_other_and_is_logged(make_bank, caplog):
+def test_a_renewal_that_waits_for_a_lock_delays_no_other(make_bank):
     bank, gates = make_bank(IDEMPOTENCY_LEASE_SECONDS=LEASE), {"a": Gate(), "b": Gate()}
     bank.route()(lambda: gates[request.headers["Idempotency-Key"]].wait() or bank.pay())
 
@@ -88,7 +89,54 @@ def test_a_renewal_that_waits_for_a_lock_delays_no_other_and_is_logged(make_bank
         with gates["b"].holding(lambda: bank.post(key="b")):
             time.sleep(LEASE * 1.5)
             assert problem(bank.post(key="b")) == IN_PROGRESS
-        wait_until(lambda: "was not renewed: 'The database did not answer" in caplog.text)
+
+
+@pytest.mark.databases("postgresql")
+def test_a_renewal_that_cannot_reach_the_database_is_logged(make_bank_beyond, proxy, caplog):
+    bank, gate = make_bank_beyond(IDEMPOTENCY_LEASE_SECONDS=0.4), Gate()
+    bank.route()(lambda: gate.wait() or bank.pay())
+
+    def cut(moment, sql):
+        raise ConnectionError
+
+    with gate.holding(bank.post), proxy.watching(cut):
+        wait_until(lambda: "was not renewed" in caplog.text, 10)
+
+
+@pytest.mark.databases("postgresql")
+def test_what_we_give_up_on_does_not_go_on_waiting_in_the_server(make_bank, monkeypatch):
+    """As behind a migration's lock. It would use up a connection, and commit after its 503."""
+    monkeypatch.setattr("flask_idem.storage.database._PATIENCE_SECONDS", 0)
+    bank = make_bank(IDEMPOTENCY_LEASE_SECONDS=6)
+    bank.route(atomic=False)(bank.pay)
+
+    with bank.engine.connect() as hog:
+        hog.execute(sa.text("LOCK TABLE idempotency_records IN SHARE MODE"))
+        assert problem(bank.post()) == UNAVAILABLE
+        waiting = "SELECT pid FROM pg_locks WHERE NOT granted"
+        assert bank.sql(waiting) == []
+
+    assert (bank.post().status_code, bank.cases()) == (201, [])
+
+
+@pytest.mark.databases("postgresql")
+def test_a_slow_write_of_ours_is_not_taken_for_a_rivals(make_bank):
+    bank = make_bank(IDEMPOTENCY_LEASE_SECONDS=3)
+    bank.sql("""CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN PERFORM pg_sleep(0.9); RETURN NULL; END $$""")
+    bank.sql("CREATE TRIGGER dawdle AFTER INSERT ON idempotency_records EXECUTE FUNCTION dawdle()")
+    bank.route(atomic=False)(bank.pay)
+    assert (bank.post().status_code, bank.amounts(), bank.cases()) == (201, [5], [])
+
+
+@pytest.mark.databases("postgresql")
+def test_a_server_that_is_always_slower_to_connect_than_our_deadlines(make_bank, monkeypatch):
+    monkeypatch.setattr("flask_idem.storage.store._deadlines", lambda _: Deadlines(0.2, 0.2))
+    bank = make_bank()
+    sa.event.listen(bank.engine, "do_connect", lambda *_: time.sleep(1))
+    bank.route()(bank.pay)
+    wait_until(lambda: bank.post().status_code == 201, 10)
+    assert bank.amounts() == [5]
 
 
 def test_a_reservation_that_the_database_has_lost_is_put_back(make_bank):
@@ -124,6 +172,7 @@ def test_a_partition_is_a_503_until_it_ends(make_bank_beyond, proxy):
 
 EXITING = """
 import sys, threading
+from flask_idem.storage.database import Deadlines
 from tests.support.bank import Bank
 
 # Responses of this size put the second deadline minutes away.
@@ -156,6 +205,7 @@ def test_a_process_exits_although_its_renewal_is_stuck(proxy):
 EXITING_IN_A_TASK = """
 import sys, threading, time
 from flask_idem.jobs import scheduler
+from flask_idem.storage.database import Deadlines
 from tests.support.bank import Bank
 
 scheduler._EXIT_SECONDS = 2

@@ -7,7 +7,15 @@ import pytest
 import sqlalchemy as sa
 from flask import request
 
-from tests.support.bank import UNAVAILABLE, UNKNOWN, Gate, in_parallel, is_replay, problem
+from tests.support.bank import (
+    IN_PROGRESS,
+    UNAVAILABLE,
+    UNKNOWN,
+    Gate,
+    in_parallel,
+    is_replay,
+    problem,
+)
 from tests.support.clusters import PgBouncer
 from tests.support.proxy import Proxy
 
@@ -104,6 +112,46 @@ def test_a_duplicate_does_not_run_beside_such_a_reservation(bank):
     assert (bank.runs, len(bank.amounts())) == (SESSIONS + 1, SESSIONS + 1)
 
 
+@pytest.mark.parametrize("let_go", ["rollback", "close"])
+def test_a_view_that_lets_its_transaction_go_keeps_such_a_reservation(bank, let_go):
+    gate = Gate()
+    bank.app.before_request(hold_every_session(bank))
+
+    @bank.route()
+    def view():
+        if request.headers["Idempotency-Key"] == "slow":
+            getattr(bank.session, let_go)()
+            gate.wait()
+        return bank.pay()
+
+    post_together(bank)
+    with gate.holding(lambda: bank.post(key="slow")):
+        assert problem(bank.post(key="slow")) == IN_PROGRESS
+
+
+def test_a_read_only_transaction_that_holds_the_last_session_is_told_to_retry(bank):
+    read = hold_every_session(bank)
+    bank.app.before_request(lambda: bank.run("SET TRANSACTION READ ONLY") and read())
+    bank.route()(lambda: bank.session.rollback() or bank.pay())
+    assert (503, False) in (answers := post_together(bank))
+    assert {status for status, _ in answers} <= {201, 503}
+
+
+@on_every_driver
+def test_many_more_threads_than_sessions(bank):
+    @bank.route()
+    def view():  # No statement of the app's repeats, so psycopg prepares none of them.
+        bank.run(f"INSERT INTO payment (amount) VALUES (5) -- {request.headers['Idempotency-Key']}")
+        bank.session.commit()
+        return "", 201
+
+    def pay_and_retry(number):
+        return [is_replay(bank.post(key=f"{number}-{n // 2}")) for n in range(6)]
+
+    assert in_parallel(pay_and_retry, 4 * SESSIONS) == [[False, True] * 3] * 4 * SESSIONS
+    assert len(bank.amounts()) == 12 * SESSIONS
+
+
 @on_every_driver
 def test_nothing_of_ours_is_prepared_or_set_in_a_session(bank, database_url):
     later = bank.task(lambda: None, name="later")
@@ -137,7 +185,8 @@ def lose_the_commits_answer(make_bank, postgresql, database_url):
     is_cut = threading.Event()
 
     def cut(moment, sql):
-        if moment == "after" and sql.upper().endswith("COMMIT") and not is_cut.is_set():
+        is_views_commit = bank.runs and sql.upper().endswith("COMMIT")
+        if moment == "after" and is_views_commit and not is_cut.is_set():
             is_cut.set()
             raise ConnectionError
 

@@ -4,15 +4,17 @@ import signal
 import sys
 import sysconfig
 import time
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
+from flask import current_app, has_request_context
 
 from flask_idem import attempt
 from tests.faults.ledger import Ledger, Payment, reservations
-from tests.support.bank import UNKNOWN, Bank, in_parallel, is_replay, problem
+from tests.support.bank import UNKNOWN, Bank, Gate, in_parallel, is_replay, problem
 from tests.support.databases import MariaDB, MySQL
-from tests.support.processes import HOST, Server
+from tests.support.processes import HOST, Server, wait_until
 from tests.support.servers import PROJECT
 
 in_every_mode = pytest.mark.parametrize("atomic", [None, True, False])
@@ -41,6 +43,40 @@ def test_a_listener_that_runs_sql(bank, event):
 
     sa.event.listen(bank.engine, event, query)
     assert_works(bank)
+
+
+@pytest.mark.databases("postgresql")
+def test_a_way_to_connect_that_needs_the_app_context_in_the_background(make_bank):
+    options = {"SQLALCHEMY_ENGINE_OPTIONS": {"poolclass": sa.NullPool}, "TOKEN": "for a minute"}
+    bank, gate = make_bank(IDEMPOTENCY_LEASE_SECONDS=0.4, **options), Gate()
+    bank.route()(lambda: gate.wait() or bank.pay())
+
+    @sa.event.listens_for(bank.engine, "do_connect")
+    def authenticate(_dialect, _record, _arguments, parameters):
+        parameters["password"] = current_app.config["TOKEN"]
+
+    with bank.app.app_context(), gate.holding(bank.post):
+        first = bank.sql("SELECT expires_at FROM idempotency_reservations")
+        wait_until(lambda: bank.sql("SELECT expires_at FROM idempotency_reservations") != first, 10)
+
+
+@pytest.mark.databases("postgresql")
+def test_a_connection_class_whose_commit_can_say_no(make_bank, database_url):
+    psycopg = pytest.importorskip("psycopg")
+
+    class Wary(psycopg.Connection):
+        def commit(self):
+            if has_request_context() and not self.autocommit:
+                self.rollback()
+                raise PermissionError
+            super().commit()
+
+    connect = partial(Wary.connect, database_url.replace("+psycopg", ""))
+    bank = make_bank(SQLALCHEMY_ENGINE_OPTIONS={"creator": connect})
+    bank.route()(bank.pay)
+    with pytest.raises(PermissionError):
+        bank.post()
+    assert bank.amounts() == []
 
 
 @pytest.mark.python312
