@@ -21,7 +21,7 @@ ADVICE = {
     Fit.NO_CASE: "Its mode fits: a crash would leave no recovery case.",
     Fit.ATOMIC: (
         "atomic=True fits, or commit=True in place of its commit: it does nothing outside after"
-        " committing, and as it is a crash there would leave a recovery case."
+        " committing. As the view stands, a crash after its commit would leave a recovery case."
     ),
     Fit.UNKNOWN: "Whether atomic=True fits could not be seen.",
     Fit.REAL_COMMITS: (

@@ -1,0 +1,107 @@
+"""What we need to know of a database, with the safe answer for one that we do not know."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+
+from ..drivers import Driver
+from ..failures import Failure
+
+#: Tells whether a connection has written since the detector was made.
+Detector = Callable[[], bool]
+
+
+def changes_in(read: Callable[[], object]) -> Detector:
+    before = read()
+    return lambda: read() != before
+
+
+class Dialect:
+    """By itself, stands for a database that we do not know, on one of the app's other binds.
+
+    ``error`` is always the driver's own exception, and ``raw`` the driver's connection.
+    """
+
+    #: Milliseconds since 1970.
+    now: sa.ColumnElement[int]
+    #: Evaluated in a statement, lets that statement commit without waiting for the disk.
+    skip_flush: sa.ColumnElement[str] | None = None
+    #: The largest payload that one statement can carry.
+    payload_limit: sa.TextClause | None = None
+    #: Lists the tables that ignore a rollback.
+    tables_without_transactions: str | None = None
+    #: Whether any statement beyond plain queries and DML may commit by itself.
+    commits_implicitly = True
+    #: Whether making a detector takes a round trip.
+    detection_is_costly = False
+    #: Whether one writer locks out all the others.
+    single_writer = False
+    #: Whether a row that has just blocked our insert can be missing from a plain read.
+    stale_reads = False
+    is_remote = True
+    _failures: ClassVar[Mapping[Any, Failure]] = {}
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.runs_scripts = driver.runs_scripts
+
+    def send(self, raw: Any, sql: str) -> Any:
+        """Run a statement beneath SQLAlchemy, which may be in the middle of one of its own."""
+        with closing(raw.cursor()) as cursor, self.driver.unprepared(raw):
+            cursor.execute(sql)
+            return cursor.fetchall() if cursor.description else None
+
+    def tune(self, raw: Any, lock_seconds: float) -> None:
+        """Set up one of our own connections.
+
+        A server does not notice that a statement which waits for a lock has lost its client. So it
+        is told to give up after ``lock_seconds``, or those that we abandon would pile up in it.
+        """
+
+    def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
+        """The schema in which ``raw`` finds ``table``, and whether it goes through a pooler."""
+        return None, False
+
+    def is_in_memory(self, engine: sa.Engine) -> bool:
+        return False
+
+    def begin(self, raw: Any) -> None:
+        """Open a transaction, where the driver would not."""
+
+    @contextmanager
+    def flushing(self, raw: Any) -> Iterator[None]:
+        """Make one of our own connections wait for the disk, if it does not as a rule."""
+        yield
+
+    def commits_at_once(self, raw: Any, verb: str) -> bool:
+        """Whether a statement that starts with ``verb`` would run outside any transaction."""
+        return self.driver.autocommits(raw) and not self.driver.in_transaction(raw)
+
+    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+        return lambda: True
+
+    def rollback_left_writes(self, raw: Any) -> bool:
+        return False
+
+    def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
+        return column.in_(ids)
+
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        raise NotImplementedError
+
+    def replace(
+        self, table: sa.Table, row: dict[str, Any], as_seen: sa.ColumnElement[bool]
+    ) -> sa.Update | sa.Insert:
+        """Overwrite the row with this id, if ``as_seen`` holds of it."""
+        return sa.update(table).where(as_seen).values({n: v for n, v in row.items() if n != "id"})
+
+    def aborts_transaction(self, error: BaseException) -> bool:
+        """Whether, after this error, work is lost unless a savepoint proves otherwise."""
+        return False
+
+    def failure(self, error: BaseException) -> Failure | None:
+        if (code := self.driver.code(error)) is None and self.driver.is_unreachable(error):
+            return Failure.OUTAGE
+        return self._failures.get(code)

@@ -1,0 +1,55 @@
+"""MySQL and MariaDB."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from .. import failures
+from .base import Detector, Dialect, changes_in
+
+
+class MySQL(Dialect):
+    # UNIX_TIMESTAMP(NOW()) is ambiguous for the hour in which the clocks go back.
+    now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)")
+    # Escaping can double a payload on its way to the server.
+    payload_limit = sa.text("SELECT @@max_allowed_packet DIV 2 - 4096")
+    _failures = failures.MYSQL
+    tables_without_transactions = (
+        "SELECT table_name FROM information_schema.tables"
+        " JOIN information_schema.engines USING (engine)"
+        " WHERE table_schema = DATABASE() AND transactions = 'NO'"
+    )
+    detection_is_costly = stale_reads = True
+    _ROWS_WRITTEN = (
+        "SHOW SESSION STATUS"
+        " WHERE Variable_name IN ('Handler_write', 'Handler_update', 'Handler_delete')"
+    )
+    _INCOMPLETE_ROLLBACK = 1196
+    # Contention, short of a NOWAIT, and the loss of a savepoint that follows from it.
+    _ABORTS = frozenset({1020, 1205, 1213, 3101, 1305})
+
+    def tune(self, raw: Any, lock_seconds: float) -> None:
+        # At REPEATABLE READ, gap locks make even different keys deadlock, and we have to try again.
+        # But that is the only level at which InnoDB can write to a binary log of statements.
+        logs = dict(self.send(raw, "SHOW VARIABLES LIKE 'binlog_format'"))
+        level = "REPEATABLE READ" if "STATEMENT" in logs.values() else "READ COMMITTED"
+        self.send(raw, f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
+        wait = max(int(lock_seconds), 1)
+        self.send(raw, f"SET SESSION lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}")
+
+    def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
+        return self.send(raw, "SELECT DATABASE()")[0][0], False
+
+    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+        return changes_in(lambda: self.send(raw, self._ROWS_WRITTEN))
+
+    def rollback_left_writes(self, raw: Any) -> bool:
+        return any(
+            code == self._INCOMPLETE_ROLLBACK for _, code, _ in self.send(raw, "SHOW WARNINGS")
+        )
+
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        return sa.insert(table).prefix_with("IGNORE")
+
+    def aborts_transaction(self, error: BaseException) -> bool:
+        return self.driver.code(error) in self._ABORTS
