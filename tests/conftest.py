@@ -77,8 +77,8 @@ def _is_wanted(item, server):
     if server is None:
         return True
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if server == "postgresql" and any(value is PostgreSQL for value in parameters.values()):
-        return True
+    if server == "postgresql" and any(v in (PostgreSQL, server) for v in parameters.values()):
+        return True  # also if it starts a server of its own
     names = (parameters.get("database"), parameters.get("backend"))
     shared = [SERVED_DATABASES[name][0] for name in names if name in SERVED_DATABASES]
     return ("mariadb" if server == "mysql" else server) in (*shared, *item.fixturenames)
