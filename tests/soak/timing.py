@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import combinations
 
 from tests.soak.checker import Violation
-from tests.soak.plan import BLACK_HOLE, KILL
+from tests.soak.plan import BLACK_HOLE, FREEZE, KILL
 
 OVERLAP = "duplicate of a live attempt"
 LATE = "service not back within a lease"
@@ -16,7 +16,7 @@ GRACE_SECONDS = 0.25
 
 
 class Timing:
-    """`visits` is by key. Where the pool is shared, a fault that stalls one worker stalls all."""
+    """Judges one soak. `visits` is by key."""
 
     def __init__(self, operations, visits, strikes, lease, *, is_pool_shared=False):
         self._strikes = strikes
@@ -49,12 +49,11 @@ class Timing:
 
     def _excuse(self, first, second):
         """Either may be the one that lost its lease. A black hole leaves new connections to use."""
-        for strike in self._strikes:
-            if strike.fault.kind not in (KILL, BLACK_HOLE) and any(
-                self._reaches(strike, run) and strike.overlaps(run.arrived_at, second.began_at)
-                for run in (first, second)
-            ):
-                return strike.fault.kind
+        for run in (first, second):
+            for strike in self._obstacles(run):
+                stops_renewal = strike.fault.kind not in (KILL, BLACK_HOLE)
+                if stops_renewal and strike.overlaps(run.arrived_at, second.began_at):
+                    return strike.fault.kind
         return NO_FAULT
 
     def _check_service(self, operation, visits):
@@ -62,31 +61,28 @@ class Timing:
         for visit in visits:
             answer = answers[visit.request]
             left_at = min(visit.began_at, answer.heard_at)
-            # Those that may have held the key, or a lock that this one needed.
             rivals = [
                 other
                 for other in visits
                 if other is not visit
                 and other.arrived_at < left_at
-                and (other.has_run or answers[other.request].status != 409)
+                and _may_have_held_the_key(other, answers[other.request])
             ]
             is_taken = any(answers[rival.request].heard_at > visit.arrived_at for rival in rivals)
             what = f"{operation.name} was answered {answer.status}"
             if left_at - visit.arrived_at > self._lease:
-                self._account_for(f"{what} after a stall", left_at, left_at, [visit, *rivals])
+                self._account_for(
+                    f"{what} after a stall", left_at, left_at, self._obstacles(visit, *rivals)
+                )
             elif visit.has_run or not answer.is_retryable:
                 continue
             elif answer.status == 503:
-                self._account_for(what, visit.arrived_at, left_at, [visit])
+                self._account_for(what, visit.arrived_at, left_at, self._obstacles(visit))
             elif not is_taken:
-                self._account_for(what, visit.arrived_at, left_at, rivals)
+                self._account_for(what, visit.arrived_at, left_at, self._strikes_at(*rivals))
 
-    def _account_for(self, what, withheld_at, left_at, involved):
-        suspects = [
-            strike
-            for strike in self._strikes
-            if strike.began_at < left_at and any(self._reaches(strike, each) for each in involved)
-        ]
+    def _account_for(self, what, withheld_at, left_at, strikes):
+        suspects = [strike for strike in strikes if strike.began_at < left_at]
         if not suspects:
             self.violations.append(Violation(LATE, f"{what}, with no fault"))
             return
@@ -96,5 +92,15 @@ class Timing:
         if seconds > self._lease + GRACE_SECONDS:
             self.violations.append(Violation(LATE, f"{what}, {seconds:.2f} s after: {kind}"))
 
-    def _reaches(self, strike, visit):
-        return strike.reaches(visit) or (self._is_pool_shared and strike.fault.kind != KILL)
+    def _strikes_at(self, *visits):
+        return [strike for strike in self._strikes if any(map(strike.reaches, visits))]
+
+    def _obstacles(self, *visits):
+        """Frozen workers can hold every connection of a shared pool, and so stop the others."""
+        freezes = [strike for strike in self._strikes if strike.fault.kind == FREEZE]
+        return self._strikes_at(*visits) + (freezes if self._is_pool_shared else [])
+
+
+def _may_have_held_the_key(visit, answer):
+    """To find a case, a request takes the lapsed lease over for a moment."""
+    return visit.has_run or answer.status != 409 or answer.is_unknown
