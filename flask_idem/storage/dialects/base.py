@@ -18,6 +18,11 @@ def changes_in(read: Callable[[], object]) -> Detector:
     return lambda: read() != before
 
 
+def clock(sql: str) -> sa.ColumnElement[int]:
+    # Wrapped, or SQLAlchemy 2.0 would name parameters after its text, and then have to escape them.
+    return sa.type_coerce(sa.literal_column(sql), sa.BigInteger)
+
+
 class Dialect:
     """By itself, stands for a database that we do not know, on one of the app's other binds.
 

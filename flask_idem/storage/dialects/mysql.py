@@ -5,12 +5,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from .. import failures
-from .base import Detector, Dialect, changes_in
+from .base import Detector, Dialect, changes_in, clock
 
 
 class MySQL(Dialect):
     # UNIX_TIMESTAMP(NOW()) is ambiguous for the hour in which the clocks go back.
-    now = sa.literal_column("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)")
+    now = clock("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)")
     # Escaping can double a payload on its way to the server.
     payload_limit = sa.text("SELECT @@max_allowed_packet DIV 2 - 4096")
     _failures = failures.MYSQL

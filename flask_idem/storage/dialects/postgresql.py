@@ -7,12 +7,12 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from .. import failures
-from .base import Detector, Dialect, changes_in
+from .base import Detector, Dialect, changes_in, clock
 
 
 class PostgreSQL(Dialect):
     # now() stands still in a transaction, and clock_timestamp() cannot use an index.
-    now = sa.literal_column("(date_part('epoch', statement_timestamp()) * 1000)::bigint")
+    now = clock("(date_part('epoch', statement_timestamp()) * 1000)::bigint")
     # Local to the statement: behind PgBouncer, a plain SET would reach other people's commits.
     skip_flush = sa.literal_column("set_config('synchronous_commit', 'off', true)")
     _failures = failures.POSTGRESQL

@@ -11,11 +11,11 @@ from sqlalchemy.pool import QueuePool
 
 from .. import failures
 from ..failures import Failure
-from .base import Detector, Dialect, changes_in
+from .base import Detector, Dialect, changes_in, clock
 
 
 class SQLite(Dialect):
-    now = sa.literal_column("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
+    now = clock("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
     commits_implicitly = False
     single_writer = True
     is_remote = False
