@@ -40,11 +40,13 @@ class WatchedConnection:
         self._dialect, self._driver = site.dialect, site.dialect.driver
         #: After an implicit commit, tables may be locked and ours not among them.
         self._reaches_our_table = site.identity is watch.engine.dialect
-        self.begin_afresh()
+        self.evidence = Evidence(watch.version, bool(watch.enclosing()))
 
     def begin_afresh(self, *, has_earlier_writes: bool = False) -> None:
-        watch = self.watch
+        """With ``has_earlier_writes`` the real transaction goes on, and only our account ends."""
+        watch, earlier = self.watch, self.evidence
         self.evidence = Evidence(watch.version, has_earlier_writes or bool(watch.enclosing()))
+        self.evidence.has_reservation = has_earlier_writes and earlier.has_reservation
 
     def send(self, sql: str) -> None:
         self._dialect.send(self.raw, sql)

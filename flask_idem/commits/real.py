@@ -47,7 +47,7 @@ def commit_with_record(
     commit: Callable[[], None],
 ) -> None:
     """Commit the view's writes and the record together, or neither."""
-    watch, raw, driver = connection.watch, connection.raw, connection.site.dialect.driver
+    watch, raw, dialect = connection.watch, connection.raw, connection.site.dialect
     recorder, record, is_commit_sent = watch.recorder, None, False
     with recorder.lock:
         try:
@@ -58,14 +58,16 @@ def commit_with_record(
             else:
                 recorder.record_ahead(written)
             if record:
-                is_commit_sent = recorder.has_no_record and driver.can_share_a_trip(raw, commit)
+                is_commit_sent = recorder.has_no_record and watch.database.can_share_a_trip(
+                    raw, commit
+                )
                 recorder.join(pooled, record, and_commit=is_commit_sent)
             is_commit_sent = True
-            commit()
+            commit()  # If it has gone with the record, the driver sends nothing more.
         except BaseException as error:
             # A refused record leaves its transaction aborted, where a failed COMMIT ends it.
-            if is_commit_sent and not driver.has_failed(raw):
-                if connection.site.leaves_doubt(error):
+            if is_commit_sent and not dialect.driver.has_failed(raw):
+                if not dialect.proves_rollback(error):
                     recorder.after_commit(written, record, is_certain=False)
                 _after_failed_commit(connection, error)
             else:

@@ -6,7 +6,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..storage.dialects import dialect_of
-from ..storage.failures import Failure
 from .statements import Statement
 
 
@@ -30,14 +29,3 @@ class Site:
         return min(
             self._untransactional & {statement.table.rpartition(".")[2], *names}, default=None
         )
-
-    def leaves_doubt(self, error: BaseException) -> bool:
-        """Whether a commit that failed with ``error`` may have gone through all the same."""
-        # A pooler that has lost the server's answer sends an error of its own in its place.
-        is_servers_word = self.dialect.driver.code(error) is not None
-        is_unsure = self.dialect.failure(error) in (Failure.OUTAGE, Failure.REFUSAL)
-        if is_unsure or not (
-            is_servers_word and isinstance(error, self.identity.loaded_dbapi.Error)
-        ):
-            return True
-        return self.identity.is_disconnect(error, None, None)

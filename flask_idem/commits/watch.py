@@ -43,7 +43,7 @@ class Watch:
 
     #: Set when the key is reserved. Until then nothing is the view's.
     recorder: Recorder
-    #: Set with the recorder. It raises if the key has since gone to another attempt.
+    #: Set if the reservation is in a transaction. It raises if another attempt has the key by then.
     reserve_again: Callable[[], None]
     #: Set before decorators run. With no key, they may write.
     is_keyed: Callable[[], bool]
@@ -76,9 +76,9 @@ class Watch:
             # It was open before the request, or before we knew that the route is guarded.
             self.session_began(session, session.connection({"bind": enclosing or self.engine}))
 
-    def begin(self, recorder: Recorder, reserve_again: Callable[[], None]) -> None:
+    def begin(self, recorder: Recorder) -> None:
         """The gate has let the request through."""
-        self.recorder, self.reserve_again, self._has_begun = recorder, reserve_again, True
+        self.recorder, self._has_begun = recorder, True
 
     def close(self) -> None:
         self.is_open = False
@@ -247,6 +247,9 @@ class Watch:
             return work(pooled)
 
         return database.run_beside(beside_or_inside, held)
+
+    def has_uncommitted_reservation(self) -> bool:
+        return any(each.evidence.has_reservation for each in list(self._connections.values()))
 
     def _open_transaction(self) -> Via:
         driver = self.site.dialect.driver

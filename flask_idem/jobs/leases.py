@@ -2,7 +2,11 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+
+from sqlalchemy.exc import DBAPIError
 
 from ..config.settings import Settings
 from ..signals import log
@@ -17,6 +21,13 @@ from .scheduler import later, spawn
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 
 
+@dataclass(slots=True)
+class _Lease:
+    operation: Operation
+    reserved_at: float
+    is_paused: Callable[[], bool] = bool
+
+
 class Leases:
     def __init__(self, reservations: Reservations, settings: Settings) -> None:
         self._reservations = reservations
@@ -24,8 +35,8 @@ class Leases:
         self._renewed_seconds = min(settings.lease_seconds, self._longest)
         #: Without a job to renew it, a lease has to last as long as its attempt may.
         self.are_renewed = True
-        #: By owner, each running operation and when it was reserved.
-        self._running: dict[int, tuple[Operation, float]] = {}
+        #: By owner.
+        self._running: dict[int, _Lease] = {}
 
     @property
     def seconds(self) -> float:
@@ -34,8 +45,19 @@ class Leases:
     def reserve(self, operation: Operation, run: Callable[[Work[Finding]], Finding]) -> Finding:
         finding = run(self._reservations.reserving(operation, int(self.seconds * 1000)))
         if finding.verdict == "reserved":
-            self._running[operation.owner] = operation, time.monotonic()
+            self._running[operation.owner] = _Lease(operation, time.monotonic())
         return finding
+
+    def pause_while(self, operation: Operation, is_uncommitted: Callable[[], bool]) -> None:
+        """A reservation in the request's own transaction would keep its renewals waiting."""
+        if lease := self._running.get(operation.owner):
+            lease.is_paused = is_uncommitted
+
+    def restore(self, operation: Operation) -> None:
+        """Put back a reservation that has been rolled back with the request's transaction."""
+        with suppress(DBAPIError):  # Then it is left to the next renewal.
+            if not self._reservations.renew(operation, int(self.seconds * 1000)):
+                raise Overtaken
 
     def let_lapse(self, operation: Operation) -> None:
         """Beside an outcome the reservation means nothing, and leaving it saves a statement."""
@@ -59,8 +81,8 @@ class Leases:
         self, operation: Operation, store: Callable[[], None], pause: float = _FIRST_PAUSE_SECONDS
     ) -> None:
         """Call ``store`` in the background until it succeeds, for as long as an attempt may run."""
-        _, started = self._running.get(operation.owner, (None, float("-inf")))
-        if self.are_renewed and time.monotonic() - started < self._longest:
+        lease = self._running.get(operation.owner)
+        if self.are_renewed and lease and time.monotonic() - lease.reserved_at < self._longest:
             later(pause, partial(self._try, operation, store, pause))
         else:
             log.error("The outcome of record %s could not be stored.", operation.id.hex())
@@ -76,11 +98,11 @@ class Leases:
             self.keep_trying(operation, store, min(2 * pause, _LONGEST_PAUSE_SECONDS))
 
     def renew(self) -> None:
-        for operation, started in self._running.copy().values():
-            age = time.monotonic() - started
+        for lease in self._running.copy().values():
+            operation, age = lease.operation, time.monotonic() - lease.reserved_at
             if age >= self._longest:
                 self.let_lapse(operation)
-            elif age >= self.seconds / 3:
+            elif age >= self.seconds / 3 and not lease.is_paused():
                 # Each on a thread of its own, so that one that is stuck delays no other.
                 spawn(partial(self._renew, operation, min(self.seconds, self._longest - age)))
 

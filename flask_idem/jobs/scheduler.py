@@ -55,7 +55,7 @@ class Job:
 
 def spawn(function: Callable[[], object], *, is_awaited: bool = False) -> None:
     """Run it now, in the background. The exit waits a while for one that ``is_awaited``."""
-    if not exiting.is_set():
+    if not (is_awaited and exiting.is_set()):  # The leases of those that run are still renewed.
         thread = threading.Thread(target=function, name="flask_idem.job", daemon=True)
         thread.start()
         if is_awaited:

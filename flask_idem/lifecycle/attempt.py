@@ -109,7 +109,11 @@ class Attempt:
         watch, journal = self._watch, self._journal
         if journal is None:
             return
-        watch.begin(journal, partial(_reserve_again, self._runtime, journal.operation))
+        watch.begin(journal)
+        if watch.database.is_behind_pooler:
+            leases, operation = self._runtime.leases, journal.operation
+            leases.pause_while(operation, watch.has_uncommitted_reservation)
+            watch.reserve_again = partial(leases.restore, operation)
         if self._mode is Mode.AT_MOST_ONCE:
             if watch.via():
                 watch.sessions.current().commit()  # Or the case would wait in its transaction.
@@ -331,10 +335,3 @@ class Attempt:
         is_answer = self._status is not None and self._status < 500
         has_answered, redirect = is_answer or self.is_freed, self._redirect if is_answer else None
         Conclusion(fate, journal, runtime.leases, self._watch.via, has_answered, redirect).reach()
-
-
-def _reserve_again(runtime: Runtime, operation: Operation) -> None:
-    """For a reservation that was made in the view's transaction, and rolled back with it."""
-    with suppress(DBAPIError):  # Then it is left to the next renewal.
-        if runtime.leases.reserve(operation, runtime.store.database.run).verdict != "reserved":
-            raise Overtaken

@@ -274,7 +274,9 @@ class Journal:
                 fence.write(pooled, record, seen=seen, retention_ms=retention_ms, flush=flush)
         except Overtaken:
             # What is in the way may be this very write, from a try that we had given up on.
-            is_alone = self._store.database.dialect.driver.autocommits(pooled.dbapi_connection)
+            is_alone = self._store.database.dialect.commits_at_once(
+                pooled.dbapi_connection, "INSERT"
+            )
             if not (is_alone and fence.revision(pooled, record.id) == record.revision):
                 self.is_overtaken = True
                 raise

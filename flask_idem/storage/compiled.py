@@ -48,19 +48,17 @@ class Compiled:
 
     def run(self, pooled: PoolProxiedConnection, values: Values) -> Any:
         """Return the driver's cursor. Neither SQLAlchemy's events nor our watch see this."""
-        cursor = self._cursor(pooled)
-        self._send(pooled, cursor, self._form.sql, values)
+        # A cursor that repeats its statement keeps psycopg's adapters, which are slow to find.
+        cursor = pooled.info.get(self)
+        if cursor is None:
+            cursor = pooled.info[self] = self._setting.driver.cursor(pooled.dbapi_connection)
+        self._send(pooled, cursor, values)
         return cursor
-
-    def run_and_commit(self, pooled: PoolProxiedConnection, values: Values) -> None:
-        """In one round trip. Only where the driver ``can_share_a_trip``."""
-        cursor = self._cursor(pooled, for_scripts=True)
-        self._send(pooled, cursor, f"{self._form.sql}; COMMIT", values)
 
     def fetch(self, values: Values, pooled: PoolProxiedConnection) -> tuple[int, list[Row]]:
         """The row count and the rows. It leaves no cursor behind, so it suits a one-off."""
         with closing(self._setting.driver.cursor(pooled.dbapi_connection)) as cursor:
-            self._send(pooled, cursor, self._form.sql, values)
+            self._send(pooled, cursor, values)
             if not (columns := cursor.description):
                 return cursor.rowcount, []
             row = _row_class(*(column[0] for column in columns))
@@ -75,15 +73,8 @@ class Compiled:
             error.hide_parameters = True  # They hold a stored result, which is not for the log.
             raise
 
-    def _cursor(self, pooled: PoolProxiedConnection, *, for_scripts: bool = False) -> Any:
-        """A cursor that repeats its statement keeps psycopg's adapters, which are slow to find."""
-        cursors, name = pooled.info, (self, for_scripts)
-        if name not in cursors:
-            cursors[name] = self._setting.driver.cursor(pooled.dbapi_connection, for_scripts)
-        return cursors[name]
-
-    def _send(self, pooled: PoolProxiedConnection, cursor: Any, sql: str, values: Values) -> None:
-        setting, parameters = self._setting, self._arrange(values)
+    def _send(self, pooled: PoolProxiedConnection, cursor: Any, values: Values) -> None:
+        setting, sql, parameters = self._setting, self._form.sql, self._arrange(values)
         try:
             if setting.is_behind_pooler:
                 with setting.driver.through_a_pooler(pooled.dbapi_connection):

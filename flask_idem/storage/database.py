@@ -78,7 +78,7 @@ class Database:
     # Statements
 
     def compile(self, statement: sa.ClauseElement) -> Compiled:
-        return Compiled(statement, lambda: self._setting or self.run(self._survey))
+        return Compiled(statement, lambda: self._setting or self.run(self._surveyed))
 
     def run(self, work: Work[T], via: Via = None, deadlines: Deadlines | None = None) -> T:
         """Run ``work``, which must be safe to repeat, on our own pool or on ``via``."""
@@ -119,6 +119,10 @@ class Database:
         compiled = query if isinstance(query, Compiled) else self.compile(query)
         return self.run(partial(compiled.fetch, values or {}), None, _SCAN if scans else None)[1]
 
+    def can_share_a_trip(self, raw: Any, commit: object) -> bool:
+        # A pipeline's last message gets no answer, and a pooler might keep a session waiting on it.
+        return not self.is_behind_pooler and self.dialect.driver.can_share_a_trip(raw, commit)
+
     def begin(self, connection: sa.Connection) -> None:
         with self.translating(connection.connection):
             self.dialect.begin(connection.connection.dbapi_connection)
@@ -126,9 +130,12 @@ class Database:
     # Our own pool
 
     def _run_alone(self, work: Work[T], deadlines: Deadlines) -> T:
+        if self._setting is None:
+            self._persist(self._survey, deadlines)  # Not later, when ``work`` holds a connection.
+        return self._persist(work, deadlines)
+
+    def _persist(self, work: Work[T], deadlines: Deadlines) -> T:
         """A connection that fails us may date from before a restart, a failover or a black hole."""
-        if self._setting is None and work != self._survey:
-            self._run_alone(self._survey, deadlines)  # Not later, when we hold a connection.
         (seconds, on_new_connection), since = deadlines, time.monotonic()
         while True:
             pool = self._pool()
@@ -172,8 +179,11 @@ class Database:
         """Best done before the request holds a connection, when a pooler may have no second."""
         if self._is_worth_a_look:
             with suppress(sa.exc.DBAPIError, UsageError):  # The gate will meet it too, and say so.
-                self.run(self._survey)
+                self.run(self._surveyed)
             self._is_worth_a_look = False
+
+    def _surveyed(self, pooled: PoolProxiedConnection) -> Setting:
+        return self._setting or self._survey(pooled)
 
     def _survey(self, pooled: PoolProxiedConnection) -> Setting:
         raw, records = pooled.dbapi_connection, self.tables.records

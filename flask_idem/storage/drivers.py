@@ -1,6 +1,5 @@
 """What differs between drivers. ``raw`` is the driver's connection, and ``error`` its exception."""
 
-import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -36,13 +35,17 @@ class Driver:
         """For a statement that cannot count on the session that the last one had."""
         return self.unprepared(raw)
 
-    def cursor(self, raw: Any, for_scripts: bool = False) -> Any:
-        """For our statements. One ``for_scripts`` takes several of them, with parameters."""
+    def cursor(self, raw: Any) -> Any:
+        """For our statements."""
         return raw.cursor()
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         """Whether ``commit`` would send a mere COMMIT, which could as well follow our statement."""
         return False
+
+    def then_commit(self, raw: Any) -> AbstractContextManager[None]:
+        """Send this block's statement and a COMMIT together. If the first fails, so does that."""
+        raise NotImplementedError
 
     def start_autocommit(self, raw: Any) -> None:
         if self.in_transaction(raw):  # One of the app's listeners has begun it.
@@ -71,12 +74,9 @@ class Driver:
 
 class Libpq(Driver):
     _IDLE, _IN_ERROR = 0, 3
-    # A refused connection has no SQLSTATE, so only its words tell a mistake from an outage.
-    _MISCONFIGURED = re.compile(r"authentication failed|does not exist|pg_hba|no password")
 
     def is_unreachable(self, error: BaseException) -> bool:
-        refused = type(error).__name__ in {"OperationalError", "ConnectionTimeout"}
-        return refused and not self._MISCONFIGURED.search(str(error))
+        return type(error).__name__ in {"OperationalError", "ConnectionTimeout"}
 
     def session_id(self, raw: Any) -> int:
         return int(raw.info.backend_pid)
@@ -103,19 +103,23 @@ class Psycopg(Libpq):
         finally:
             raw.prepare_threshold = threshold
 
-    def cursor(self, raw: Any, for_scripts: bool = False) -> Any:
-        from psycopg import ClientCursor, Cursor
+    def cursor(self, raw: Any) -> Any:
+        from psycopg import Cursor
 
-        if for_scripts:
-            return ClientCursor(raw)
         # As text a response would be twice the size, but only the usual cursor has the choice.
         return raw.cursor(binary=raw.cursor_factory is Cursor)
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
-        from psycopg import Connection
+        from psycopg import Connection, Pipeline
 
         is_its_own = getattr(commit, "__func__", None) is Connection.commit
-        return is_its_own and not raw.pgconn.pipeline_status
+        return is_its_own and not raw.pgconn.pipeline_status and Pipeline.is_supported()
+
+    @contextmanager
+    def then_commit(self, raw: Any) -> Iterator[None]:
+        with raw.pipeline():
+            yield
+            raw.execute("COMMIT", prepare=False)
 
     def _status(self, raw: Any) -> Any:
         return raw.pgconn.transaction_status

@@ -1,5 +1,6 @@
 """What each database's error codes mean to us, whichever driver brings them."""
 
+import re
 from enum import Enum, auto
 
 import sqlalchemy as sa
@@ -46,6 +47,7 @@ POSTGRESQL = {
     "57P05": Failure.OUTAGE,  # idle_session_timeout
     "08P01": Failure.REFUSAL,  # protocol_violation, and all of PgBouncer's own errors
     "25006": Failure.REFUSAL,  # read_only_sql_transaction
+    "25P04": Failure.REFUSAL,  # transaction_timeout
     "53000": Failure.REFUSAL,  # insufficient_resources
     "53100": Failure.REFUSAL,  # disk_full
     "53200": Failure.REFUSAL,  # out_of_memory
@@ -74,6 +76,8 @@ MYSQL = {
     2005: Failure.OUTAGE,  # CR_UNKNOWN_HOST
     2006: Failure.OUTAGE,  # CR_SERVER_GONE_ERROR
     2013: Failure.OUTAGE,  # CR_SERVER_LOST
+    2055: Failure.OUTAGE,  # CR_SERVER_LOST_EXTENDED
+    3032: Failure.OUTAGE,  # ER_SERVER_OFFLINE_MODE
     1021: Failure.REFUSAL,  # ER_DISK_FULL
     1114: Failure.REFUSAL,  # ER_RECORD_FILE_FULL
     1290: Failure.REFUSAL,  # ER_OPTION_PREVENTS_STATEMENT, such as --read-only
@@ -81,6 +85,7 @@ MYSQL = {
     1792: Failure.REFUSAL,  # ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION
     1836: Failure.REFUSAL,  # ER_READ_ONLY_MODE
     1969: Failure.REFUSAL,  # ER_STATEMENT_TIMEOUT
+    2026: Failure.REFUSAL,  # CR_SSL_CONNECTION_ERROR, which is also how a TLS connection is lost
     3024: Failure.REFUSAL,  # ER_QUERY_TIMEOUT
     1062: Failure.DUPLICATE,  # ER_DUP_ENTRY
     1054: Failure.MISSING_TABLE,  # ER_BAD_FIELD_ERROR
@@ -98,6 +103,13 @@ SQLITE = {
     "no such column": Failure.MISSING_TABLE,
     "no such table": Failure.MISSING_TABLE,
 }
+
+
+#: A connection that is refused may have no code of its own, and only its words tell a mistake.
+MISTAKE = re.compile(
+    "authentication failed|no password|pg_hba|not permitted to log in|permission denied"
+    "|does not exist|does not support SSL|SSL is required|certificate"
+)
 
 
 def first_line(error: BaseException) -> str:

@@ -104,11 +104,13 @@ class Fence:
         self, pooled: PoolProxiedConnection, record: Record, retention_ms: int | None
     ) -> None:
         """For a key's first record, whose refusal is an error and so keeps the COMMIT back."""
+        driver, raw = self._database.dialect.driver, pooled.dbapi_connection
         try:
-            self._insert.run_and_commit(pooled, _values(record, None, retention_ms))
+            with driver.then_commit(raw):
+                self._insert.run(pooled, _values(record, None, retention_ms))
         except self._database.driver_error as error:
             # A COMMIT that fails ends its transaction, and its error is the view's to hear.
-            if self._database.dialect.driver.has_failed(pooled.dbapi_connection):
+            if driver.has_failed(raw):
                 self._explain(error)
             raise
 

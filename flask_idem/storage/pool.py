@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from time import monotonic
@@ -20,6 +20,8 @@ T = TypeVar("T")
 Work = Callable[[PoolProxiedConnection], T]
 
 _MOST_CONNECTIONS = 8
+#: Connects that we have given up on, each of which keeps a thread for as long as it hangs.
+_MOST_LATECOMERS = 32
 #: Our statements are short, so a thread waits this long for a busy connection before it adds one.
 _SHARING_SECONDS = 0.02
 #: A firewall forgets a quiet connection, and an old one may lead to a replaced server.
@@ -75,7 +77,7 @@ class OwnPool:
         self._has_changed = threading.Condition(self._lock)
         #: The one that has rested longest is first, and the last is the next to be used.
         self._idle: deque[_Link] = deque()
-        self._in_use = 0
+        self._in_use = self._latecomers = 0
 
     def use(self, work: Work[T], seconds: float) -> T:
         """Raises ``TimeoutError`` if it takes too long, and otherwise what ``work`` raises."""
@@ -115,13 +117,14 @@ class OwnPool:
     def _give_back(self, link: _Link | None) -> None:
         with self._lock:
             self._in_use -= 1
-            if link is None or not self._keep(link):
+            is_spare = len(self._idle) + self._in_use >= _MOST_CONNECTIONS
+            if link is None or not self._keep(link, is_spare):
                 self._has_changed.notify_all()
 
-    def _keep(self, link: _Link) -> bool:
+    def _keep(self, link: _Link, is_spare: bool) -> bool:
         link.used_at = now = monotonic()
         is_fit = link.pooled.is_valid and link.opened_at > now - _LONGEST_LIFE_SECONDS
-        if not (is_fit and self._keeps_idle):
+        if is_spare or not (is_fit and self._keeps_idle):
             link.close()
             return False
         self._idle.append(link)
@@ -139,6 +142,8 @@ class OwnPool:
 
     def _connect_within(self, seconds: float) -> _Link:
         """On a thread that we can leave behind, since the app's way to connect is the app's own."""
+        if self._latecomers >= _MOST_LATECOMERS:
+            raise NoConnection(f"{_MOST_LATECOMERS} earlier connects have yet to end.")
         opening: Future[_Link] = Future()
 
         def connect() -> None:
@@ -154,6 +159,7 @@ class OwnPool:
             self._has_changed.wait_for(lambda: opening.done() or self._idle, seconds)
             if opening.done():
                 return opening.result()
+            self._latecomers += 1
             opening.add_done_callback(self._take_in_latecomer)
             if self._idle:
                 return self._idle.pop()
@@ -163,12 +169,10 @@ class OwnPool:
 
     def _take_in_latecomer(self, opening: Future[_Link]) -> None:
         """Or a server that is always slower to connect than our deadline would never be reached."""
-        if opening.exception() is None:
-            with self._lock:
-                if self._idle:
-                    opening.result().close()
-                else:
-                    self._keep(opening.result())
+        with self._lock:
+            self._latecomers -= 1
+            if opening.exception() is None:
+                self._keep(opening.result(), is_spare=bool(self._idle))
 
     def _connect(self) -> _Link:
         is_own_work.set(True)
@@ -191,13 +195,12 @@ class SharedConnection:
 
     def use(self, work: Work[T], seconds: float) -> T:
         token = is_own_work.set(True)
-        pooled = self.model.connect()
         try:
-            result = work(pooled)
-            pooled.commit()
-            return result
+            with closing(self.model.connect()) as pooled:
+                result = work(pooled)
+                pooled.commit()
+                return result
         finally:
-            pooled.close()
             is_own_work.reset(token)
 
     def close(self) -> None:

@@ -124,7 +124,7 @@ class Reservations:
         self, operation: Operation, values: Values, pooled: PoolProxiedConnection
     ) -> Finding:
         # In the app's transaction, skipping the flush would skip it for the app's writes too.
-        is_alone = self._database.dialect.driver.autocommits(pooled.dbapi_connection)
+        is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
         quick = self._replay_or_reserve if is_alone else None
         if quick and (row := quick.run(pooled, values).fetchone()):
             look = _Look(*row)
@@ -181,8 +181,9 @@ class Reservations:
         return find
 
     def renew(self, operation: Operation, lease_ms: int) -> bool:
-        """Returns whether it is still ours. One that a crash or a failover has lost is put back."""
-        values, statements = _values(operation, lease_ms), (self._renew, self._insert)
+        """Returns whether it is still ours. One that has been lost is put back if it can be."""
+        values = _values(operation, lease_ms)
+        statements = self._renew, self._insert, self._take_over
         return self._database.run(
             lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements)
         )

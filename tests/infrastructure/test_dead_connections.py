@@ -170,6 +170,17 @@ def test_a_partition_is_a_503_until_it_ends(make_bank_beyond, proxy):
     assert bank.amounts() == [5, 5]
 
 
+@pytest.mark.databases("psycopg2")
+def test_connects_that_hang_do_not_take_ever_more_threads(make_bank_beyond, proxy, monkeypatch):
+    monkeypatch.setattr("flask_idem.storage.store._deadlines", lambda _: Deadlines(0.01, 0.01))
+    monkeypatch.setattr("flask_idem.storage.pool._MOST_LATECOMERS", 3)
+    bank = make_bank_beyond()
+    bank.route()(bank.pay)
+    with proxy.partitioned():
+        assert [problem(bank.post()) for _ in range(6)] == [UNAVAILABLE] * 6
+        wait_until(lambda: proxy.connections == 1 + 3, 10)  # The app has one.
+
+
 EXITING = """
 import sys, threading
 from flask_idem.storage.database import Deadlines
@@ -208,15 +219,18 @@ from flask_idem.jobs import scheduler
 from flask_idem.storage.database import Deadlines
 from tests.support.bank import Bank
 
-scheduler._EXIT_SECONDS = 2
-bank, has_begun = Bank(sys.argv[1], IDEMPOTENCY_POLL_SECONDS=0.01), threading.Event()
+scheduler._EXIT_SECONDS = 3
+bank = Bank(sys.argv[1], IDEMPOTENCY_POLL_SECONDS=0.01, IDEMPOTENCY_LEASE_SECONDS=0.4)
+has_begun = threading.Event()
 
 @bank.task
 def slow(seconds):
     has_begun.set()
     scheduler.exiting.wait()
+    exit_began = time.time()
     time.sleep(seconds)
-    bank.add()
+    ((lease_end,),) = bank.sql("SELECT expires_at FROM idempotency_reservations")
+    bank.add(5 if lease_end > exit_began * 1000 + 400 else 0)  # It has been renewed since.
 
 with bank.app.app_context():
     slow.defer(float(sys.argv[2]))
@@ -226,7 +240,7 @@ assert has_begun.wait(30)
 
 
 @pytest.mark.databases("sqlite")
-@pytest.mark.parametrize(("seconds", "amounts"), [(0.1, [5]), (600, [])])
+@pytest.mark.parametrize(("seconds", "amounts"), [(0.8, [5]), (600, [])])
 def test_the_exit_waits_for_a_running_task_but_not_for_ever(bank, database_url, seconds, amounts):
     command = [sys.executable, "-c", EXITING_IN_A_TASK, database_url, str(seconds)]
     subprocess.run(command, check=True, timeout=40)
@@ -286,7 +300,7 @@ def test_we_follow_the_app_away_from_a_server_that_still_takes_writes(make_bank,
 
 
 @pytest.mark.databases("postgresql")
-def test_threads_share_our_connections_and_never_need_more_than_eight(make_bank_beyond, proxy):
+def test_threads_share_our_connections_and_leave_no_more_than_eight(make_bank_beyond, proxy):
     bank = make_bank_beyond()
     bank.route()(bank.pay)
     bank.post()
@@ -296,7 +310,7 @@ def test_threads_share_our_connections_and_never_need_more_than_eight(make_bank_
     with proxy.watching(lambda *_: time.sleep(0.05)):
         assert all(in_parallel(lambda _: is_replay(bank.post()), 30))
 
-    assert 1 < proxy.connections <= 8
+    wait_until(lambda: 1 < proxy.connections <= 8, 10)
 
 
 @pytest.mark.databases("postgresql")

@@ -2,11 +2,12 @@
 
 import uuid
 from contextlib import suppress
+from contextvars import copy_context
 
 import pytest
 import sqlalchemy as sa
 
-from tests.support.bank import UNAVAILABLE, is_replay, problem
+from tests.support.bank import UNAVAILABLE, Gate, is_replay, problem
 
 SORT_ON_DISK = "SELECT count(DISTINCT md5(n::text)) FROM generate_series(1, 20000) n"
 INSERT = "INSERT INTO payment (amount) VALUES (5)"
@@ -128,3 +129,53 @@ def test_a_route_whose_text_looks_like_sql_is_stored_as_it_is(bank):
     bank.route(rule)(lambda: bank.pay() and ("", 500))
     bank.post("/it's; \\' COMMIT %25s %25(id)s --")
     assert [case["route"] for case in bank.cases()] == [f"POST {rule}"]
+
+
+@pytest.mark.databases("postgresql", "psycopg2", "pg8000")
+@pytest.mark.parametrize("rights", ["NOLOGIN", "LOGIN"])
+def test_a_role_that_may_not_connect_is_a_mistake(make_bank, postgresql, database_url, rights):
+    url = sa.make_url(database_url)
+    postgresql.execute(f"CREATE ROLE of_{url.database} {rights}")
+    postgresql.execute(f"REVOKE CONNECT ON DATABASE {url.database} FROM PUBLIC")
+    url = url.set(username=f"of_{url.database}")
+    bank = make_bank(SQLALCHEMY_DATABASE_URI=url, create_tables=False)
+    bank.route()(bank.pay)
+    with pytest.raises(sa.exc.DBAPIError):
+        bank.post()
+
+
+@pytest.mark.databases("postgresql")
+def test_a_commit_that_fails_leaves_no_record_in_the_servers_log(bank, postgresql):
+    bank.sql("ALTER TABLE payment ADD UNIQUE (amount) DEFERRABLE INITIALLY DEFERRED")
+    bank.sql(INSERT)
+    bank.route()(bank.pay)
+    with pytest.raises(sa.exc.IntegrityError):
+        bank.post(caller="ann@example.com")
+    assert "payment_amount_key" in postgresql.log()
+    assert b"ann@example.com".hex() not in postgresql.log()
+
+
+@pytest.mark.databases("postgresql")
+def test_the_fence_in_a_transaction_that_the_app_begins_by_hand(make_bank):
+    bank, gate = make_bank(SQLALCHEMY_ENGINE_OPTIONS={"isolation_level": "AUTOCOMMIT"}), Gate()
+    sa.event.listen(bank.engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    bank.route()(lambda: gate.wait() or bank.pay())
+    with gate.holding(bank.post) as overtaken:
+        bank.lapse_reservations()
+        bank.post()
+    assert (is_replay(overtaken.result()), bank.amounts()) == (True, [5])
+
+
+@pytest.mark.databases("memory")
+def test_a_failed_checkout_of_ours_does_not_hide_later_writes(make_bank):
+    bank = make_bank(TESTING=False)
+    bank.route()(lambda: bank.pay() and 1 / 0)
+    sa.event.listen(bank.engine, "checkout", lambda *_: 1 / 0, once=True)
+
+    def send_all():
+        bank.post(key="fails at the gate")
+        bank.db.metadata.create_all(bank.engine)  # The database went with that connection.
+        bank.post(), bank.post()
+
+    copy_context().run(send_all)
+    assert bank.amounts() == [5]

@@ -1,6 +1,7 @@
 """PgBouncer in transaction mode, with no more sessions than the app has threads."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -112,21 +113,35 @@ def test_a_duplicate_does_not_run_beside_such_a_reservation(bank):
     assert (bank.runs, len(bank.amounts())) == (SESSIONS + 1, SESSIONS + 1)
 
 
-@pytest.mark.parametrize("let_go", ["rollback", "close"])
-def test_a_view_that_lets_its_transaction_go_keeps_such_a_reservation(bank, let_go):
+def test_no_renewal_waits_for_such_a_reservation(make_bank, database_url, pgbouncer, postgresql):
+    url, gate = sa.make_url(database_url).set(port=pgbouncer.port), Gate()
+    bank = make_bank(SQLALCHEMY_DATABASE_URI=url, IDEMPOTENCY_LEASE_SECONDS=0.8)
+    bank.app.before_request(hold_every_session(bank))
+    bank.route()(lambda: ("Together" not in request.headers and gate.wait()) or bank.pay())
+    post_together(bank)
+
+    with gate.holding(bank.post) as slow:
+        time.sleep(0.8)  # Time for two renewals.
+        assert postgresql.execute("SELECT pid FROM pg_locks WHERE NOT granted") == []
+    assert slow.result().status_code == 201
+
+
+@pytest.mark.parametrize(
+    ("let_go", "atomic"), [("rollback", None), ("close", None), ("close", False)]
+)
+def test_a_view_that_lets_its_transaction_go_keeps_such_a_reservation(bank, let_go, atomic):
     gate = Gate()
     bank.app.before_request(hold_every_session(bank))
 
-    @bank.route()
-    def view():
-        if request.headers["Idempotency-Key"] == "slow":
-            getattr(bank.session, let_go)()
-            gate.wait()
-        return bank.pay()
+    bank.route()(bank.pay)
+    bank.route("/slow", atomic=atomic)(
+        lambda: getattr(bank.session, let_go)() or gate.wait() or bank.pay()
+    )
 
     post_together(bank)
-    with gate.holding(lambda: bank.post(key="slow")):
-        assert problem(bank.post(key="slow")) == IN_PROGRESS
+    with gate.holding(lambda: bank.post("/slow")) as slow:
+        assert problem(bank.post("/slow")) == IN_PROGRESS
+    assert slow.result().status_code == 201
 
 
 def test_a_read_only_transaction_that_holds_the_last_session_is_told_to_retry(bank):
@@ -219,7 +234,7 @@ def test_a_commit_that_is_wrongly_taken_for_failed_keeps_its_key(
     lose_the_commits_answer, monkeypatch
 ):
     """As would happen with a proxy whose error codes we do not know."""
-    monkeypatch.setattr("flask_idem.commits.site.Site.leaves_doubt", lambda *_: False)
+    monkeypatch.setattr("flask_idem.storage.dialects.PostgreSQL.proves_rollback", lambda *_: True)
     bank = lose_the_commits_answer
     bank.route()(bank.pay)
     assert bank.post().status_code >= 500

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from ..drivers import Driver
-from ..failures import Failure
+from ..failures import MISTAKE, Failure
 
 #: Tells whether a connection has written since the detector was made.
 Detector = Callable[[], bool]
@@ -107,6 +107,16 @@ class Dialect:
         return False
 
     def failure(self, error: BaseException) -> Failure | None:
-        if (code := self.driver.code(error)) is None and self.driver.is_unreachable(error):
-            return Failure.OUTAGE
-        return self._failures.get(code)
+        if (code := self.driver.code(error)) is not None:
+            failure = self._failures.get(code)
+        else:
+            failure = Failure.OUTAGE if self.driver.is_unreachable(error) else None
+        may_pass = failure in (Failure.OUTAGE, Failure.REFUSAL)
+        return None if may_pass and MISTAKE.search(str(error)) else failure
+
+    def proves_rollback(self, error: BaseException) -> bool:
+        """Whether a COMMIT that failed so has surely not gone through.
+
+        Few errors say that much. A pooler that has lost the server's answer sends one of its own.
+        """
+        return self.failure(error) is Failure.CONTENTION

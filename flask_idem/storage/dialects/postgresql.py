@@ -71,3 +71,8 @@ class PostgreSQL(Dialect):
 
     def aborts_transaction(self, error: BaseException) -> bool:
         return bool(self.driver.code(error))
+
+    def proves_rollback(self, error: BaseException) -> bool:
+        # What a deferred constraint or trigger raises: of data, integrity, access and PL/pgSQL.
+        is_objection = str(self.driver.code(error)).startswith(("22", "23", "42", "P0"))
+        return is_objection or super().proves_rollback(error)

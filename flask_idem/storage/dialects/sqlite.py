@@ -58,6 +58,9 @@ class SQLite(Dialect):
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
 
+    def proves_rollback(self, error: BaseException) -> bool:
+        return isinstance(error, sqlite3.IntegrityError) or super().proves_rollback(error)
+
     def failure(self, error: BaseException) -> Failure | None:
         code = self.driver.code(error) or ""
         words = str(error) if code == "SQLITE_ERROR" else code
