@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.dialects import Detector
+from ..storage.failures import ConnectionLost, Failure
 from ..storage.records import Written
 from .authors import Writer
 from .evidence import Evidence, assume_a_write
@@ -220,8 +221,18 @@ class WatchedConnection:
         if self.pooled is None:
             evidence.settle(evidence.commits_at_once)
         elif not (driver.has_failed(self.raw) or driver.is_busy(self.raw)):
-            evidence.settle(evidence.ask())
+            evidence.settle(self._ask(evidence.detector or assume_a_write))
         self._catch_up()
+
+    def _ask(self, detector: Detector) -> bool:
+        """If the database cannot say, the view wrote."""
+        try:
+            return detector()
+        except Exception as error:
+            if self.watch.is_all_or_nothing and self._dialect.failure(error) is Failure.OUTAGE:
+                # Or the view would be blamed for a write that it may never have made.
+                self.watch.doom(ConnectionLost())
+            return True
 
     def _catch_up(self) -> None:
         """Take in what the last statement did, which may have been to commit."""

@@ -1,6 +1,5 @@
 """What is known of the view's writes in one open transaction."""
 
-from contextlib import suppress
 from typing import Any
 
 from ..storage.dialects import Detector
@@ -66,12 +65,6 @@ class Evidence:
     @property
     def is_in_doubt(self) -> bool:
         return self.detector is not None and self.written is None
-
-    def ask(self) -> bool:
-        """If the database cannot say, the view wrote."""
-        with suppress(Exception):
-            return (self.detector or assume_a_write)()
-        return True
 
     def settle(self, has_written: bool) -> None:
         self.detector, self.written = None, {} if has_written else None

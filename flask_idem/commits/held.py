@@ -192,7 +192,7 @@ class Hold:
     def _check(self) -> None:
         self._watch.raise_if_doomed()
         if self._pin is not None and self._pin.watched.pooled is None:
-            self._watch.fail(ConnectionLost("The database connection was lost during the view."))
+            self._watch.fail(ConnectionLost())
         if self._abort is not None:
             self._watch.fail(UsageError(ROLLED_BACK), self._abort)
 

@@ -255,6 +255,7 @@ class Attempt:
                 raise UsageError(ROLLED_BACK)
         if hold := watch.hold:
             if self._has_succeeded and watch.has_uncommitted_writes():
+                watch.raise_if_doomed()
                 raise UsageError(_UNCOMMITTED)
             if hold.is_holding:
                 hold.commit()

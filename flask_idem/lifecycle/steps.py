@@ -138,6 +138,7 @@ class Steps:
 
     def _check(self, name: str) -> None:
         if fault := self._fault(name):
+            self._watch.raise_if_doomed()
             self._watch.fail(UsageError(fault))
 
     def _fault(self, name: str) -> str | None:

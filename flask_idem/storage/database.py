@@ -44,10 +44,12 @@ class Deadlines(NamedTuple):
 
     first: float
     second: float
+    #: Whether it is better to wait for such work than to open another connection.
+    is_brief: bool = True
 
 
 #: For an operator's statement that reads a whole table.
-_SCAN = Deadlines(600, 600)
+_SCAN = Deadlines(600, 600, is_brief=False)
 
 
 class Database:
@@ -67,7 +69,7 @@ class Database:
         self.in_memory = self.dialect.is_in_memory(engine)
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
         self.is_behind_pooler = False
-        self._deadlines = deadlines
+        self._deadlines, self._for_batches = deadlines, deadlines._replace(is_brief=False)
         self._pools: dict[int, OwnPool | SharedConnection] = {}
         self._setting = None if self.dialect.is_remote else self._setting_with(None)
         self._is_worth_a_look = self._setting is None
@@ -107,7 +109,7 @@ class Database:
 
     def execute(self, statement: sa.ClauseElement) -> int:
         """Run a write that is not on the path of a request, and count the rows it touched."""
-        return self.run(partial(self.compile(statement).fetch, {}))[0]
+        return self.run(partial(self.compile(statement).fetch, {}), None, self._for_batches)[0]
 
     def rows(
         self,
@@ -116,8 +118,10 @@ class Database:
         *,
         scans: bool = False,
     ) -> list[Row]:
-        compiled = query if isinstance(query, Compiled) else self.compile(query)
-        return self.run(partial(compiled.fetch, values or {}), None, _SCAN if scans else None)[1]
+        if isinstance(query, Compiled):
+            return self.run(partial(query.fetch, values or {}))[1]
+        deadlines = _SCAN if scans else self._for_batches
+        return self.run(partial(self.compile(query).fetch, {}), None, deadlines)[1]
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         # A pipeline's last message gets no answer, and a pooler might keep a session waiting on it.
@@ -136,11 +140,11 @@ class Database:
 
     def _persist(self, work: Work[T], deadlines: Deadlines) -> T:
         """A connection that fails us may date from before a restart, a failover or a black hole."""
-        (seconds, on_new_connection), since = deadlines, time.monotonic()
+        (seconds, on_new_connection, is_brief), since = deadlines, time.monotonic()
         while True:
             pool = self._pool()
             try:
-                return pool.use(work, seconds)
+                return pool.use(work, seconds, is_brief)
             except (self.driver_error, TimeoutError) as error:
                 failure = self._failure(error)
                 if failure is Failure.CONTENTION and time.monotonic() < since + _PATIENCE_SECONDS:

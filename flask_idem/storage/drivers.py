@@ -3,6 +3,8 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 
@@ -92,6 +94,14 @@ class Libpq(Driver):
 
 
 class Psycopg(Libpq):
+    @cached_property
+    def _psycopg(self) -> Any:
+        return import_module("psycopg")
+
+    @cached_property
+    def _has_pipelines(self) -> bool:
+        return bool(self._psycopg.Pipeline.is_supported())
+
     def code(self, error: BaseException) -> Any:
         return getattr(error, "sqlstate", None)
 
@@ -104,16 +114,12 @@ class Psycopg(Libpq):
             raw.prepare_threshold = threshold
 
     def cursor(self, raw: Any) -> Any:
-        from psycopg import Cursor
-
         # As text a response would be twice the size, but only the usual cursor has the choice.
-        return raw.cursor(binary=raw.cursor_factory is Cursor)
+        return raw.cursor(binary=raw.cursor_factory is self._psycopg.Cursor)
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
-        from psycopg import Connection, Pipeline
-
-        is_its_own = getattr(commit, "__func__", None) is Connection.commit
-        return is_its_own and not raw.pgconn.pipeline_status and Pipeline.is_supported()
+        is_its_own = getattr(commit, "__func__", None) is self._psycopg.Connection.commit
+        return is_its_own and not raw.pgconn.pipeline_status and self._has_pipelines
 
     @contextmanager
     def then_commit(self, raw: Any) -> Iterator[None]:

@@ -28,6 +28,9 @@ class Unavailable(sa.exc.OperationalError):
 class ConnectionLost(Exception):
     """The view carried on after its connection, and so its held commits, were lost."""
 
+    def __init__(self, message: str = "The database connection was lost during the view.") -> None:
+        super().__init__(message)
+
 
 POSTGRESQL = {
     "40001": Failure.CONTENTION,  # serialization_failure

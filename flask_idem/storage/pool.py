@@ -22,7 +22,7 @@ Work = Callable[[PoolProxiedConnection], T]
 _MOST_CONNECTIONS = 8
 #: Connects that we have given up on, each of which keeps a thread for as long as it hangs.
 _MOST_LATECOMERS = 32
-#: Our statements are short, so a thread waits this long for a busy connection before it adds one.
+#: How long a thread waits for a connection that is in brief use, before it adds one.
 _SHARING_SECONDS = 0.02
 #: A firewall forgets a quiet connection, and an old one may lead to a replaced server.
 _LONGEST_REST_SECONDS, _LONGEST_LIFE_SECONDS = 60, 300
@@ -77,17 +77,17 @@ class OwnPool:
         self._has_changed = threading.Condition(self._lock)
         #: The one that has rested longest is first, and the last is the next to be used.
         self._idle: deque[_Link] = deque()
-        self._in_use = self._latecomers = 0
+        self._in_use = self._in_brief_use = self._latecomers = 0
 
-    def use(self, work: Work[T], seconds: float) -> T:
+    def use(self, work: Work[T], seconds: float, is_brief: bool) -> T:
         """Raises ``TimeoutError`` if it takes too long, and otherwise what ``work`` raises."""
-        link = self._take(seconds) or self._open(seconds)
+        link = self._take(seconds, is_brief) or self._open(seconds, is_brief)
         try:
             if self._watchdog is None or link.socket is None:
                 return work(link.pooled)
             return self._watchdog.limit(link.pooled, link.socket, work, seconds)
         finally:
-            self._give_back(link)
+            self._give_back(link, is_brief)
 
     def close(self) -> None:
         """Connections that are in use are closed as they come back."""
@@ -96,7 +96,7 @@ class OwnPool:
             while self._idle:
                 self._idle.pop().close()
 
-    def _take(self, seconds: float) -> _Link | None:
+    def _take(self, seconds: float, is_brief: bool) -> _Link | None:
         """With no idle connection, the caller has leave to open one."""
         idle, now = self._idle, monotonic()
         with self._lock:
@@ -105,18 +105,20 @@ class OwnPool:
             if not idle and self._in_use:
                 self._wait_for_a_turn(seconds)
             self._in_use += 1
+            self._in_brief_use += is_brief
             return idle.pop() if idle else None
 
     def _wait_for_a_turn(self, seconds: float) -> None:
         wait_for = self._has_changed.wait_for
-        if self._keeps_idle:
+        if self._keeps_idle and self._in_brief_use:
             wait_for(lambda: self._idle, _SHARING_SECONDS)
         if not wait_for(lambda: self._idle or self._in_use < _MOST_CONNECTIONS, seconds):
             raise NoConnection(f"All of our {_MOST_CONNECTIONS} connections were busy.")
 
-    def _give_back(self, link: _Link | None) -> None:
+    def _give_back(self, link: _Link | None, is_brief: bool) -> None:
         with self._lock:
             self._in_use -= 1
+            self._in_brief_use -= is_brief
             is_spare = len(self._idle) + self._in_use >= _MOST_CONNECTIONS
             if link is None or not self._keep(link, is_spare):
                 self._has_changed.notify_all()
@@ -131,13 +133,13 @@ class OwnPool:
         self._has_changed.notify()
         return True
 
-    def _open(self, seconds: float) -> _Link:
+    def _open(self, seconds: float, is_brief: bool) -> _Link:
         try:
             if self._dialect.is_remote:
                 return self._connect_within(seconds)
             return copy_context().run(self._connect)
         except BaseException:
-            self._give_back(None)
+            self._give_back(None, is_brief)
             raise
 
     def _connect_within(self, seconds: float) -> _Link:
@@ -193,7 +195,7 @@ class SharedConnection:
     def __init__(self, engine: sa.Engine) -> None:
         self.model = engine.pool
 
-    def use(self, work: Work[T], seconds: float) -> T:
+    def use(self, work: Work[T], seconds: float, is_brief: bool) -> T:
         token = is_own_work.set(True)
         try:
             with closing(self.model.connect()) as pooled:

@@ -7,6 +7,7 @@ from contextvars import copy_context
 import pytest
 import sqlalchemy as sa
 
+from flask_idem import attempt
 from tests.support.bank import UNAVAILABLE, Gate, is_replay, problem
 
 SORT_ON_DISK = "SELECT count(DISTINCT md5(n::text)) FROM generate_series(1, 20000) n"
@@ -179,3 +180,19 @@ def test_a_failed_checkout_of_ours_does_not_hide_later_writes(make_bank):
 
     copy_context().run(send_all)
     assert bank.amounts() == [5]
+
+
+@pytest.mark.databases("postgresql", "psycopg2", "pg8000")
+@pytest.mark.parametrize("takes_a_step", [False, True])
+def test_a_connection_that_is_lost_as_we_ask_what_it_wrote(make_bank_beyond, proxy, takes_a_step):
+    bank = make_bank_beyond()
+    bank.app.before_request(lambda: bank.Payment.query.filter_by(id=0).first())
+    bank.route(atomic=True)(lambda: str(takes_a_step and attempt.step("pay", bank.pay)))
+
+    def cut(moment, sql):
+        if "txid_current_if_assigned" in sql:
+            raise ConnectionError
+
+    with proxy.watching(cut):
+        assert problem(bank.post()) == UNAVAILABLE
+    assert bank.post().status_code == 200
