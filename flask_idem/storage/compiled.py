@@ -6,7 +6,7 @@ show them to the app's listeners.
 
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from .drivers import Driver
 Values = Mapping[str, Any]
 #: A named tuple.
 Row = Any
+
+_NO_CARE = nullcontext()
 
 
 class Setting(NamedTuple):
@@ -67,25 +69,26 @@ class Compiled:
     def execute(self, connection: sa.Connection, values: Values) -> int:
         """Run it as the app would, for a statement that counts as one of the view's own."""
         try:
-            with self._setting.driver.unprepared(connection.connection.dbapi_connection):
+            with self._care_for(connection.connection):
                 return connection.exec_driver_sql(self._form.sql, self._arrange(values)).rowcount
         except sa.exc.DBAPIError as error:
             error.hide_parameters = True  # They hold a stored result, which is not for the log.
             raise
 
     def _send(self, pooled: PoolProxiedConnection, cursor: Any, values: Values) -> None:
-        setting, sql, parameters = self._setting, self._form.sql, self._arrange(values)
         try:
-            if setting.is_behind_pooler:
-                with setting.driver.through_a_pooler(pooled.dbapi_connection):
-                    cursor.execute(sql, parameters)
-            else:
-                cursor.execute(sql, parameters)
-        except setting.dialect.loaded_dbapi.Error:
+            with self._care_for(pooled):
+                cursor.execute(self._form.sql, self._arrange(values))
+        except self._setting.dialect.loaded_dbapi.Error:
             raise
         except BaseException as error:
             pooled.invalidate(error)  # Interrupted, as by gevent.Timeout, with a reply on its way.
             raise
+
+    def _care_for(self, pooled: PoolProxiedConnection) -> AbstractContextManager[None]:
+        if self._setting.is_behind_pooler:
+            return self._setting.driver.through_a_pooler(pooled.dbapi_connection)
+        return _NO_CARE
 
     def _arrange(self, values: Values) -> Any:
         _, constants, positions = self._form

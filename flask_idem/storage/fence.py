@@ -141,8 +141,8 @@ class Fence:
         """The fingerprint and payload of a committed record that has not expired."""
         if not self._database.dialect.is_remote:
             return None  # It would save nothing, and a writer's lock might keep us waiting.
-        found = self._database.rows(self._peek, {"id": record_id})
-        return found[0][:2] if found and not found[0][2] else None
+        found = self._database.run(lambda p: self._peek.run(p, {"id": record_id}).fetchall())
+        return (bytes(found[0][0]), bytes(found[0][1])) if found and not found[0][2] else None
 
     def insert_or_read(
         self, connection: sa.Connection, record: Record, retention_ms: int | None
