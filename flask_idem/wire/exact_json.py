@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from msgspec import DecodeError, Raw, defstruct, json
+from msgspec import DecodeError, Raw, ValidationError, defstruct, json
 
 from .json_pieces import whole
 
@@ -33,7 +33,12 @@ def member(pieces: Iterable[bytes | memoryview], name: str) -> object:
     """One member of an object, or ``None``. The others are checked, but not built."""
     text = b"null"
     for piece in pieces:
-        text = bytes(decode(piece, _decoder_of(name)).text) or text
+        try:
+            text = bytes(_decoder_of(name).decode(piece).text) or text
+        except ValidationError:  # It is no object.
+            return None
+        except DecodeError as error:
+            raise ValueError(str(error)) from None
     return decode(text)
 
 

@@ -119,11 +119,11 @@ def _parsed_parts(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str 
     parser = request.make_form_data_parser()
     parser.silent = False
     _, form, uploads = parser.parse(file, request.mimetype, None, request.mimetype_params)
-    yield from form.items(multi=True)
+    yield from ((name or "", text) for name, text in form.items(multi=True))
     for name, upload in uploads.items(multi=True):
         with upload.stream:
             hashed = _hash(_chunks(upload.stream))
-            yield name, digest((upload.filename or "", upload.mimetype, hashed))
+            yield name or "", digest((upload.filename or "", upload.mimetype, hashed))
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """Keeping declared secrets out of what we store."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -43,7 +44,8 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
     if not found:
         return stored
     values = {text for text in _texts(list(found.values())) if len(text) >= _RECOGNISABLE_LENGTH}
-    values |= {exact_json.dumps(value)[1:-1].decode() for value in values}  # As JSON spells them.
+    # JSON spells a letter beyond ASCII in either way.
+    values |= {json.dumps(v, ensure_ascii=way)[1:-1] for v in values for way in (True, False)}
     body = exact_json.dumps(document)
     rest = "\0".join([body.decode(), *results, *(value for _, value in stored.headers)])
     if _holds_any(rest + unquote(rest) if "%" in rest else rest, values):

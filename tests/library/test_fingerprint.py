@@ -302,3 +302,14 @@ def test_json_that_is_cut_into_pieces_comes_out_as_if_parsed_whole(monkeypatch, 
             found = exact_json.member(json_pieces.pieces(io.BytesIO(data)), "a")
             if not isinstance(expected := exact_json.loads(data).get("a"), list | dict):
                 assert found == expected, seed
+
+
+@pytest.mark.databases("sqlite")
+def test_a_changed_form_with_a_nameless_part_is_a_mismatch(bank):
+    bank.route()(bank.pay)
+
+    def send(text):
+        body = f"--x\r\nContent-Disposition: form-data\r\n\r\n{text}\r\n--x--\r\n"
+        return bank.post(data=body, content_type="multipart/form-data; boundary=x").status_code
+
+    assert [send(1), send(1), send(2)] == [201, 201, 422]

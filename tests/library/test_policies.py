@@ -317,3 +317,8 @@ def test_each_problem_has_a_type_of_its_own_that_leads_to_documentation(bank):
 def test_a_policy_refuses_what_cannot_be_sent(field, value):
     with pytest.raises(UsageError, match=field):
         dataclasses.replace(DEFAULT, **{field: value})
+
+
+def test_a_body_that_cannot_hold_a_key_is_left_for_the_view_to_read(bank):
+    bank.route(policy=policies.WALLET, required=False)(lambda: request.stream.read())
+    assert bank.post(data="[1, 2]", content_type="application/json").text == "[1, 2]"

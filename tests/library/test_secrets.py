@@ -68,3 +68,11 @@ def test_a_cookie_that_holds_the_secret_is_not_replayed(bank):
     answer = {"apiKey": SECRET}, 201, {"Set-Cookie": f"key={SECRET}"}
     bank.route(secrets=["apiKey"])(lambda: answer)
     assert ["Set-Cookie" in bank.post().headers for _ in range(2)] == [True, False]
+
+
+def test_a_secret_beyond_ascii_is_found_however_json_spells_it(bank):
+    bank.route(secrets=["apiKey"], commit=True)(
+        lambda: {"apiKey": bank.idem.once("issue", 1, lambda: f"{SECRET[:4]}ä{SECRET[:4]}").value}
+    )
+    with pytest.raises(UsageError, match="also appears"):
+        bank.post()
