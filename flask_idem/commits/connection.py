@@ -275,8 +275,14 @@ class WatchedConnection:
         # PostgreSQL turns the commit of an aborted transaction into a rollback, silently.
         if self.evidence.written is not None and not watch.authors.is_in_view:
             watch.has_failed_writes = True
+        self.renew_joined_lease(pooled)
         commit()
         self.end_transaction()
+
+    def renew_joined_lease(self, pooled: PoolProxiedConnection) -> None:
+        """Nothing could renew it while it was uncommitted, and it must not commit lapsed."""
+        if self.evidence.has_reservation and self.watch.renew_lease:
+            self.watch.renew_lease(pooled)
 
     def _rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
         hold = self.watch.hold
@@ -297,8 +303,8 @@ class WatchedConnection:
                 self._found_committed()
         finally:
             self.end_transaction(is_lost=has_written)
-        if had_reservation and self.watch.authors.running is Writer.VIEW:
-            self.watch.reserve_again()
+        if had_reservation and self.watch.renew_lease and self.watch.authors.running is Writer.VIEW:
+            self.watch.renew_lease(None)
 
     def end_transaction(self, *, is_lost: bool = False) -> None:
         if is_lost:

@@ -52,6 +52,7 @@ def commit_with_record(
     with recorder.lock:
         try:
             watch.raise_if_doomed()
+            connection.renew_joined_lease(pooled)
             if connection.can_carry_record:
                 is_last = watch.is_answered and not watch.has_uncommitted_writes(besides=connection)
                 record = recorder.record_to_carry(written, is_last=is_last)

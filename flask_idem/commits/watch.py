@@ -43,8 +43,8 @@ class Watch:
 
     #: Set when the key is reserved. Until then nothing is the view's.
     recorder: Recorder
-    #: Set if the reservation is in a transaction. It raises if another attempt has the key by then.
-    reserve_again: Callable[[], None]
+    #: For a reservation that has joined a transaction. It raises if the key is no longer ours.
+    renew_lease: Callable[[Via], None] | None = None
     #: Set before decorators run. With no key, they may write.
     is_keyed: Callable[[], bool]
     hold: "Hold | None" = None

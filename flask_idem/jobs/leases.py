@@ -53,10 +53,11 @@ class Leases:
         if lease := self._running.get(operation.owner):
             lease.is_paused = is_uncommitted
 
-    def restore(self, operation: Operation) -> None:
-        """Put back a reservation that has been rolled back with the request's transaction."""
+    def renew_now(self, operation: Operation, via: Via) -> None:
+        """For such a reservation: in its transaction before a commit, or after a rollback."""
         with suppress(DBAPIError):  # Then it is left to the next renewal.
-            if not self._reservations.renew(operation, int(self.seconds * 1000)):
+            lease_ms, is_running = int(self.seconds * 1000), operation.owner in self._running
+            if is_running and not self._reservations.renew(operation, lease_ms, via):
                 raise Overtaken
 
     def let_lapse(self, operation: Operation) -> None:

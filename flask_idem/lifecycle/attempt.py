@@ -113,7 +113,7 @@ class Attempt:
         if watch.database.is_behind_pooler:
             leases, operation = self._runtime.leases, journal.operation
             leases.pause_while(operation, watch.has_uncommitted_reservation)
-            watch.reserve_again = partial(leases.restore, operation)
+            watch.renew_lease = partial(leases.renew_now, operation)
         if self._mode is Mode.AT_MOST_ONCE:
             if watch.via():
                 watch.sessions.current().commit()  # Or the case would wait in its transaction.
@@ -330,6 +330,7 @@ class Attempt:
 
     def _conclude(self, journal: Journal) -> None:
         self._is_concluded = True
+        journal.is_freeing |= self.is_freed  # An error handler may have said so after the failure.
         runtime, fate = self._runtime, self.fate
         if fate is Fate.STORED and self._is_refusal_beyond_policy:
             runtime.explain_stored_refusal(journal.operation.route)

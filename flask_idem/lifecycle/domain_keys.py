@@ -14,7 +14,6 @@ from ..commits.watch import current_watch
 from ..config.options import OnceOptions, Scope, check_against
 from ..errors import UsageError
 from ..storage import identity
-from ..storage.fence import Overtaken
 from ..storage.records import State
 from ..wire import exact_json
 from .callbacks import callbacks_of
@@ -55,11 +54,8 @@ def run_once(
                 result = _call(function, session, transaction, f"idem.once({name!r}, ...)")
                 done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
                 # Written even if it is null, since that shows the transaction to be still alive.
-                try:
-                    with store.database.translating(pooled := connection.connection):
-                        fence.write(pooled, done, seen=taken.revision, retention_ms=retention_ms)
-                except Overtaken:
-                    raise UsageError(ROLLED_BACK) from None
+                if not fence.complete(connection, done, taken.revision, retention_ms):
+                    raise UsageError(ROLLED_BACK)
                 return Once(json.loads(result), ran=True)
     first_fingerprint, payload = earlier
     if first_fingerprint != fingerprint and record_id not in (first_fingerprint, fingerprint):

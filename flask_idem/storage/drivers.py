@@ -1,6 +1,7 @@
 """What differs between drivers. ``raw`` is the driver's connection, and ``error`` its exception."""
 
 import sqlite3
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
@@ -123,9 +124,18 @@ class Psycopg(Libpq):
 
     @contextmanager
     def then_commit(self, raw: Any) -> Iterator[None]:
-        with raw.pipeline():
-            yield
-            raw.execute("COMMIT", prepare=False)
+        handled = sys.exception()
+        try:
+            with raw.pipeline():
+                yield
+                raw.execute("COMMIT", prepare=False)
+        except self._psycopg.Error as error:
+            cause = error.__context__
+            is_interrupt = cause is not handled and not isinstance(cause, self._psycopg.Error)
+            if not (raw.pgconn.pipeline_status and cause and is_interrupt):
+                raise
+            # A timeout has struck during the wait, and been hidden by the failure to tidy up.
+            raise cause from None
 
     def _status(self, raw: Any) -> Any:
         return raw.pgconn.transaction_status

@@ -111,7 +111,8 @@ SQLITE = {
 #: A connection that is refused may have no code of its own, and only its words tell a mistake.
 MISTAKE = re.compile(
     "authentication failed|no password|pg_hba|not permitted to log in|permission denied"
-    "|does not exist|does not support SSL|SSL is required|certificate"
+    "|does not exist|does not support SSL|SSL is required|certificate verify failed"
+    "|certificate file|server certificate for"
 )
 
 

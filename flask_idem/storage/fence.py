@@ -43,6 +43,7 @@ class Fence:
         self._replace = self._replace_unflushed = compile_(
             dialect.replace(records, values, as_seen)
         )
+        self._complete = compile_(dialect.replace_present(records, values, as_seen))
         del values["id"]
         if dialect.skip_flush is not None:
             update = sa.update(records).where(as_seen).values(values)
@@ -113,6 +114,10 @@ class Fence:
             if driver.has_failed(raw):
                 self._explain(error)
             raise
+        except BaseException as error:
+            if pooled.is_valid:
+                pooled.invalidate(error)  # Interrupted, with a reply on its way.
+            raise
 
     def _explain(self, error: Exception) -> None:
         if self._database.dialect.failure(error) is Failure.DUPLICATE:
@@ -143,6 +148,14 @@ class Fence:
             return None  # It would save nothing, and a writer's lock might keep us waiting.
         found = self._database.run(lambda p: self._peek.run(p, {"id": record_id}).fetchall())
         return (bytes(found[0][0]), bytes(found[0][1])) if found and not found[0][2] else None
+
+    def complete(
+        self, connection: sa.Connection, record: Record, taken: int, retention_ms: int | None
+    ) -> bool:
+        """Replace what ``insert_or_read`` inserted. False if a rollback has taken that away."""
+        with self._database.translating(pooled := connection.connection):
+            cursor = self._complete.run(pooled, _values(record, taken, retention_ms))
+            return bool(cursor.rowcount) and not (cursor.description and cursor.fetchone()[0])
 
     def insert_or_read(
         self, connection: sa.Connection, record: Record, retention_ms: int | None

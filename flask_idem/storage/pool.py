@@ -21,7 +21,8 @@ Work = Callable[[PoolProxiedConnection], T]
 
 _MOST_CONNECTIONS = 8
 #: Connects that we have given up on, each of which keeps a thread for as long as it hangs.
-_MOST_LATECOMERS = 32
+#: With this many, we connect only now and then, in case they will never end.
+_MOST_LATECOMERS, _PROBING_SECONDS = 32, 5
 #: How long a thread waits for a connection that is in brief use, before it adds one.
 _SHARING_SECONDS = 0.02
 #: A firewall forgets a quiet connection, and an old one may lead to a replaced server.
@@ -78,6 +79,7 @@ class OwnPool:
         #: The one that has rested longest is first, and the last is the next to be used.
         self._idle: deque[_Link] = deque()
         self._in_use = self._in_brief_use = self._latecomers = 0
+        self._next_probe = 0.0
 
     def use(self, work: Work[T], seconds: float, is_brief: bool) -> T:
         """Raises ``TimeoutError`` if it takes too long, and otherwise what ``work`` raises."""
@@ -144,8 +146,9 @@ class OwnPool:
 
     def _connect_within(self, seconds: float) -> _Link:
         """On a thread that we can leave behind, since the app's way to connect is the app's own."""
-        if self._latecomers >= _MOST_LATECOMERS:
+        if self._latecomers >= _MOST_LATECOMERS and monotonic() < self._next_probe:
             raise NoConnection(f"{_MOST_LATECOMERS} earlier connects have yet to end.")
+        self._next_probe = monotonic() + _PROBING_SECONDS
         opening: Future[_Link] = Future()
 
         def connect() -> None:
@@ -160,6 +163,7 @@ class OwnPool:
         with self._lock:
             self._has_changed.wait_for(lambda: opening.done() or self._idle, seconds)
             if opening.done():
+                self._next_probe = 0.0
                 return opening.result()
             self._latecomers += 1
             opening.add_done_callback(self._take_in_latecomer)

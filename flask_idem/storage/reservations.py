@@ -111,6 +111,7 @@ class Reservations:
         self._take_over = compile_(
             sa.update(reservations).where(this_key, lapsed, locked).values(row)
         )
+        self._try_lock = None if dialect.try_lock is None else compile_(dialect.try_lock)
         self._renew = compile_(sa.update(reservations).where(mine).values(expires_at=lease_end))
         self._release = compile_(sa.delete(reservations).where(mine))
         self._purge = [
@@ -141,6 +142,8 @@ class Reservations:
                     statement.run(pooled, values)
             elif finding := look.judge(operation):
                 return finding
+            elif not (is_alone or self._is_first_in_line(pooled, operation)):
+                break
             elif look.owner not in (None, operation.owner):
                 if not self._try_to_take_over(pooled, values):
                     break
@@ -157,6 +160,13 @@ class Reservations:
 
     def _look_at(self, pooled: PoolProxiedConnection, values: Values) -> _Look:
         return _Look(*self._look.run(pooled, values).fetchall()[0])
+
+    def _is_first_in_line(self, pooled: PoolProxiedConnection, operation: Operation) -> bool:
+        """A rival that waited for an uncommitted reservation would get it at any rollback."""
+        if not (self._try_lock and self._database.is_behind_pooler):
+            return True
+        number = int.from_bytes(operation.id[-8:], signed=True)
+        return bool(self._try_lock.run(pooled, {"lock": number}).fetchone()[0])
 
     def _try_to_take_over(self, pooled: PoolProxiedConnection, values: Values) -> bool:
         try:
@@ -180,12 +190,13 @@ class Reservations:
 
         return find
 
-    def renew(self, operation: Operation, lease_ms: int) -> bool:
+    def renew(self, operation: Operation, lease_ms: int, via: Via = None) -> bool:
         """Returns whether it is still ours. One that has been lost is put back if it can be."""
         values = _values(operation, lease_ms)
         statements = self._renew, self._insert, self._take_over
         return self._database.run(
-            lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements)
+            lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements),
+            via,
         )
 
     def release(self, operation: Operation, via: Via) -> None:

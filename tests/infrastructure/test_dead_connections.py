@@ -179,6 +179,12 @@ def test_connects_that_hang_do_not_take_ever_more_threads(make_bank_beyond, prox
     with proxy.partitioned():
         assert [problem(bank.post()) for _ in range(6)] == [UNAVAILABLE] * 6
         wait_until(lambda: proxy.connections == 1 + 3, 10)  # The app has one.
+        proxy.black_hole()
+
+    monkeypatch.setattr("flask_idem.storage.pool.monotonic", lambda: time.monotonic() + 5)
+    bank.engine.pool.dispose()
+    bank.post()
+    wait_until(lambda: proxy.connections > 3, 10)  # They will never end, and we try again.
 
 
 EXITING = """

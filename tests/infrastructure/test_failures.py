@@ -1,6 +1,9 @@
 """Which errors are a retryable 503, and which are the app's own."""
 
+import signal
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 
@@ -9,6 +12,7 @@ import sqlalchemy as sa
 
 from flask_idem import attempt
 from tests.support.bank import UNAVAILABLE, Gate, is_replay, problem
+from tests.support.processes import wait_until
 
 SORT_ON_DISK = "SELECT count(DISTINCT md5(n::text)) FROM generate_series(1, 20000) n"
 INSERT = "INSERT INTO payment (amount) VALUES (5)"
@@ -196,3 +200,32 @@ def test_a_connection_that_is_lost_as_we_ask_what_it_wrote(make_bank_beyond, pro
     with proxy.watching(cut):
         assert problem(bank.post()) == UNAVAILABLE
     assert bank.post().status_code == 200
+
+
+@pytest.mark.databases("postgresql")
+def test_a_timeout_that_strikes_during_the_commit_reaches_the_view(make_bank):
+    bank = make_bank(SQLALCHEMY_ENGINE_OPTIONS={"pool_size": 1, "max_overflow": 0})
+    bank.sql("""CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN PERFORM pg_sleep(3); RETURN NULL; END $$""")
+    bank.sql("""CREATE CONSTRAINT TRIGGER dawdle AFTER INSERT ON payment INITIALLY DEFERRED
+        FOR EACH ROW WHEN (NEW.amount = 9) EXECUTE FUNCTION dawdle()""")
+    bank.route()(lambda: bank.pay(9))
+    bank.plain_route()(bank.pay)
+
+    def ring(*_):
+        raise LookupError
+
+    def ring_once_it_sleeps():
+        watcher = sa.create_engine(bank.engine.url, poolclass=sa.NullPool)
+        sleepers = sa.text("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
+        with watcher.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            wait_until(lambda: connection.scalar(sleepers))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    usual = signal.signal(signal.SIGUSR1, ring)
+    try:
+        with ThreadPoolExecutor(1) as pool, pytest.raises(LookupError):
+            pool.submit(ring_once_it_sleeps), bank.post()
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert bank.post("/plain").status_code == 201

@@ -97,23 +97,20 @@ def test_a_reservation_in_the_requests_transaction_leaves_its_commit_durable(ban
     assert settings == ["on"] * SESSIONS
 
 
-def test_a_duplicate_does_not_run_beside_such_a_reservation(bank):
+def test_a_duplicate_neither_runs_beside_such_a_reservation_nor_waits_for_it(bank):
     gate = Gate()
     bank.app.before_request(hold_every_session(bank))
-    bank.route()(
-        lambda: (request.headers["Idempotency-Key"] == "slow" and gate.wait()) or bank.pay()
-    )
+    bank.route()(bank.pay)
+    bank.route("/slow")(lambda: gate.wait() or bank.pay())
     post_together(bank)  # For a while now, nobody asks for a second session.
 
-    with gate.holding(lambda: bank.post(key="slow")):
-        threading.Timer(0.3, gate.open).start()
-        duplicate = bank.post(key="slow")
-
-    assert is_replay(duplicate) or duplicate.json["retryable"]
-    assert (bank.runs, len(bank.amounts())) == (SESSIONS + 1, SESSIONS + 1)
+    with gate.holding(lambda: bank.post("/slow")):
+        assert problem(bank.post("/slow")) == IN_PROGRESS
 
 
-def test_no_renewal_waits_for_such_a_reservation(make_bank, database_url, pgbouncer, postgresql):
+def test_such_a_reservation_is_renewed_at_its_commit_and_no_sooner(
+    make_bank, database_url, pgbouncer, postgresql
+):
     url, gate = sa.make_url(database_url).set(port=pgbouncer.port), Gate()
     bank = make_bank(SQLALCHEMY_DATABASE_URI=url, IDEMPOTENCY_LEASE_SECONDS=0.8)
     bank.app.before_request(hold_every_session(bank))
@@ -121,9 +118,11 @@ def test_no_renewal_waits_for_such_a_reservation(make_bank, database_url, pgboun
     post_together(bank)
 
     with gate.holding(bank.post) as slow:
-        time.sleep(0.8)  # Time for two renewals.
+        time.sleep(1)  # Time for two renewals, and for the lease to end.
+        resumed = time.time()
         assert postgresql.execute("SELECT pid FROM pg_locks WHERE NOT granted") == []
     assert slow.result().status_code == 201
+    assert bank.sql("SELECT max(expires_at) FROM idempotency_reservations")[0][0] > resumed * 1000
 
 
 @pytest.mark.parametrize(

@@ -102,14 +102,23 @@ def test_a_function_that_fails_leaves_loaded_objects_loaded(make_bank):
         assert not sa.inspect(payment).expired
 
 
-@pytest.mark.databases("postgresql", "mariadb")
-def test_it_does_not_claim_to_have_run_in_a_transaction_that_is_lost(bank):
-    def lose_the_transaction():  # On MariaDB, as a deadlock does.
-        with suppress(sa.exc.DBAPIError):
-            bank.run("SELECT 1 / 0" if bank.engine.name == "postgresql" else "ROLLBACK")
+@pytest.mark.databases("sqlite", "postgresql", "mariadb")
+def test_it_does_not_claim_to_have_run_in_a_transaction_that_was_rolled_back(bank):
+    with bank.app.app_context():
+        with pytest.raises(UsageError, match="rolled back"):
+            bank.idem.once("award", 1, lambda: bank.session.connection().connection.rollback())
+        bank.session.commit()
+    assert bank.count("records") == 0
 
-    with bank.app.app_context(), pytest.raises((UsageError, sa.exc.InternalError)):
-        bank.idem.once("award", 1, lose_the_transaction)
+
+@pytest.mark.databases("postgresql")
+def test_it_does_not_claim_to_have_run_in_a_transaction_that_has_failed(bank):
+    def swallow_an_error():
+        with suppress(sa.exc.DBAPIError):
+            bank.run("SELECT 1 / 0")
+
+    with bank.app.app_context(), pytest.raises(sa.exc.InternalError):
+        bank.idem.once("award", 1, swallow_an_error)
 
 
 @pytest.mark.databases("postgresql", "mariadb")

@@ -263,3 +263,10 @@ def test_a_handlers_redirect_does_not_free_what_was_left(bank, left):
     retry = bank.post(json={"amount": 6}) if left == "a derived key" else bank.post()
     assert bank.runs == 1
     assert retry.status_code == 422 if left == "a derived key" else problem(retry) == UNKNOWN
+
+
+def test_an_error_handler_can_free_the_key_of_a_view_that_has_committed(bank):
+    bank.route()(lambda: bank.pay() and abort(502))
+    bank.app.register_error_handler(502, lambda _: attempt.free() or ("", 502))
+    assert [bank.post().status_code for _ in range(2)] == [502, 502]
+    assert bank.cases() == []

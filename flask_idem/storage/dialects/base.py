@@ -33,6 +33,8 @@ class Dialect:
     now: sa.ColumnElement[int]
     #: Evaluated in a statement, lets that statement commit without waiting for the disk.
     skip_flush: sa.ColumnElement[str] | None = None
+    #: Takes the lock numbered ``:lock`` for the transaction, and says if it could without waiting.
+    try_lock: sa.Select[Any] | None = None
     #: The largest payload that one statement can carry.
     payload_limit: sa.TextClause | None = None
     #: Lists the tables that ignore a rollback.
@@ -101,6 +103,12 @@ class Dialect:
     ) -> sa.Update | sa.Insert:
         """Overwrite the row with this id, if ``as_seen`` holds of it."""
         return sa.update(table).where(as_seen).values({n: v for n, v in row.items() if n != "id"})
+
+    def replace_present(
+        self, table: sa.Table, row: dict[str, Any], as_seen: sa.ColumnElement[bool]
+    ) -> sa.Update | sa.Insert:
+        """As ``replace``. It counts no row, or returns a true value, if the row had gone."""
+        return self.replace(table, row, as_seen)
 
     def aborts_transaction(self, error: BaseException) -> bool:
         """Whether, after this error, work is lost unless a savepoint proves otherwise."""

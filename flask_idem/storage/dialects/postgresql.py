@@ -16,6 +16,9 @@ class PostgreSQL(Dialect):
     # Local to the statement: behind PgBouncer, a plain SET would reach other people's commits.
     skip_flush = sa.literal_column("set_config('synchronous_commit', 'off', true)")
     _failures = failures.POSTGRESQL
+    try_lock = sa.select(
+        sa.func.pg_try_advisory_xact_lock(sa.bindparam("lock", None, sa.BigInteger))
+    )
     commits_implicitly = False
     # A write takes a transaction id. So does a row lock, which locks no table for writing.
     _HAS_WRITTEN = (
@@ -68,6 +71,15 @@ class PostgreSQL(Dialect):
         insert = postgresql.insert(table).values(row).inline()
         changes = {name: insert.excluded[name] for name in row if name != "id"}
         return insert.on_conflict_do_update(index_elements=["id"], set_=changes, where=as_seen)
+
+    def replace_present(
+        self, table: sa.Table, row: dict[str, Any], as_seen: sa.ColumnElement[bool]
+    ) -> sa.Update | sa.Insert:
+        # The status is set by the insert alone, and so shows which of the two has happened.
+        insert = postgresql.insert(table).values(row | {"status": sa.literal_column("1")}).inline()
+        changes = {name: insert.excluded[name] for name in row if name not in ("id", "status")}
+        upsert = insert.on_conflict_do_update(index_elements=["id"], set_=changes, where=as_seen)
+        return upsert.returning(table.c.status)
 
     def aborts_transaction(self, error: BaseException) -> bool:
         return bool(self.driver.code(error))
