@@ -281,8 +281,9 @@ class WatchedConnection:
 
     def renew_joined_lease(self, pooled: PoolProxiedConnection) -> None:
         """Nothing could renew it while it was uncommitted, and it must not commit lapsed."""
-        if self.evidence.has_reservation and self.watch.renew_lease:
-            self.watch.renew_lease(pooled)
+        renew = self.watch.renew_lease
+        if renew and self.evidence.has_reservation and not self._driver.has_failed(self.raw):
+            renew(pooled)
 
     def _rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
         hold = self.watch.hold

@@ -55,9 +55,12 @@ class Leases:
 
     def renew_now(self, operation: Operation, via: Via) -> None:
         """For such a reservation: in its transaction before a commit, or after a rollback."""
+        lease_ms = int(self.seconds * 1000)
+        if via is not None:
+            self._reservations.renew_in(via, operation, lease_ms)
+            return
         with suppress(DBAPIError):  # Then it is left to the next renewal.
-            lease_ms, is_running = int(self.seconds * 1000), operation.owner in self._running
-            if is_running and not self._reservations.renew(operation, lease_ms, via):
+            if not self._reservations.renew(operation, lease_ms):
                 raise Overtaken
 
     def let_lapse(self, operation: Operation) -> None:

@@ -190,14 +190,17 @@ class Reservations:
 
         return find
 
-    def renew(self, operation: Operation, lease_ms: int, via: Via = None) -> bool:
+    def renew(self, operation: Operation, lease_ms: int) -> bool:
         """Returns whether it is still ours. One that has been lost is put back if it can be."""
         values = _values(operation, lease_ms)
         statements = self._renew, self._insert, self._take_over
         return self._database.run(
-            lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements),
-            via,
+            lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements)
         )
+
+    def renew_in(self, pooled: PoolProxiedConnection, operation: Operation, lease_ms: int) -> None:
+        """In the transaction that made it, and as part of that commit, whose error it may raise."""
+        self._renew.run(pooled, _values(operation, lease_ms))
 
     def release(self, operation: Operation, via: Via) -> None:
         self._database.run(lambda pooled: self._release.run(pooled, _values(operation)), via)

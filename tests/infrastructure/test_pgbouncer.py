@@ -143,6 +143,24 @@ def test_a_view_that_lets_its_transaction_go_keeps_such_a_reservation(bank, let_
     assert slow.result().status_code == 201
 
 
+@pytest.mark.parametrize("commit", [True, False])
+def test_a_session_that_dies_before_such_a_renewal_is_a_503(bank, postgresql, commit):
+    bank.app.before_request(hold_every_session(bank))
+    bank.route()(bank.pay)
+
+    @bank.route("/doomed", commit=commit)
+    def view():
+        bank.add()
+        bank.session.flush()
+        session_id = bank.run("SELECT pg_backend_pid()").scalar()
+        postgresql.execute(f"SELECT pg_terminate_backend({session_id}, 5000)")
+        commit or bank.session.commit()
+        return "", 201
+
+    post_together(bank)
+    assert problem(bank.post("/doomed")) == UNAVAILABLE
+
+
 def test_a_read_only_transaction_that_holds_the_last_session_is_told_to_retry(bank):
     read = hold_every_session(bank)
     bank.app.before_request(lambda: bank.run("SET TRANSACTION READ ONLY") and read())
