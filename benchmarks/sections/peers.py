@@ -24,7 +24,7 @@ from tests.support.servers import PROJECT
 CHART = Path("docs/images/performance.svg")
 QUICK_CHART = Path("build/performance.svg")
 PEERS = WITH_DBOS.keys() - {BASELINE, *OURS}
-#: Shown, but not ranked: here every retry finds the cache, and among several workers few would.
+#: Shown, but not ranked: its cache is in one process, which few retries among many would reach.
 CACHED = "idemkit, with its local cache"
 SECONDS = {"near": 15, "far": 22}
 
