@@ -48,7 +48,8 @@ def commit_with_record(
 ) -> None:
     """Commit the view's writes and the record together, or neither."""
     watch, raw, dialect = connection.watch, connection.raw, connection.site.dialect
-    recorder, record, is_commit_sent = watch.recorder, None, False
+    recorder, database = watch.recorder, watch.database
+    record, is_commit_sent = None, False
     with recorder.lock:
         try:
             watch.raise_if_doomed()
@@ -59,9 +60,7 @@ def commit_with_record(
             else:
                 recorder.record_ahead(written)
             if record:
-                is_commit_sent = recorder.has_no_record and watch.database.can_share_a_trip(
-                    raw, commit
-                )
+                is_commit_sent = recorder.has_no_record and database.can_share_a_trip(raw, commit)
                 recorder.join(pooled, record, and_commit=is_commit_sent)
             is_commit_sent = True
             commit()  # If it has gone with the record, the driver sends nothing more.

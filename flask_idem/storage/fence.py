@@ -8,7 +8,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from .compiled import Values
 from .database import Database
-from .failures import Failure
+from .failures import Failure, Unavailable
 from .payloads import Payloads
 from .records import Record, State
 from .tables import ROUTE_LENGTH
@@ -146,7 +146,10 @@ class Fence:
         """The fingerprint and payload of a committed record that has not expired."""
         if not self._database.dialect.is_remote:
             return None  # It would save nothing, and a writer's lock might keep us waiting.
-        found = self._database.run(lambda p: self._peek.run(p, {"id": record_id}).fetchall())
+        try:
+            found = self._database.run(lambda p: self._peek.run(p, {"id": record_id}).fetchall())
+        except Unavailable:
+            return None  # It is only a shortcut, and the caller's own connection may well work.
         return (bytes(found[0][0]), bytes(found[0][1])) if found and not found[0][2] else None
 
     def complete(

@@ -54,7 +54,7 @@ class OwnPool:
     """Connects as the app's engine does, and autocommits, so a frozen worker holds no lock of ours.
 
     It starts with one connection, adds one only when a thread would otherwise wait, and closes
-    those that it no longer needs. Nothing here takes longer than the ``seconds`` that it is given.
+    those that it no longer needs. Waiting for a turn, connecting and working each have a deadline.
     """
 
     def __init__(

@@ -90,6 +90,12 @@ def test_a_user_who_may_open_no_more_connections(make_bank, mariadb, database_ur
     mariadb.execute(f"ALTER USER {user}@'127.0.0.1' WITH MAX_USER_CONNECTIONS 2")
     assert bank.post().status_code == 201
 
+    # A domain key needs no connection but the app's.
+    mariadb.execute(f"ALTER USER {user}@'127.0.0.1' WITH MAX_USER_CONNECTIONS 1")
+    bank.idem.close(bank.app)
+    with bank.app.app_context():
+        assert bank.idem.once("award", 1, lambda: 7) == (7, True)
+
 
 @pytest.mark.databases("postgresql", "mariadb")
 @pytest.mark.parametrize("atomic", [None, True])
