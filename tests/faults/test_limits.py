@@ -157,7 +157,7 @@ def test_depth_is_counted_across_a_large_body(guard, opening, depth):
 @pytest.mark.parametrize("start", [b"[", b"[NaN," + b"0," * 100_000], ids=["JSON", "NaN"])
 def test_a_key_is_not_sought_in_json_that_is_too_deep(bank, start):
     bank.route(policy=WALLET)(bank.pay)
-    refusal = bank.post(data=start + b"[" * 100_000, content_type=JSON)
+    refusal = bank.post(data=b'{"a":' + start + b"[" * 100_000, content_type=JSON)
     assert (refusal.status_code, refusal.json["code"]) == (400, "IDEMPOTENCY_BODY_INVALID")
 
 

@@ -22,10 +22,10 @@ each_mode = pytest.mark.parametrize(
 )
 
 
-def short_soak(setup, mode, deck, **options):
+def short_soak(setup, mode, deck, fault_every=10, **options):
     if not SETUPS[setup].installed():
         pytest.skip(f"{setup} is not installed")
-    return soak(Conditions(setup, 80, mode=mode, fault_every=10, deck=deck, **options))
+    return soak(Conditions(setup, 80, mode=mode, fault_every=fault_every, deck=deck, **options))
 
 
 def thorough(*values, marks=()):
@@ -81,6 +81,8 @@ def test_without_the_fence_a_frozen_worker_doubles_a_write(mode):
     ],
 )
 def test_the_checker_misses_no_other_guarantee(sabotaged, mode, violation):
-    report = short_soak("postgresql", mode, deck=[KILL], sabotaged=sabotaged)
+    # Only the one slow view needs a renewal, so no kill may take it first.
+    fault_every = 1000 if sabotaged == sabotage.RENEWAL else 10
+    report = short_soak("postgresql", mode, [KILL], fault_every, sabotaged=sabotaged)
 
     assert violation in {kind for kind, _ in report.violations}
