@@ -1,6 +1,7 @@
 from collections import Counter
 from functools import partial
 
+from example_app.extensions import limiter
 from flask_idem.testing import expire_keys
 from tests.example.callers import Operator, at_once, error_of, replayed
 from tests.example.marks import on_each_database, sqlite_only
@@ -61,7 +62,8 @@ def test_a_new_key_does_not_repeat_a_currency_or_a_result(operator, player):
     assert create(GOLD | {"currencyKey": "gold\n"}).status_code == 422
 
 
-def test_racing_awards_with_different_keys_pay_once(player):
+def test_racing_awards_with_different_keys_pay_once(player, monkeypatch):
+    monkeypatch.setattr(limiter, "enabled", False)  # Its in-memory storage has a race of its own.
     answers = at_once([partial(award, player)] * 12)
 
     assert Counter(answer.status_code for answer in answers) == {201: 1, 200: 11}
