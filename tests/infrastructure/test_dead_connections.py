@@ -181,10 +181,11 @@ def test_connects_that_hang_do_not_take_ever_more_threads(make_bank_beyond, prox
         wait_until(lambda: proxy.connections == 1 + 3, 10)  # The app has one.
         proxy.black_hole()
 
+    # Those three will never end, so in a while we try again.
     monkeypatch.setattr("flask_idem.storage.pool.monotonic", lambda: time.monotonic() + 5)
-    bank.engine.pool.dispose()
-    bank.post()
-    wait_until(lambda: proxy.connections > 3, 10)  # They will never end, and we try again.
+    with proxy.partitioned():
+        assert [problem(bank.post()) for _ in range(2)] == [UNAVAILABLE] * 2
+        wait_until(lambda: proxy.connections == 1 + 4, 10)
 
 
 EXITING = """
