@@ -12,7 +12,7 @@ from ..storage.records import Written
 from .authors import Writer
 from .evidence import Evidence, assume_a_write
 from .real import commit_with_record
-from .shadows import Shadows, cursor_methods
+from .shadows import Shadows, reporting_methods
 from .site import Site
 from .statements import ENDINGS, WRITES, Kind, Statement, is_plain_read, read_statement
 from .written import merged
@@ -66,7 +66,7 @@ class WatchedConnection:
         if self.shadows and self.pooled is None:
             self.release()
             self.begin_afresh()
-        methods = cursor_methods(self.raw, self._driver, partial(self._send_for_app, pooled))
+        methods = reporting_methods(self.raw, self._driver, partial(self._send_for_app, pooled))
         methods["commit"] = partial(self.commit, pooled, pooled.commit)
         methods["rollback"] = partial(self._rollback, pooled, pooled.rollback)
         self.shadows.cast(pooled, methods)
@@ -146,7 +146,9 @@ class WatchedConnection:
     def _before_ending(self, statement: Statement, is_views: bool) -> None:
         if statement.kind is Kind.SELF_COMMITTING and is_views:
             self._count_as_committed(merged(self.evidence.written, {statement.table: []}))
-        elif statement.kind is not Kind.ROLLBACK and self.has_written():
+        elif statement.kind is Kind.ROLLBACK:
+            self._before_rollback()
+        elif self.has_written():
             self._count_as_committed(self.evidence.written or {})
         self._reaches_our_table &= not self._dialect.commits_implicitly
         self.end_transaction()
@@ -166,12 +168,8 @@ class WatchedConnection:
     ) -> Any:
         if not (pooled in self.shadows and pooled.is_valid):
             return run()
-        if sql == "SCRIPT":  # sqlite3's executescript commits, and then autocommits.
-            self.before(pooled, "COMMIT", cursor)
-        if self.before(pooled, sql, cursor):
-            return cursor
         try:
-            return run()
+            return cursor if self.before(pooled, sql, cursor) else run()
         except Exception as error:
             self.failed(error)
             raise
@@ -290,14 +288,16 @@ class WatchedConnection:
         if not (hold and hold.takes_rollback(self, pooled)):
             self.roll_back(rollback)
 
-    def roll_back(self, rollback: Callable[[], None]) -> None:
+    def _before_rollback(self) -> None:
+        """What has committed by itself will stand, so the doubt about it must not be dropped."""
         if self.evidence.commits_at_once:
             self._settle()
         self._catch_up()
-        has_written, had_reservation = (
-            self.evidence.written is not None,
-            self.evidence.has_reservation,
-        )
+
+    def roll_back(self, rollback: Callable[[], None]) -> None:
+        self._before_rollback()
+        has_written = self.evidence.written is not None
+        had_reservation = self.evidence.has_reservation
         try:
             rollback()
             if has_written and self._dialect.rollback_left_writes(self.raw):

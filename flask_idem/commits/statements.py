@@ -69,6 +69,7 @@ _CONTROL = {
     "ABORT": Kind.ROLLBACK,
     "SAVEPOINT": Kind.SAVEPOINT,
     "RELEASE": Kind.RELEASE,
+    "SCRIPT": Kind.SELF_COMMITTING,  # sqlite3's executescript commits, and then autocommits.
 }
 
 

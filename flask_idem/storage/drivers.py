@@ -144,8 +144,14 @@ class Psycopg(Libpq):
 class Psycopg2(Libpq):
     """It keeps its own account of the transaction, which a COMMIT in a statement would falsify."""
 
+    _BEGUN = 2
+
     def code(self, error: BaseException) -> Any:
         return getattr(error, "pgcode", None)
+
+    def autocommits(self, raw: Any) -> bool:
+        # After such a statement it sends no BEGIN until its own commit() or rollback().
+        return raw.autocommit or (raw.status == self._BEGUN and not self.in_transaction(raw))
 
     def recast(self, cursor: Any, subclass: type) -> Any:
         name = cursor.name
@@ -241,7 +247,10 @@ class Sqlite3(Driver):
 
     def autocommits(self, raw: Any) -> bool:
         setting = getattr(raw, "autocommit", None)  # Python 3.12 has both, and this one wins.
-        return setting if isinstance(setting, bool) else raw.isolation_level is None
+        if isinstance(setting, bool):
+            # With it off, nothing begins a transaction after a COMMIT in a statement.
+            return setting or not raw.in_transaction
+        return raw.isolation_level is None
 
     def in_transaction(self, raw: Any) -> bool:
         return bool(raw.in_transaction)

@@ -157,6 +157,8 @@ class Fence:
     ) -> bool:
         """Replace what ``insert_or_read`` inserted. False if a rollback has taken that away."""
         with self._database.translating(pooled := connection.connection):
+            if self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT"):
+                return False
             cursor = self._complete.run(pooled, _values(record, taken, retention_ms))
             return bool(cursor.rowcount) and not (cursor.description and cursor.fetchone()[0])
 

@@ -1,6 +1,6 @@
 """Any view gives the same answer and the same rows, at the same moments, with the guard as without.
 
-Its retry then changes nothing.
+Its retry then changes nothing, and nor would one after a kill between any two of its moves.
 """
 
 import uuid
@@ -86,6 +86,27 @@ class Moves:
     def commit_statement(self, n):
         self.bank.run("COMMIT")
 
+    def rollback_statement(self, n):
+        self.bank.run("ROLLBACK")
+
+    def begin_statement(self, n):
+        self.bank.run("BEGIN")
+
+    def savepoint_statement(self, n):
+        self.bank.run("SAVEPOINT mine")
+
+    def release_statement(self, n):
+        self.bank.run("RELEASE SAVEPOINT mine")
+
+    def rollback_to_statement(self, n):
+        self.bank.run("ROLLBACK TO SAVEPOINT mine")
+
+    def raw_rollback(self, n):
+        self.session.connection().connection.rollback()
+
+    def session_autocommits(self, n):
+        self.session.connection(execution_options={"isolation_level": "AUTOCOMMIT"})
+
     def other_session(self, n):
         with self.bank.app.app_context():
             self.bank.pay(n)
@@ -113,17 +134,13 @@ class Moves:
 
 
 ALL_MOVES = [name for name in vars(Moves) if not name.startswith("_")]
+BY_STATEMENT = {name for name in ALL_MOVES if name.endswith("_statement")}
+AUTOCOMMITTING = {"autocommit", "session_autocommits"}
 #: After these the database cannot always tell us that nothing was left, so the key may be kept.
-DOUBTFUL = {
-    "undone_savepoint",
-    "failed_statement",
-    "failed_flush",
-    "autocommit",
-    "commit_statement",
-}
+DOUBTFUL = {"undone_savepoint", "failed_flush", *BY_STATEMENT, *AUTOCOMMITTING}
 #: What atomic=True refuses, or answers differently by design.
-NOT_ATOMIC = {"other_session", "other_connection", "raw_connection", "autocommit", "other_reader"}
-NOT_ATOMIC |= {"commit_statement", "failed_statement"}
+NOT_ATOMIC = {"other_session", "other_connection", "raw_connection", "other_reader"}
+NOT_ATOMIC |= BY_STATEMENT | AUTOCOMMITTING
 
 ENDINGS = [201, 303, 307, 400, "abort 404", 500, "raise"]
 
@@ -163,6 +180,10 @@ class Stage:
         with self.onlooker.connect() as connection:
             return sorted(connection.scalars(sa.text("SELECT amount FROM payment")))
 
+    def has_record(self):
+        with self.onlooker.connect() as connection:
+            return connection.scalar(sa.text("SELECT count(*) FROM idempotency_records"))
+
     def view(self):
         moves = Moves(self.bank)
         for n, move in enumerate(request.json["moves"], 1):
@@ -172,6 +193,8 @@ class Stage:
                 self.seen.append(type(error).__name__)
                 self.bank.session.rollback()
             self.shown.append(self.rows())
+            if self.shown[-1] != [0] and not self.has_record():
+                self.unrecorded.append(move)
         match request.json["ending"]:
             case "raise":
                 raise LookupError
@@ -180,12 +203,13 @@ class Stage:
         return {"seen": self.seen}, request.json["ending"]
 
     def send(self, path, body):
-        self.seen, self.shown = [], []
+        self.seen, self.shown, self.unrecorded = [], [], []
         return self.bank.post(path, key=self.key, json=body)
 
     def play(self, path, body):
         """Returns the answer, what the view saw, what an onlooker saw meanwhile, and the rows."""
         self.key = str(uuid.uuid4())
+        self.bank.sql("DELETE FROM idempotency_records")
         self.bank.sql("DELETE FROM payment")
         self.bank.sql("INSERT INTO payment (id, amount) VALUES (-1, 0)")
         response = self.send(path, body)
@@ -234,12 +258,15 @@ def test_in_the_default_mode(make_bank, database, hook, examples):
     @example(["raw_cursor", "raw_commit"], "raise")
     @example(["raw_cursor", "other_connection", "commit_statement"], "abort 404")
     @example(["savepoint"], 500)
+    @example(["commit_statement", "insert"], 201)
+    @example(["add", "rollback_statement", "hidden_write"], 500)
     @example(["autocommit", "add", "commit"], 307)
     def check(moves, ending):
         body = {"moves": moves, "ending": ending}
         unprotected = stage.play("/plain", body)
         answer, *_, rows = protected = stage.play("/pay", body)
         assert protected == unprotected
+        assert not stage.unrecorded, "A kill after these moves would have freed the key."
 
         runs = stage.bank.runs
         retry = stage.send("/pay", body)
@@ -281,7 +308,7 @@ def test_with_atomic_true_the_rows_come_all_at_once_or_not_at_all(
         assert is_replay(stage.send("/pay", body))
         for ending in (500, "raise"):
             assert stage.play("/pay", body | {"ending": ending})[1:] == (seen, nothing, [0])
-        assert stage.bank.count("records WHERE state <> 'done'") == 0
+            assert not stage.has_record()
 
     with staged(make_bank, database, hook, atomic=True) as stage:
         check()

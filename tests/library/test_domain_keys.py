@@ -102,11 +102,15 @@ def test_a_function_that_fails_leaves_loaded_objects_loaded(make_bank):
         assert not sa.inspect(payment).expired
 
 
-@pytest.mark.databases("sqlite", "postgresql", "mariadb")
-def test_it_does_not_claim_to_have_run_in_a_transaction_that_was_rolled_back(bank):
+@pytest.mark.databases("sqlite", "postgresql", "psycopg2", "mariadb")
+@pytest.mark.parametrize("by_statement", [False, True])
+def test_it_does_not_claim_to_have_run_in_a_transaction_that_was_rolled_back(bank, by_statement):
+    def roll_back():
+        bank.run("ROLLBACK") if by_statement else bank.session.connection().connection.rollback()
+
     with bank.app.app_context():
         with pytest.raises(UsageError, match="rolled back"):
-            bank.idem.once("award", 1, lambda: bank.session.connection().connection.rollback())
+            bank.idem.once("award", 1, roll_back)
         bank.session.commit()
     assert bank.count("records") == 0
 
