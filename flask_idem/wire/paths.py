@@ -1,6 +1,6 @@
 """The fields that ``secrets=`` and ``ignore=`` name."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 _CONTAINERS = (list, dict)
@@ -27,17 +27,19 @@ class Paths:
 
     def locate(self, node: Any, at: str = "") -> Iterator[tuple[dict[str, Any], str]]:
         """Each member that is named, as its object and name. Lists do not count in a path."""
-        pending = [(node, at)]
+        # A list waits whole. An entry for each of its items would keep the collector busy.
+        pending: list[tuple[Iterable[Any], str]] = [((node,), at)]
         while pending:
-            node, at = pending.pop()
-            if type(node) is dict:
-                for name, value in node.items():
-                    if name.endswith(self._last_words) and self.join(at, name) in self:
-                        yield node, name
-                    if type(value) in _CONTAINERS:
-                        pending.append((value, self.join(at, name)))
-            elif type(node) is list:
-                pending += [(item, at) for item in node if type(item) in _CONTAINERS and item]
+            nodes, at = pending.pop()
+            for node in nodes:
+                if type(node) is dict:
+                    for name, value in node.items():
+                        if name.endswith(self._last_words) and self.join(at, name) in self:
+                            yield node, name
+                        if type(value) in _CONTAINERS:
+                            pending.append(((value,), self.join(at, name)))
+                elif type(node) is list and node:
+                    pending.append((node, at))
 
     def remove_from(self, node: Any, at: str = "") -> None:
         for holder, name in list(self.locate(node, at)):
