@@ -7,13 +7,14 @@ WORKERS = 4
 PYTEST = pytest --numprocesses=$(WORKERS) --dist=worksteal
 INSTALL = .venv/bin/uv pip install --quiet --python
 INSTALL_LOWEST = $(INSTALL) .venv-lowest --resolution lowest-direct
-CORE_TESTS = attempt browser_state cli domain_keys drivers encryption entrances escapes \
-	fingerprint hidden_writes later_commits observability outcomes policies races recovery replay \
-	secrets session setup steps sweep testing tasks resumed_tasks operations enclosed
-SAMPLE = attempt drivers hidden_writes later_commits replay sweep
+CORE_TESTS = attempt browser_state cli domain_keys driver_commits drivers encryption entrances \
+	escapes fingerprint hidden_writes later_commits observability outcomes policies races recovery \
+	replay secrets session setup steps sweep testing tasks resumed_tasks operations enclosed
+SAMPLE = attempt driver_commits drivers replay
 EXTRA_TESTS = lite openapi
-# Two are slow, and the last needs Flask-SQLAlchemy 3.1 to pick the bind of a Core insert.
-LEFT_OUT = leaks_neither or memory_does_not_grow or another_bind_is_an_escape
+# These are slow, but for the last, which needs Flask-SQLAlchemy 3.1 to pick a Core insert's bind.
+LEFT_OUT = leaks_neither or memory_does_not_grow or a_deadlock_never or kills_its_workers \
+	or sigterm_finishes or another_bind_is_an_escape
 # It is built from source, against a client library. With none installed, its tests are skipped.
 MYSQLCLIENT := $(shell for library in libmariadb mysqlclient; do \
 	pkg-config --exists $$library 2>/dev/null && echo mysqlclient && break; done)

@@ -45,7 +45,7 @@ def git_url(_):
     return f"git+{PROJECT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.thorough)])
 def test_installing(source, tmp_path):
     uv = (sys.executable, "-m", "uv", "--quiet")
     run(tmp_path, *uv, "venv", "--python", sys.executable, "env")

@@ -173,6 +173,7 @@ def run_matrix(ledger, server, tap, route, fault):
 
 # Every route meets each database and each kind of fault, though not in every combination.
 every_route = pytest.mark.parametrize("route", ENDINGS)
+LONG_VIEWS = "several_commits", "once"
 plain_routes = pytest.mark.parametrize("route", ["default/plain", "atomic/plain"])
 
 
@@ -189,7 +190,13 @@ def test_killed_process(ledger, server, tap, route):
 
 
 @on("sqlite")
-@every_route
+@pytest.mark.parametrize(
+    "route",
+    [
+        pytest.param(route, marks=[pytest.mark.thorough] if route.endswith(LONG_VIEWS) else [])
+        for route in ENDINGS
+    ],
+)
 def test_killed_process_that_holds_the_database(ledger, server, tap, route):
     run_matrix(ledger, server, tap, route, "kill")
 

@@ -37,8 +37,8 @@ def thorough(*values, marks=()):
     [
         ("postgresql", DEFAULT, DATABASE, {}),
         ("mariadb", DEFAULT, DATABASE, {}),
-        ("sqlite", DEFAULT, DATABASE, {}),
         ("postgresql", ATOMIC, DATABASE, {}),
+        thorough("sqlite", DEFAULT, DATABASE, {}),
         thorough("postgresql", ATOMIC, BLACK_HOLE, {"driver": "psycopg2"}),
         thorough("postgresql", AT_MOST_ONCE, PARTITION, {"gevent": True}),
         thorough("mysql", DEFAULT, BLACK_HOLE, {}, marks=[pytest.mark.mysql]),
