@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from flask import g, has_app_context
-from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 #: In a session's ``info`` for one transaction, and in that of each connection that it takes.
 _TRACE = "flask_idem.trace"
@@ -38,6 +38,10 @@ class Sessions:
     def in_transaction(self) -> Session | None:
         session = self.existing()
         return session if session is not None and session.in_transaction() else None
+
+
+def innermost(session: Session) -> SessionTransaction | None:
+    return session.get_nested_transaction() or session.get_transaction()
 
 
 def unflushed_changes(session: Session) -> Changes:

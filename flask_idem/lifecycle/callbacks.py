@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from flask import current_app, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from ..commits.sessions import Sessions, current_context, has_uncommitted_changes
+from ..commits.sessions import Sessions, current_context, has_uncommitted_changes, innermost
 from ..signals import log
 
 #: In a session's ``info``, for functions that are registered outside any attempt.
@@ -66,7 +66,7 @@ class Callbacks:
 
     def add(self, function: Callable[[], object]) -> None:
         session = self._sessions.current()
-        transaction = _innermost(session)
+        transaction = innermost(session)
         # SQLAlchemy begins a transaction for a mere read, such as a refresh after the commit.
         is_implied = transaction and transaction.origin is SessionTransactionOrigin.AUTOBEGIN
         if is_implied and not has_uncommitted_changes(session):
@@ -79,7 +79,7 @@ class Callbacks:
             self._waiting.append(callback)
 
     def committed(self, session: Session, *, is_held: bool = False) -> None:
-        transaction = _innermost(session)
+        transaction = innermost(session)
         if transaction is not None and transaction.nested:
             for callback in self._waiting:
                 if callback.transaction is transaction:
@@ -162,10 +162,6 @@ class Callbacks:
         if taken:
             self._waiting = [c for c in self._waiting if c.transaction not in transactions]
         return taken
-
-
-def _innermost(session: Session) -> SessionTransaction | None:
-    return session.get_nested_transaction() or session.get_transaction()
 
 
 def callbacks_of(session: Session) -> Callbacks | None:

@@ -7,9 +7,11 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import flask
+import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
 from ..commits.held import ROLLED_BACK
+from ..commits.sessions import innermost
 from ..commits.watch import current_watch
 from ..config.options import OnceOptions, Scope, check_against
 from ..errors import UsageError
@@ -22,6 +24,8 @@ from .runtime import Runtime
 from .surroundings import current_attempt
 
 _MILLISECOND = timedelta(milliseconds=1)
+#: Each transaction or savepoint in which a function is running, with the error for ending it.
+_running_in: dict[SessionTransaction | None, str] = {}
 
 
 class Once(NamedTuple):
@@ -51,7 +55,7 @@ def run_once(
             # The key is taken first, so that a rival waits here and never runs the function.
             taken = fence.build(record_id, State.DOMAIN, fingerprint, name, "null")
             if (earlier := fence.insert_or_read(connection, taken, retention_ms)) is None:
-                result = _call(function, session, transaction, f"idem.once({name!r}, ...)")
+                result = _call(function, transaction, f"idem.once({name!r}, ...)")
                 done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
                 # Written even if it is null, since that shows the transaction to be still alive.
                 if not fence.complete(connection, done, taken.revision, retention_ms):
@@ -109,19 +113,20 @@ def _fingerprint(record_id: bytes, payload: object) -> bytes:
         raise UsageError(f"The payload of idem.once must be JSON: {error}.") from error
 
 
-def _call(
-    function: Callable[[], Any], session: Session, transaction: SessionTransaction, what: str
-) -> str:
-    def refuse() -> None:
-        raise UsageError(f"The function of {what} must not commit or roll back. Its caller does.")
-
+def _call(function: Callable[[], Any], transaction: SessionTransaction, what: str) -> str:
     running = current_attempt.get()
-    outermost = vars(session).setdefault("commit", refuse) is refuse
+    refusal = f"The function of {what} must not commit or roll back. Its caller does."
+    _running_in[transaction] = refusal
     try:
         result = (running.results if running else Results()).encode(function(), what)
     finally:
-        if outermost:
-            del vars(session)["commit"]
+        del _running_in[transaction]
     if not transaction.is_active:
-        refuse()
+        raise UsageError(refusal)
     return result
+
+
+@sa.event.listens_for(Session, "before_commit")
+def _refuse_the_functions_commit(session: Session) -> None:
+    if _running_in and (refusal := _running_in.get(innermost(session))):
+        raise UsageError(refusal)

@@ -133,13 +133,36 @@ def test_it_refuses_a_session_that_autocommits(make_bank):
     assert (bank.amounts(), bank.count("records")) == ([], 0)
 
 
-@pytest.mark.parametrize("end", ["commit", "rollback"])
-def test_the_function_may_not_end_the_transaction(bank, end):
+ENDINGS = {
+    "commit": lambda session: session.commit(),
+    "rollback": lambda session: session.rollback(),
+    "the transaction's commit": lambda session: session.get_transaction().commit(),
+    "commit under a savepoint": lambda session: session.begin_nested() and session.commit(),
+}
+
+
+@pytest.mark.parametrize("end", ENDINGS.values(), ids=ENDINGS)
+@pytest.mark.parametrize("after_a_read", [False, True])
+def test_the_function_may_not_end_the_transaction(bank, end, after_a_read):
     with bank.app.app_context():
+        if after_a_read:
+            bank.run("SELECT 1")
         with pytest.raises(UsageError, match="must not commit or roll back"):
-            bank.idem.once("award", 1, lambda: bank.add() and getattr(bank.session, end)())
+            bank.idem.once("award", 1, lambda: bank.add() and end(bank.session()))
         bank.session.commit()
     assert (bank.amounts(), bank.count("records")) == ([], 0)
+
+
+def test_the_function_may_use_savepoints_and_other_domain_keys(bank):
+    def grant():
+        with bank.session.begin_nested():
+            bank.add(1)
+        return award(bank, name="inner").ran
+
+    with bank.app.app_context():
+        assert bank.idem.once("outer", 1, grant) == (True, True)
+        bank.session.commit()
+    assert (bank.amounts(), bank.count("records")) == ([1, 5], 2)
 
 
 @pytest.mark.databases("sqlite", *SERVERS)
