@@ -10,9 +10,9 @@ from tests.support.databases import PostgreSQL
 
 #: A title, the features, the seconds to sample them for, and the calls to a block.
 GROUPS = [
-    ("Small requests and responses", SMALL, 22, 10),
-    ("100 KB", large(100_000), 5, 5),
-    ("1 MB", large(1_000_000), 8, 2),
+    ("Small requests and responses", SMALL, 75, 10),
+    ("100 KB", large(100_000), 12, 5),
+    ("1 MB", large(1_000_000), 20, 2),
 ]
 
 

@@ -26,7 +26,7 @@ QUICK_CHART = Path("build/performance.svg")
 PEERS = WITH_DBOS.keys() - {BASELINE, *OURS}
 #: Shown, but not ranked: its cache is in one process, which few retries among many would reach.
 CACHED = "idemkit, with its local cache"
-SECONDS = {"near": 15, "far": 22}
+SECONDS = {"near": 40, "far": 100}
 
 
 def run(quick):
