@@ -45,21 +45,41 @@ def innermost(session: Session) -> SessionTransaction | None:
 
 
 def unflushed_changes(session: Session) -> Changes:
-    """Compares equal to an earlier result only if nothing has been changed since."""
+    """List what the session has yet to flush, in a form that later changes do not alter."""
     changes: Changes = {}
     if session.in_transaction():
         for instance in (*session.new, *session.dirty):
             state = sa.inspect(instance)
-            edits = [(a.key, _frozen(a.history.added), len(a.history.deleted)) for a in state.attrs]
-            if state.pending or any(added or deleted for _, added, deleted in edits):
+            histories = ((attribute.key, attribute.history) for attribute in state.attrs)
+            edits = {
+                name: ([*map(_Value, history.added)], len(history.deleted))
+                for name, history in histories
+                if history.has_changes()
+            }
+            if state.pending or edits:
                 changes[state] = edits
         changes.update((sa.inspect(instance), None) for instance in session.deleted)
     return changes
 
 
-def _frozen(values: Any) -> list[object]:
-    # Identity tells every assignment apart, and only a copy shows a change made in place.
-    return [deepcopy(v) if isinstance(v, dict | list | set) else id(v) for v in values or ()]
+class _Value:
+    """A pending value. If it cannot be copied and compared, it counts as changed."""
+
+    def __init__(self, value: object) -> None:
+        # A related object or a SQL expression is kept as it is. Anything else may change in place.
+        self._is_copy = sa.inspect(value, raiseerr=False) is None
+        try:
+            self._value = deepcopy(value) if self._is_copy else value
+        except Exception:
+            self._value = object()
+
+    def __eq__(self, other: Any) -> bool:
+        if not (self._is_copy and other._is_copy):
+            return self._value is other._value
+        try:
+            return bool(self._value == other._value)
+        except Exception:
+            return False
 
 
 def has_unflushed_changes(session: Session) -> bool:
