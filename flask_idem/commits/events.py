@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.pool import is_own_work
+from .pin import pin_transaction
 from .sessions import end_trace, start_trace, trace_of
 from .site import Site
 from .statements import WRITES, read_statement
@@ -72,6 +73,7 @@ def _watch_sessions() -> None:
     def on_open(session: Session, transaction: SessionTransaction) -> None:
         if watch := _watch():
             watch.authors.open_sessions.add(session)
+        pin_transaction(session, transaction)
 
     @sa.event.listens_for(Session, "after_begin")
     def on_begin(session: Session, _transaction: object, connection: sa.Connection) -> None:

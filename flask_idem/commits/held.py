@@ -76,7 +76,7 @@ class Hold:
         return self._pin is not None
 
     def _holds(self, connection: WatchedConnection) -> bool:
-        return self._pin is not None and self._pin.watched is connection
+        return self._pin is not None and self._watched is connection
 
     # What the view does
 
@@ -191,14 +191,14 @@ class Hold:
 
     def _check(self) -> None:
         self._watch.raise_if_doomed()
-        if self._pin is not None and self._pin.watched.pooled is None:
+        if self._pin is not None and self._watched.pooled is None:
             self._watch.fail(ConnectionLost())
         if self._abort is not None:
             self._watch.fail(UsageError(ROLLED_BACK), self._abort)
 
     def _loss(self, cause: BaseException) -> Exception:
         assert self._pin is not None
-        is_outage = self._pin.watched.site.dialect.failure(cause) is Failure.OUTAGE
+        is_outage = self._watched.site.dialect.failure(cause) is Failure.OUTAGE
         loss = (ConnectionLost if is_outage else UsageError)(ROLLED_BACK)
         loss.__cause__ = cause
         return loss
@@ -211,7 +211,12 @@ class Hold:
     def pin(self) -> Pin:
         """Keep the session on its main connection, whose transaction is now ours to end."""
         if self._pin is None:
-            self._pin = Pin(self._watch, lambda: self._refuse(_ENDED))
+            watch = self._watch
+            if watch.main is None or not watch.main[1].is_valid:
+                watch.sessions.current().connection(bind_arguments={"bind": watch.engine})
+            assert watch.main is not None
+            self._watched = watch.connection(watch.site, watch.main[1])
+            self._pin = Pin(watch.session, watch.main[0], lambda: self._refuse(_ENDED))
         return self._pin
 
     def commit(self) -> None:
@@ -219,7 +224,7 @@ class Hold:
         pin = self.pin()
         self._discard_uncommitted(pin)
         with self._watch.database.translating(pin.pooled):
-            commit_with_record(pin.watched, pin.pooled, self._written, pin.watched.raw.commit)
+            commit_with_record(self._watched, pin.pooled, self._written, self._watched.raw.commit)
         self._let_go().release(is_committed=True)
 
     def _discard_uncommitted(self, pin: Pin) -> None:
@@ -232,7 +237,7 @@ class Hold:
                 session.rollback()
         if pin.connection.in_transaction():
             pin.connection.rollback()
-        elif pin.watched.has_written(ask=False):
+        elif self._watched.has_written(ask=False):
             pin.pooled.rollback()  # For a raw cursor, of which SQLAlchemy knows nothing.
         self._check()
 

@@ -1,45 +1,59 @@
-"""The patches that keep a session on one connection while its commits are held."""
+"""Keeps the request's session on one connection while its commits are held."""
 
-import sys
-from collections.abc import Callable
-from functools import cache, partial, wraps
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
 from typing import Any, cast
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 
 from ..signals import log
-from .watch import Watch, current_watch
+from .sessions import RequestSession, current_context_id
+
+#: These modules' ``get_bind`` sends a table's reads and writes to the same engine.
+_STOCK_SESSIONS = frozenset({"sqlalchemy.orm.session", "flask_sqlalchemy.session"})
+
+#: By the id of the app context, which a session's successor after ``remove()`` shares.
+_pins: dict[int, "Pin"] = {}
 
 
 class Pin:
-    def __init__(self, watch: Watch, refuse_to_end: Callable[[], object]) -> None:
-        self._sessions = watch.sessions
-        session = self._sessions.current()
-        if watch.main is None or not watch.main[1].is_valid:
-            session.connection(bind_arguments={"bind": watch.engine})
-        assert watch.main is not None
-        self.connection, self.pooled = watch.main
-        self.watched = watch.connection(watch.site, self.pooled)
-        self._watch = watch
+    """Hands ``connection`` to each new transaction of the session, and keeps it checked out.
+
+    A session that has been given a connection uses it for every statement to that engine.
+    ``refuse_to_end`` raises, and is called if the app asks for another isolation level.
+    """
+
+    def __init__(
+        self,
+        session: RequestSession,
+        connection: sa.Connection,
+        refuse_to_end: Callable[[], object],
+    ) -> None:
+        self.session = session
+        self.connection = connection
+        self.pooled = connection.connection
         self._refuse_to_end = refuse_to_end
         self._deferred: dict[Session, DeferredListeners] = {}
-        _follow_pins(cast(Any, type(session)))
-        vars(self.connection).update(close=lambda: None, execution_options=self._set_options)
-        watch.pin = self
+        _wrap_session_class(cast(Any, type(session.get())))
+        # A session closes a connection that it opened itself at its first commit.
+        vars(connection).update(close=lambda: None, execution_options=self._set_options)
+        _pins[session.context_id] = self
 
     def defer_listeners(self, on_commit: Callable[[Session], None]) -> None:
-        session = self._sessions.current()
+        """Call ``on_commit`` in place of the session's ``after_commit`` listeners, for now."""
+        session = self.session.get()
         if session not in self._deferred:
             self._deferred[session] = DeferredListeners(session, on_commit)
 
     def release(self, *, is_committed: bool) -> None:
+        """Give the connection back. Unless its transaction has committed, roll that back first."""
         try:
             if not is_committed:
                 self._roll_back()
         finally:
             # Only now, or the session's rollback would check the connection in with its writes.
-            self._watch.pin = None
+            del _pins[self.session.context_id]
             del vars(self.connection)["close"], vars(self.connection)["execution_options"]
             self.connection.close()
             for listeners in self._deferred.values():
@@ -47,7 +61,7 @@ class Pin:
 
     def _roll_back(self) -> None:
         try:
-            for session in {self._sessions.current(), *self._deferred}:
+            for session in {self.session.get(), *self._deferred}:
                 if not session.in_transaction():
                     session.begin()  # So that the app's listeners hear of the rollback.
                 session.rollback()
@@ -62,22 +76,24 @@ class Pin:
             ):
                 raise
 
-    def bind_for(
-        self, session: Session, chosen: Any, choose: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        engine = self.connection.engine
-        if self._watch.owns(session) and (
-            chosen is engine or _is_replica_read(session, engine, choose, *args, **kwargs)
-        ):
-            return self.connection
-        return chosen
-
     def _set_options(self, **options: Any) -> sa.Connection:
         # To change the isolation level, PyMySQL commits and psycopg2 rolls back.
         level = options.pop("isolation_level", None)
         if level and level != self.connection.get_execution_options().get("isolation_level"):
             self._refuse_to_end()
         return sa.Connection.execution_options(self.connection, **options)
+
+
+def pin_of(session: Session) -> Pin | None:
+    """Return the pin that holds ``session``, if there is one."""
+    pin = _pins.get(current_context_id()) if _pins else None
+    return pin if pin and pin.session.is_this(session) else None
+
+
+def pin_transaction(session: Session, transaction: SessionTransaction) -> None:
+    """Give a transaction that has just been created the pinned connection, if there is one."""
+    if transaction.parent is None and (pin := pin_of(session)):
+        session.connection(bind_arguments={"bind": pin.connection})
 
 
 class DeferredListeners:
@@ -99,6 +115,7 @@ class DeferredListeners:
         return getattr(self._listeners, name)
 
     def restore(self, *, is_committed: bool) -> None:
+        """Put the listeners back, and call them for each held commit if those became real."""
         self._dispatch.after_commit = self._listeners
         for _ in range(self._commits if is_committed else 0):
             try:
@@ -108,39 +125,62 @@ class DeferredListeners:
 
 
 @cache
-def _follow_pins(session_class: type[Session]) -> None:
-    """Flask-SQLAlchemy ignores ``Session(bind=...)``, so the choice is made in ``get_bind``."""
+def _wrap_session_class(session_class: type[Session]) -> None:
+    """Wrap the class for good, since ``remove()`` replaces the instance without a word."""
+    _pass_on_execution_options(session_class)
+    get_bind = session_class.get_bind
+    if get_bind.__module__ not in _STOCK_SESSIONS or hasattr(get_bind, "__wrapped__"):
+        _keep_reads_off_replicas(session_class)
+
+
+def _pass_on_execution_options(session_class: type[Session]) -> None:
+    """Apply options to the pinned connection. A session that already has it would ignore them."""
+    connect = session_class.connection
+
+    @wraps(connect)
+    def connection(
+        session: Session,
+        bind_arguments: dict[str, Any] | None = None,
+        execution_options: Mapping[str, Any] | None = None,
+    ) -> sa.Connection:
+        if execution_options and (pin := pin_of(session)):
+            arguments = bind_arguments or {}
+            if (arguments.get("bind") or session.get_bind(**arguments)) is pin.connection.engine:
+                pin.connection.execution_options(**execution_options)
+                execution_options = None
+        return connect(session, bind_arguments, execution_options)
+
+    session_class.connection = connection  # type: ignore[method-assign, assignment]
+
+
+def _keep_reads_off_replicas(session_class: type[Session]) -> None:
+    """Send a pinned session's reads where its writes go. No replica can see a held commit."""
     choose = session_class.get_bind
 
     @wraps(choose)
     def get_bind(session: Session, *args: Any, **kwargs: Any) -> Any:
-        chosen, watch = choose(session, *args, **kwargs), current_watch.get()
-        # App code expects an Engine, and only the session itself is told of the connection.
-        if watch and watch.pin and sys._getframe(1).f_globals is vars(sa.orm.session):
-            return watch.pin.bind_for(session, chosen, partial(choose, session), *args, **kwargs)
-        return chosen
+        pin = pin_of(session)
+        if pin and _bind_for_a_write(session, choose, *args, **kwargs) is pin.connection.engine:
+            return pin.connection.engine
+        return choose(session, *args, **kwargs)
 
     session_class.get_bind = get_bind  # type: ignore[method-assign, assignment]
 
 
-def _is_replica_read(
+def _bind_for_a_write(
     session: Session,
-    primary: sa.Engine,
     choose: Callable[..., object],
     mapper: Any = None,
     clause: Any = None,
     bind: Any = None,
     **_: Any,
-) -> bool:
-    """Whether a write in this read's place would go to the primary.
-
-    A replica cannot see commits that we hold back, so such a read goes to the primary too.
-    """
+) -> object:
+    """Return where a write would go in this read's place, or ``None`` if this is no read."""
     if bind is not None or session._flushing or isinstance(clause, sa.UpdateBase | sa.Table):
-        return False
+        return None
     # SQLAlchemy's recipe for routing sessions tells writes from reads by this flag.
     session._flushing = True
     try:
-        return choose(mapper, clause=None) is primary
+        return choose(session, mapper, clause=None)
     finally:
         session._flushing = False

@@ -40,6 +40,23 @@ class Sessions:
         return session if session is not None and session.in_transaction() else None
 
 
+def current_context_id() -> int:
+    """Tell app contexts apart. A nested one has a session of its own."""
+    return id(g._get_current_object()) if has_app_context() else 0
+
+
+class RequestSession:
+    """The session of the context in which this was made, and its successors after ``remove()``."""
+
+    def __init__(self, sessions: Sessions) -> None:
+        self.context_id = current_context_id()
+        self.get = sessions.current
+        self._sessions = sessions
+
+    def is_this(self, session: Session) -> bool:
+        return self.context_id == current_context_id() and session is self._sessions.existing()
+
+
 def innermost(session: Session) -> SessionTransaction | None:
     return session.get_nested_transaction() or session.get_transaction()
 

@@ -14,14 +14,14 @@ from ..storage.pool import Work
 from ..storage.records import Written
 from .authors import Authors, Writer
 from .connection import WatchedConnection
+from .pin import pin_of
 from .real import Recorder
-from .sessions import Sessions, current_context
+from .sessions import RequestSession, Sessions
 from .site import Site
 from .statements import WRITES, Statement
 
 if TYPE_CHECKING:
     from .held import Hold
-    from .pin import Pin
 
 T = TypeVar("T")
 
@@ -48,7 +48,6 @@ class Watch:
     #: Set before decorators run. With no key, they may write.
     is_keyed: Callable[[], bool]
     hold: "Hold | None" = None
-    pin: "Pin | None" = None
     #: The connection of the request's own session to the main database.
     main: tuple[sa.Connection, PoolProxiedConnection] | None = None
     is_open = is_answered = has_server_side_cursor = False
@@ -64,7 +63,7 @@ class Watch:
         self.engine = database.engine
         self.sessions = sessions
         self.authors = Authors()
-        self._context = current_context()
+        self.session = RequestSession(sessions)
         self._connections: dict[int, WatchedConnection] = {}
 
     def start(self, enclosing: sa.Connection | None) -> None:
@@ -122,7 +121,7 @@ class Watch:
 
     def owns(self, session: Session) -> bool:
         """Whether this is the request's session, or its successor after ``remove()``."""
-        return self._context is current_context() and session is self.sessions.existing()
+        return self.session.is_this(session)
 
     def is_main(self, pooled: PoolProxiedConnection) -> bool:
         return self.main is not None and self.main[1] is pooled
@@ -146,7 +145,8 @@ class Watch:
 
     def session_began(self, session: Session, connection: sa.Connection) -> None:
         self.authors.open_sessions.add(session)
-        if connection.dialect is self.engine.dialect and self.owns(session):
+        is_held = (pin := pin_of(session)) is not None and pin.connection is not connection
+        if connection.dialect is self.engine.dialect and self.owns(session) and not is_held:
             self.main = connection, connection.connection
             self.connection(self.site, connection.connection)
 

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
 from ..commits.held import ROLLED_BACK
+from ..commits.pin import pin_of
 from ..commits.sessions import innermost
 from ..commits.watch import current_watch
 from ..config.options import OnceOptions, Scope, check_against
@@ -78,7 +79,8 @@ def _is_idle(runtime: Runtime, session: Session) -> bool:
         or callbacks_of(session)
         or (session.identity_map and not session.expire_on_commit)
         or runtime.enclosing()
-        or (watch and (watch.pin or watch.holds_a_connection_we_need))
+        or pin_of(session)
+        or (watch and watch.holds_a_connection_we_need)
     )
 
 

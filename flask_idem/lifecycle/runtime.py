@@ -12,8 +12,9 @@ from flask import Flask, has_app_context
 
 from ..commits.enclosure import Enclosure
 from ..commits.events import watch_engine
+from ..commits.pin import pin_of
 from ..commits.sessions import Sessions
-from ..commits.watch import Watch, current_watch
+from ..commits.watch import Watch
 from ..config.settings import Settings
 from ..errors import UsageError
 from ..jobs.leases import Leases
@@ -57,8 +58,8 @@ class Runtime:
 
     def main_connection(self) -> sa.Connection:
         """The current session's connection to the database that has our tables."""
-        watch, session = current_watch.get(), self.sessions.current()
-        pinned = watch.pin.connection if watch and watch.pin and watch.owns(session) else None
+        session = self.sessions.current()
+        pinned = pin.connection if (pin := pin_of(session)) else None
         return session.connection({"bind": pinned or self.enclosing() or self._database.engine})
 
     def start(self) -> None:
