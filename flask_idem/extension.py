@@ -11,18 +11,19 @@ from flask import Blueprint, Flask, current_app
 
 from .cli import commands
 from .config.options import OnceOptions, Options, Scope, TaskOptions, check_options
-from .config.settings import load_settings
+from .config.settings import Settings, load_settings
 from .contrib.smorest import document_apis
 from .errors import UsageError
+from .lifecycle import events
 from .lifecycle.domain_keys import Once, run_once
-from .lifecycle.runtime import EXTENSION, Runtime, runtime_of
+from .lifecycle.runtime import EXTENSION, Runtime, current_runtime, runtime_of
 from .operations import cases, keys, stats
 from .operations.cases import Choice, RecoveryCase
 from .operations.keys import Erased, KeyRecord
 from .routing import hooks
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
-from .storage.tables import declare_tables, declare_task_table
+from .storage.tables import Tables, declare_tables, declare_task_table
 from .tasks.outbox import OUTBOX, Outbox, outbox_of
 from .tasks.task import Task
 from .wire.forms import offer_field_to_templates
@@ -41,7 +42,8 @@ class SQLAlchemy(Protocol):
 class Idempotency:
     """Declares our tables on ``metadata``, so create it before ``create_all()``.
 
-    That is ``db.metadata`` unless another is given. Flask-SQLAlchemy-Lite's ``db`` has none.
+    That is ``db.metadata`` unless another is given. Flask-SQLAlchemy-Lite's ``db`` has none. The
+    metadata of another bind makes that bind the main database.
     ``scope`` returns the authenticated caller's stable id, or ``None`` if there is no caller.
     """
 
@@ -73,9 +75,8 @@ class Idempotency:
         if EXTENSION in app.extensions:
             raise UsageError("idem.init_app(app) has already been called for this app.")
         settings = load_settings(app.config)
-        with app.app_context():
-            _check_default_engine(self._db)
-            app.extensions[EXTENSION] = Runtime(app, self._db, self._tables, settings)
+        app.extensions[EXTENSION] = _new_runtime(app, self._db, self._tables, settings)
+        events.listen()
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
         app.extensions[OUTBOX] = outbox = Outbox(app, self._tasks)
         self._outboxes.add(outbox)
@@ -96,7 +97,7 @@ class Idempotency:
         self, name: str, key: Scope, function: Callable[[], Any], /, **options: Unpack[OnceOptions]
     ) -> Once:
         """Run ``function`` once per ``name`` and ``key``, in the caller's transaction."""
-        return run_once(runtime_of(current_app), name, key, function, options)
+        return run_once(current_runtime(), name, key, function, options)
 
     @overload
     def task(self, function: Callable[P, Any], /) -> Task[P]: ...
@@ -123,15 +124,15 @@ class Idempotency:
 
     def erase(self, caller: Scope) -> Erased:
         """Remove everything readable that is stored for a caller. Their keys stay used."""
-        return keys.erase(runtime_of(current_app), caller)
+        return keys.erase(current_runtime(), caller)
 
     def stats(self) -> dict[str, int | None]:
         """Count records, reservations and tasks. This reads the tables in full."""
-        return stats.stats(runtime_of(current_app), outbox_of(current_app).names)
+        return stats.stats(current_runtime(), outbox_of(current_app).names)
 
     def cases(self, **which: Unpack[Choice]) -> list[RecoveryCase]:
         """The open recovery cases, oldest first."""
-        return cases.find(runtime_of(current_app), which)
+        return cases.find(current_runtime(), which)
 
     def resolve(
         self,
@@ -150,7 +151,7 @@ class Idempotency:
         retries get, with ``body`` as JSON.
         """
         outcome = cases.outcome_of(free, status, body, headers or {})
-        return cases.resolve(runtime_of(current_app), case, which, outcome)
+        return cases.resolve(current_runtime(), case, which, outcome)
 
     def close(self, app: Flask) -> None:
         """Stop the app's background jobs and close our connections, until its next request."""
@@ -169,21 +170,19 @@ def _choose_metadata(db: SQLAlchemy, given: object) -> sa.MetaData:
             "Pass the MetaData that holds the app's models, as in Idempotency(db,"
             " metadata=Model.metadata, ...), so that create_all() and Alembic see our tables."
         )
-    if (bind := metadata.info.get("bind_key")) is not None:
-        raise UsageError(
-            f"This metadata belongs to the bind {bind!r}, and our tables must be in the default"
-            " database. Pass the metadata of that database's models."
-        )
     return metadata
 
 
-def _check_default_engine(db: SQLAlchemy) -> None:
+def _new_runtime(app: Flask, db: SQLAlchemy, tables: Tables, settings: Settings) -> Runtime:
     try:
-        _ = db.engine
+        with app.app_context():
+            return Runtime(app, db, tables, settings)
     except KeyError:
+        bind = tables.records.metadata.info.get("bind_key")
+        setting = "SQLALCHEMY_DATABASE_URI" if bind is None else f"SQLALCHEMY_BINDS[{bind!r}]"
         raise UsageError(
-            "Our tables are in the app's default database, and need a synchronous engine. Set"
-            ' SQLALCHEMY_DATABASE_URI, or SQLALCHEMY_ENGINES["default"] for Flask-SQLAlchemy-Lite.'
+            f"The database that has our tables needs a synchronous engine. Set {setting}, or"
+            ' SQLALCHEMY_ENGINES["default"] for Flask-SQLAlchemy-Lite.'
         ) from None
 
 

@@ -7,13 +7,12 @@ from functools import wraps
 from typing import Any
 
 import click
-from flask import current_app
 from flask.cli import with_appcontext
 from sqlalchemy.exc import DBAPIError
 from tabulate import tabulate
 
 from ..errors import UsageError
-from ..lifecycle.runtime import runtime_of
+from ..lifecycle.runtime import current_runtime
 from ..storage.identity import parse_id
 
 Fields = Mapping[str, Any]
@@ -25,7 +24,7 @@ def command(function: Callable[..., None]) -> click.Command:
     @wraps(function)
     def run(**arguments: Any) -> None:
         try:
-            function(runtime_of(current_app), **arguments)
+            function(current_runtime(), **arguments)
         except UsageError as error:
             raise click.ClickException(str(error)) from error
         except DBAPIError as error:

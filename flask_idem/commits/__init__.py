@@ -1,1 +1,1 @@
-"""Watching what an attempt writes. `real` and `held` are the two ways of committing it."""
+"""Follows a view's writes, so that the key's record commits with them or ahead of them."""

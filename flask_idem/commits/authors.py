@@ -1,5 +1,6 @@
-"""Whose writes are whose: the view's, or the app's own."""
+"""Decides whether a statement is the view's, or one that the app makes for itself."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -9,77 +10,116 @@ from sqlalchemy.orm import Session
 from .sessions import Changes, has_unflushed_changes, unflushed_changes
 
 
-class Writer(Enum):
-    #: Hooks and error handlers, which write for themselves.
+class Author(Enum):
+    #: Hooks, error handlers and ``attempt.outside_transaction()``. Their writes do not count.
     APP = auto()
     #: Decorators that ``protect()`` has left above the gate. They may not write.
     DECORATOR = auto()
     VIEW = auto()
+    #: Another thread that carries the request's context. Its writes count as the view's.
+    THREAD = auto()
 
 
 class Authors:
     """A statement belongs to whoever is running. A flush belongs to whoever made its changes.
 
-    That may be someone else: authentication's are flushed by the view, and the view's by a later
-    hook. So each time that another writer takes over, we note what the sessions have yet to flush.
+    The two differ when the view flushes what authentication changed, or a later hook flushes what
+    the view changed. So each time that another author takes over, we note the pending changes.
     """
 
-    running = Writer.APP
-    #: Whose changes the flush in hand is sending, if they are not the running writer's.
-    flushing: Writer | None = None
-    #: Whether writes on other connections than the session's main one are left out for now.
-    is_deliberate = False
-    is_in_flush = False
+    running = Author.APP
+    #: The author of the flush that is about to start, and of the one under way.
+    _next_flush: Author | None = None
+    flushing: Author | None = None
 
     def __init__(self) -> None:
-        self.open_sessions: set[Session] = set()
-        #: The sessions that hold unflushed changes of a view that has stopped running.
-        self.owing: set[Session] = set()
-        #: The unflushed changes that are the app's.
-        self._inherited: dict[Session, Changes] = {}
+        #: The request's own thread, and the one on which its async view runs.
+        self.threads = [threading.get_ident()]
+        self.sessions: set[Session] = set()
+        #: The threads that are inside ``attempt.outside_transaction()``.
+        self._outside: list[int] = []
+        #: The pending changes that were the app's when it last handed over.
+        self._apps_changes: dict[Session, Changes] = {}
+        #: The sessions that hold pending changes of a view that has stopped running.
+        self.left_by_view: set[Session] = set()
 
-    @property
-    def is_in_view(self) -> bool:
-        return self.running is Writer.VIEW and not self.is_deliberate
+    def of_statement(self, *, is_on_main_connection: bool = False) -> Author:
+        """Return the author of a statement that starts now."""
+        thread = threading.get_ident()
+        author = (self.flushing or self.running) if thread in self.threads else Author.THREAD
+        # The session's main connection is the transaction, so it cannot be outside it.
+        if thread in self._outside and (author is Author.DECORATOR or not is_on_main_connection):
+            return Author.APP
+        return author
 
-    def hand_over(self, writer: Writer) -> None:
-        earlier, self.running = self.running, writer
-        for session in self.open_sessions - self.owing:
-            if not has_unflushed_changes(session):
-                continue
-            if earlier is Writer.APP:
-                self._inherited[session] = unflushed_changes(session)
-            elif earlier is Writer.VIEW and not self._is_inherited(session):
-                self.owing.add(session)
+    def is_on_own_thread(self) -> bool:
+        return threading.get_ident() in self.threads
+
+    def move_to_this_thread(self) -> None:
+        self.threads[0] = threading.get_ident()
 
     @contextmanager
-    def deliberately(self) -> Iterator[None]:
-        earlier, self.is_deliberate = self.is_deliberate, True
+    def including_this_thread(self) -> Iterator[None]:
+        """Let this thread act as the request's own, which is waiting for it."""
+        self.threads.append(thread := threading.get_ident())
         try:
             yield
         finally:
-            self.is_deliberate = earlier
+            self.threads.remove(thread)
 
-    def flush_began(self, session: Session) -> None:
-        self.is_in_flush = True
-        if session in self.owing:
-            self.flushing = Writer.VIEW
-        elif self._is_inherited(session):
-            self.flushing = Writer.APP
+    @contextmanager
+    def leaving_out_this_thread(self) -> Iterator[None]:
+        self._outside.append(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._outside.remove(thread)
+
+    def hand_over(self, author: Author) -> None:
+        """Let ``author`` run from now on, and note whose the pending changes are."""
+        earlier, self.running = self.running, author
+        for session in self.sessions - self.left_by_view:
+            if not has_unflushed_changes(session):
+                continue
+            if earlier is Author.APP:
+                self._apps_changes[session] = unflushed_changes(session)
+            elif earlier is Author.VIEW and not self._has_only_the_apps_changes(session):
+                self.left_by_view.add(session)
+
+    def note_session(self, session: Session) -> None:
+        self.sessions.add(session)
+
+    def forget_session(self, session: Session) -> None:
+        self.forget_changes(session)
+        self.sessions.discard(session)
+
+    def flush_announced(self, session: Session) -> None:
+        """Judge the flush now, before the app's own listeners add to it."""
+        if session in self.left_by_view:
+            self._next_flush = Author.VIEW
+        elif session in self._apps_changes and self._has_only_the_apps_changes(session):
+            self._next_flush = Author.APP
+        else:
+            self._next_flush = self.running
+
+    def subtransaction_began(self) -> None:
+        """A flush runs in one. So does a bulk save, which is not announced and flushes nothing."""
+        self.flushing, self._next_flush = self._next_flush, None
 
     def forget_changes(self, session: Session) -> None:
-        """They have been flushed, or dropped."""
-        self.flushing, self.is_in_flush = None, False
-        self._inherited.pop(session, None)
-        self.owing.discard(session)
+        """The session's pending changes have been flushed or dropped."""
+        self.flushing = self._next_flush = None
+        self._apps_changes.pop(session, None)
+        self.left_by_view.discard(session)
 
-    def has_unflushed_changes(self, writer: Writer) -> bool:
-        if writer is Writer.VIEW and self.owing:
+    def has_unflushed_changes(self, author: Author) -> bool:
+        if author is Author.VIEW and self.left_by_view:
             return True
-        return self.running is writer and any(
-            has_unflushed_changes(session) and not self._is_inherited(session)
-            for session in self.open_sessions
+        return self.running is author and any(
+            has_unflushed_changes(session) and not self._has_only_the_apps_changes(session)
+            for session in self.sessions
         )
 
-    def _is_inherited(self, session: Session) -> bool:
-        return session in self._inherited and self._inherited[session] == unflushed_changes(session)
+    def _has_only_the_apps_changes(self, session: Session) -> bool:
+        earlier = self._apps_changes.get(session)
+        return earlier is not None and earlier == unflushed_changes(session)

@@ -1,314 +1,184 @@
-"""Following one connection's statements, and the ends of its transactions."""
+"""What is known of one connection that we follow."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import re
+from typing import Any
 
+import sqlalchemy as sa
+from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.dialects import Detector
-from ..storage.failures import ConnectionLost, Failure
+from ..storage.dialects import Detector, Dialect
 from ..storage.records import Written
-from .authors import Writer
-from .evidence import Evidence, assume_a_write
-from .real import commit_with_record
-from .shadows import Shadows, reporting_methods
-from .site import Site
-from .statements import ENDINGS, WRITES, Kind, Statement, is_plain_read, read_statement
-from .written import merged
-
-if TYPE_CHECKING:
-    from .watch import Watch
-
-_ROUTINE = "SAVEPOINT flask_idem_routine"
+from .statements import Kind, Statement
+from .transaction import Transaction, assume_a_write
+from .written import in_database, inserted_keys, merged
 
 
-class WatchedConnection:
-    """One of the driver's connections, while the request has it checked out.
+class Connection:
+    """Keeps the account of the view's writes on one of the driver's connections.
 
-    SQLAlchemy's events announce its statements, from which we gather ``Evidence``. No event tells
-    of a commit on the pooled connection, or of how any commit ended, so there ``commit`` and
-    ``rollback`` are shadowed until the attempt ends. They stay real, unless the watch has a hold.
-
-    A statement that may commit by itself gives no such chance, so the record commits ahead of it.
+    It decides nothing. Its listener tells it what happens, and acts on what it then knows.
     """
 
-    def __init__(self, watch: "Watch", site: Site, raw: Any) -> None:
-        self.watch = watch
-        self.site = site
+    transaction: Transaction
+
+    def __init__(
+        self, engine: sa.Engine, dialect: Dialect, raw: Any, *, is_on_main_database: bool
+    ) -> None:
+        self.engine = engine
+        self.dialect = dialect
+        self.driver = dialect.driver
+        #: The driver's own connection.
         self.raw = raw
-        self.shadows = Shadows()
-        self._dialect, self._driver = site.dialect, site.dialect.driver
-        #: After an implicit commit, tables may be locked and ours not among them.
-        self._reaches_our_table = site.identity is watch.engine.dialect
-        self.evidence = Evidence(watch.version, bool(watch.enclosing()))
+        self.is_on_main_database = self._reaches_our_table = is_on_main_database
+        #: The pool's proxies of it. SQLite in memory has one connection and several of these.
+        self.checkouts: list[PoolProxiedConnection] = []
 
-    def begin_afresh(self, *, has_earlier_writes: bool = False) -> None:
-        """With ``has_earlier_writes`` the real transaction goes on, and only our account ends."""
-        watch, earlier = self.watch, self.evidence
-        self.evidence = Evidence(watch.version, has_earlier_writes or bool(watch.enclosing()))
-        self.evidence.has_reservation = has_earlier_writes and earlier.has_reservation
-
-    def send(self, sql: str) -> None:
-        self._dialect.send(self.raw, sql)
-
-    # Taking the connection on, and letting it go
+    def check_out(self, pooled: PoolProxiedConnection) -> bool:
+        """Note a new proxy, and return whether it is the only one, and so starts a transaction."""
+        others = self.checkouts and [each for each in self.checkouts if each.is_valid]
+        self.checkouts = others if pooled in others else [*others, pooled]
+        return not others
 
     @property
     def pooled(self) -> PoolProxiedConnection | None:
         """``None`` once it is back in the pool, where it is some other thread's to use."""
-        for pooled in self.shadows:
-            if pooled.is_valid:
+        for pooled in self.checkouts:
+            if pooled.dbapi_connection is not None:
                 return pooled
         return None
 
-    def adopt(self, pooled: PoolProxiedConnection) -> None:
-        if self.shadows and self.pooled is None:
-            self.release()
-            self.begin_afresh()
-        methods = reporting_methods(self.raw, self._driver, partial(self._send_for_app, pooled))
-        methods["commit"] = partial(self.commit, pooled, pooled.commit)
-        methods["rollback"] = partial(self._rollback, pooled, pooled.rollback)
-        self.shadows.cast(pooled, methods)
-        self.expect_unseen_writes()
+    def named(self, written: Written) -> Written:
+        """Add the database to the name of each table, unless it is the main one."""
+        return written if self.is_on_main_database else in_database(written, self.engine)
 
-    def release(self) -> None:
-        self._catch_up()
-        self.shadows.lift()
-
-    # Statements
-
-    def before(self, pooled: PoolProxiedConnection, sql: str, source: Any) -> bool:
-        """``source`` is the statement's context or raw cursor. Returns whether to skip it."""
-        watch, statement = self.watch, read_statement(sql, self._dialect)
-        if not self.evidence.is_repeating(source):
-            self._catch_up()
-        is_views = watch.is_views(pooled, statement)
-        if (
-            statement.kind is Kind.RELEASE
-            and statement.savepoint == self.evidence.outermost_savepoint
-        ):
-            statement = statement._replace(kind=Kind.COMMIT)
-        if watch.hold and watch.hold.before(self, pooled, statement, source, is_views):
-            return True
-        if statement.kind in ENDINGS:
-            self._before_ending(statement, is_views)
-        elif statement.kind not in WRITES and statement.kind is not Kind.QUERY:
-            self._before_savepoint(statement)
-        elif is_views:
-            self._before_views(statement, source)
-        elif statement.kind in WRITES:
-            self._before_others_write(statement)
-        return False
-
-    def _before_views(self, statement: Statement, source: Any) -> None:
-        watch, dialect, evidence = self.watch, self._dialect, self.evidence
-        is_write = statement.kind in WRITES
-        if not is_write and watch.has_written and is_plain_read(statement, source):
-            return  # The record is in, so this could add no more than a line to a case.
-        if dialect.commits_at_once(self.raw, statement.verb if is_write else "SELECT"):
-            if watch.is_all_or_nothing:
-                return
-            # An open transaction may hold a lock that keeps us from adding a table to the record.
-            is_listed = is_write and not self._driver.in_transaction(self.raw)
-            watch.recorder.record_ahead({statement.table: []} if is_listed else {})
-            if not evidence.commits_at_once:
-                evidence.commits_at_once, evidence.detector = True, None
-        elif is_write and (table := self.site.table_without_transactions(self.raw, statement)):
-            self._count_as_committed({table: []})
-        if evidence.detector is None and evidence.written is None:
-            # An insert is sure enough to write that a round trip on the question would be wasted.
-            is_sure = dialect.detection_is_costly and statement.verb == "INSERT"
-            evidence.detector = assume_a_write if is_sure else self._new_detector()
-        if is_write:
-            evidence.last_write = statement, source
-        if statement.kind is Kind.ROUTINE:
-            self._before_routine(statement)
-
-    def _before_others_write(self, statement: Statement) -> None:
-        self._settle()  # The last moment at which the database can tell theirs from the view's.
-        self.evidence.has_earlier_writes = True
-        if statement.kind is Kind.ROUTINE and self.evidence.written is not None:
-            self._before_routine(statement)
-
-    def _before_routine(self, statement: Statement) -> None:
-        """A savepoint that is gone afterwards shows that the routine has ended the transaction."""
-        watch, written = self.watch, merged(self.evidence.written, {statement.table: []})
-        # Held, the record can wait in the transaction: no other connection will want it.
-        if not (watch.is_all_or_nothing and (pooled := self.pooled)):
-            watch.recorder.record_ahead(written)
-        elif record := watch.recorder.record_to_carry(written):
-            with watch.database.translating(pooled):
-                watch.recorder.join(pooled, record)
-        self.send(_ROUTINE)
-        self.evidence.is_in_routine = True
-
-    def _before_ending(self, statement: Statement, is_views: bool) -> None:
-        if statement.kind is Kind.SELF_COMMITTING and is_views:
-            self._count_as_committed(merged(self.evidence.written, {statement.table: []}))
-        elif statement.kind is Kind.ROLLBACK:
-            self._before_rollback()
-        elif self.has_written():
-            self._count_as_committed(self.evidence.written or {})
-        self._reaches_our_table &= not self._dialect.commits_implicitly
-        self.end_transaction()
-
-    def _count_as_committed(self, written: Written) -> None:
-        self.watch.recorder.record_ahead(written)
-        self.watch.recorder.after_commit(written)
-
-    def _before_savepoint(self, statement: Statement) -> None:
-        self.evidence.follow_savepoint(statement)
-        may_begin = statement.kind is Kind.SAVEPOINT and self._dialect.single_writer
-        if may_begin and not self._driver.in_transaction(self.raw):
-            self.evidence.outermost_savepoint = statement.savepoint
-
-    def _send_for_app(
-        self, pooled: PoolProxiedConnection, sql: str, cursor: Any, run: Callable[[], Any]
-    ) -> Any:
-        if not (pooled in self.shadows and pooled.is_valid):
-            return run()
-        try:
-            return cursor if self.before(pooled, sql, cursor) else run()
-        except Exception as error:
-            self.failed(error)
-            raise
-
-    def failed(self, error: BaseException) -> None:
-        self.evidence.last_write, self.evidence.has_erred = None, True
-        self.watch.failed(self, error)
-
-    # What has been written
-
-    def has_written(self, *, ask: bool = True) -> bool:
-        """Whether the view has writes in the open transaction. Without asking, doubt is a yes."""
-        if ask or self.evidence.commits_at_once:
-            self._settle()
-        else:
-            self._catch_up()
-        evidence = self.evidence
-        if evidence.written is not None:
-            return self.pooled is not None
-        return bool(evidence.detector and self.pooled and self._driver.in_transaction(self.raw))
-
-    def expect_unseen_writes(self) -> None:
-        """Where asking costs nothing until the commit, we also catch what bypasses the pool."""
-        watch, evidence = self.watch, self.evidence
-        if (
-            not (evidence.detector or evidence.has_earlier_writes or watch.has_written)
-            and watch.authors.is_in_view
-            and not self._dialect.detection_is_costly
-            and self.pooled is not None
-            and not self._driver.autocommits(self.raw)
-        ):
-            evidence.detector = self._new_detector()
-
-    def _new_detector(self) -> Detector:
-        has_earlier_writes = self.evidence.has_earlier_writes
-        try:
-            return self._dialect.detector(self.raw, has_earlier_writes=has_earlier_writes)
-        except Exception:
-            return assume_a_write  # The view's own statement will meet the same error.
-
-    def _settle(self) -> None:
-        """Ask the database what is in doubt, if it can be asked."""
-        self._catch_up()
-        evidence, driver = self.evidence, self._driver
-        if not evidence.is_in_doubt:
-            return
-        if self.pooled is None:
-            evidence.settle(evidence.commits_at_once)
-        elif not (driver.has_failed(self.raw) or driver.is_busy(self.raw)):
-            evidence.settle(self._ask(evidence.detector or assume_a_write))
-        self._catch_up()
-
-    def _ask(self, detector: Detector) -> bool:
-        """If the database cannot say, the view wrote."""
-        try:
-            return detector()
-        except Exception as error:
-            if self.watch.is_all_or_nothing and self._dialect.failure(error) is Failure.OUTAGE:
-                # Or the view would be blamed for a write that it may never have made.
-                self.watch.doom(ConnectionLost())
-            return True
-
-    def _catch_up(self) -> None:
-        """Take in what the last statement did, which may have been to commit."""
-        evidence = self.evidence
-        evidence.count_last_write()
-        if evidence.is_in_routine:
-            evidence.is_in_routine = False
-            try:
-                self.send(f"RELEASE {_ROUTINE}")
-            except Exception:
-                self._found_committed()
-        elif evidence.written is not None and (evidence.commits_at_once or self._has_ended()):
-            self._found_committed()
-
-    def _has_ended(self) -> bool:
-        is_open = self.evidence.has_erred or self.pooled is None
-        return not (is_open or self._driver.in_transaction(self.raw))
-
-    def _found_committed(self) -> None:
-        written = self.evidence.written or {}
-        self.begin_afresh()
-        self.watch.committed_unseen(self, written)
-
-    # The end of a transaction
+    # Questions. These send nothing and change nothing.
 
     @property
-    def can_carry_record(self) -> bool:
-        return self._reaches_our_table and self.evidence.version == self.watch.version
+    def has_writes(self) -> bool:
+        """Whether the open transaction holds writes of the view's. Doubt counts as a yes."""
+        transaction = self.transaction
+        if transaction.written is not None:
+            return self.pooled is not None
+        return bool(transaction.detector and self.pooled and self.driver.in_transaction(self.raw))
 
-    def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
-        watch = self.watch
-        if watch.hold and watch.hold.takes_commit(self, pooled):
+    @property
+    def has_ended_unseen(self) -> bool:
+        """Whether the transaction is over, although we have heard of no commit or rollback."""
+        transaction = self.transaction
+        is_open = transaction.has_erred or self.pooled is None
+        return transaction.is_autocommit or not (is_open or self.driver.in_transaction(self.raw))
+
+    def can_see_record(self, version: int) -> bool:
+        """Tell whether the open transaction can replace this version of the key's record."""
+        return self._reaches_our_table and self.transaction.record_version == version
+
+    # Keeping the account
+
+    def restart(self, transaction: Transaction) -> None:
+        self.transaction = transaction
+
+    def note_statement(self, statement: Statement) -> Statement:
+        """Note a statement of any author's, and return what it amounts to here."""
+        transaction = self.transaction
+        transaction.has_statements = True
+        if (
+            statement.kind is Kind.RELEASE
+            and statement.savepoint == transaction.outermost_savepoint
+        ):
+            return statement._replace(kind=Kind.COMMIT)
+        return statement
+
+    def note_query(self, *, is_autocommit: bool) -> None:
+        """Be in doubt, since the view is about to run something that may write."""
+        transaction = self.transaction
+        if is_autocommit and not transaction.is_autocommit:
+            transaction.is_autocommit, transaction.detector = True, None
+        if transaction.detector is None and transaction.written is None:
+            transaction.detector = self._new_detector()
+
+    def note_write(self, statement: Statement, context: DefaultExecutionContext | None) -> None:
+        """Note a write of the view's. One that SQLAlchemy sends may turn out to touch no row."""
+        transaction = self.transaction
+        if context is None or statement.kind is not Kind.WRITE:
+            transaction.written = merged(transaction.written, {statement.table: []})
             return
-        # Once the record is in, it is not worth a question to keep a case's account complete.
-        if watch.is_recorded and not (watch.is_answered or self.evidence.commits_at_once):
-            self.evidence.detector = None
-        if self.has_written() and not self._driver.has_failed(self.raw):
-            commit_with_record(self, pooled, self.evidence.written or {}, commit)
-            return
-        # PostgreSQL turns the commit of an aborted transaction into a rollback, silently.
-        if self.evidence.written is not None and not watch.authors.is_in_view:
-            watch.has_failed_writes = True
-        self.renew_joined_lease(pooled)
-        commit()
-        self.end_transaction()
+        transaction.last_write = statement, context
+        if transaction.detector is None and transaction.written is None:
+            # An insert is sure enough to write that a round trip on the question would be wasted.
+            is_sure = self.dialect.detection_is_costly and statement.verb == "INSERT"
+            transaction.detector = assume_a_write if is_sure else self._new_detector()
 
-    def renew_joined_lease(self, pooled: PoolProxiedConnection) -> None:
-        """Nothing could renew it while it was uncommitted, and it must not commit lapsed."""
-        renew = self.watch.renew_lease
-        if renew and self.evidence.has_reservation and not self._driver.has_failed(self.raw):
-            renew(pooled)
+    def note_other_write(self) -> None:
+        self.transaction.has_other_writes = True
 
-    def _rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
-        hold = self.watch.hold
-        if not (hold and hold.takes_rollback(self, pooled)):
-            self.roll_back(rollback)
+    def note_savepoint(self, statement: Statement) -> None:
+        self.transaction.follow_savepoint(statement)
+        may_begin = statement.kind is Kind.SAVEPOINT and self.dialect.single_writer
+        if may_begin and not self.driver.in_transaction(self.raw):
+            self.transaction.outermost_savepoint = statement.savepoint
 
-    def _before_rollback(self) -> None:
-        """What has committed by itself will stand, so the doubt about it must not be dropped."""
-        if self.evidence.commits_at_once:
-            self._settle()
-        self._catch_up()
+    def note_ending_statement(self) -> None:
+        # On MySQL it may be a LOCK TABLES, which leaves out ours.
+        self._reaches_our_table &= not self.dialect.commits_implicitly
 
-    def roll_back(self, rollback: Callable[[], None]) -> None:
-        self._before_rollback()
-        has_written = self.evidence.written is not None
-        had_reservation = self.evidence.has_reservation
+    def note_error(self) -> None:
+        self.transaction.last_write, self.transaction.has_erred = None, True
+
+    def expect_unseen_writes(self) -> None:
+        """Be in doubt from the start, so as to notice a write on ``dbapi_connection``."""
+        transaction = self.transaction
+        if not (
+            transaction.detector
+            or transaction.has_other_writes
+            or self.dialect.detection_is_costly
+            or self.driver.autocommits(self.raw)
+        ):
+            transaction.detector = self._new_detector()
+
+    def doubt_a_silent_transaction(self) -> None:
+        """Where that would cost a round trip, doubt a commit that follows no statement we saw."""
+        if self.dialect.detection_is_costly and not self.driver.autocommits(self.raw):
+            self.transaction.detector = assume_a_write
+
+    def drop_doubt(self) -> None:
+        if not self.transaction.is_autocommit:
+            self.transaction.detector = None
+
+    def forget_writes(self) -> None:
+        """Start a new account within the same real transaction."""
+        self.transaction = Transaction(self.transaction.record_version, has_other_writes=True)
+        self.transaction.has_statements = True
+
+    def settle_doubt(self) -> None:
+        """Ask the database whether the view has written. If that raises, it has."""
+        transaction, detector = self.transaction, self.transaction.detector or assume_a_write
+        if self.pooled is None:
+            transaction.detector = None
+            transaction.written = {} if transaction.is_autocommit else None
+        elif not (self.driver.has_failed(self.raw) or self.driver.is_busy(self.raw)):
+            transaction.detector, transaction.written = None, {}
+            if not detector():
+                transaction.written = None
+
+    def count_last_write(self) -> None:
+        """Read the last write's row count. No event tells when a statement has ended."""
+        transaction = self.transaction
+        if transaction.last_write is not None:
+            (statement, context), transaction.last_write = transaction.last_write, None
+            if context.rowcount != 0:
+                table = {statement.table: inserted_keys(context)}
+                transaction.written = merged(transaction.written, table)
+
+    def table_without_transactions(self, statement: Statement) -> str | None:
+        """Return a table of ``statement`` that keeps each write at once, such as a MyISAM one."""
+        if not (tables := self.dialect.tables_without_transactions(self.raw)):
+            return None
+        names = re.findall(r"\w+", statement.sql) if statement.verb != "INSERT" else []
+        return min(tables & {statement.table.rpartition(".")[2], *names}, default=None)
+
+    def _new_detector(self) -> Detector:
         try:
-            rollback()
-            if has_written and self._dialect.rollback_left_writes(self.raw):
-                self._found_committed()
-        finally:
-            self.end_transaction(is_lost=has_written)
-        if had_reservation and self.watch.renew_lease and self.watch.authors.running is Writer.VIEW:
-            self.watch.renew_lease(None)
-
-    def end_transaction(self, *, is_lost: bool = False) -> None:
-        if is_lost:
-            self.watch.lose_writes()
-        self.begin_afresh()
-        self.expect_unseen_writes()
+            return self.dialect.detector(self.raw, self.transaction.has_other_writes)
+        except Exception:
+            return assume_a_write  # The view's own statement will meet the same error.

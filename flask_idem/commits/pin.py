@@ -1,11 +1,12 @@
 """Keeps the request's session on one connection while its commits are held."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Any, cast
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import Session
 
 from ..signals import log
 from .sessions import RequestSession, current_context_id
@@ -15,6 +16,8 @@ _STOCK_SESSIONS = frozenset({"sqlalchemy.orm.session", "flask_sqlalchemy.session
 
 #: By the id of the app context, which a session's successor after ``remove()`` shares.
 _pins: dict[int, "Pin"] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pins.clear)
 
 
 class Pin:
@@ -90,9 +93,9 @@ def pin_of(session: Session) -> Pin | None:
     return pin if pin and pin.session.is_this(session) else None
 
 
-def pin_transaction(session: Session, transaction: SessionTransaction) -> None:
-    """Give a transaction that has just been created the pinned connection, if there is one."""
-    if transaction.parent is None and (pin := pin_of(session)):
+def pin_new_transaction(session: Session) -> None:
+    """Give the transaction that the session has just begun its pinned connection, if any."""
+    if _pins and (pin := pin_of(session)):
         session.connection(bind_arguments={"bind": pin.connection})
 
 

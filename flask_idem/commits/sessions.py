@@ -1,4 +1,4 @@
-"""The app's sessions, and what they have yet to commit."""
+"""Finds the app's sessions, and tells what they have yet to commit."""
 
 from copy import deepcopy
 from typing import Any
@@ -6,16 +6,20 @@ from typing import Any
 import sqlalchemy as sa
 from flask import g, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
+from sqlalchemy.pool import PoolProxiedConnection
 
-#: In a session's ``info`` for one transaction, and in that of each connection that it takes.
-_TRACE = "flask_idem.trace"
+#: The set of databases, each by its dialect, to which a session's transaction has sent a write.
+#: It is in the session's ``info``, and in that of each connection that the transaction takes.
+WRITTEN_DATABASES = "flask_idem.written_databases"
+#: In a session's ``info``, the names of the tasks that its transaction has deferred.
+DEFERRED_TASKS = "flask_idem.deferred_tasks"
 
 Changes = dict[object, object]
 
 
-def current_context() -> object:
-    """Tells app contexts apart. A nested one has a session of its own."""
-    return g._get_current_object() if has_app_context() else None
+def current_context_id() -> int:
+    """Tell app contexts apart. A nested one has a session of its own."""
+    return id(g._get_current_object()) if has_app_context() else 0
 
 
 class Sessions:
@@ -29,32 +33,42 @@ class Sessions:
         return session if isinstance(session, Session) else session()
 
     def existing(self) -> Session | None:
-        """Without making a session, which a replay has no other need of."""
+        """Return the session without making one, which a replay has no other need of."""
         session = self._db.session
         if isinstance(session, scoped_session) and not session.registry.has():
             return None
-        return self.current()
+        return session if isinstance(session, Session) else session()
 
     def in_transaction(self) -> Session | None:
+        """Return the session if it exists and has begun a transaction."""
         session = self.existing()
         return session if session is not None and session.in_transaction() else None
 
 
-def current_context_id() -> int:
-    """Tell app contexts apart. A nested one has a session of its own."""
-    return id(g._get_current_object()) if has_app_context() else 0
-
-
 class RequestSession:
-    """The session of the context in which this was made, and its successors after ``remove()``."""
+    """The session of the context in which this was made, and its successors after ``remove()``.
+
+    Its connection to the main database is the request's *main connection*.
+    """
+
+    connection: sa.Connection | None = None
+    pooled: PoolProxiedConnection | None = None
+    _known: Session | None = None
 
     def __init__(self, sessions: Sessions) -> None:
         self.context_id = current_context_id()
+        self.sessions = sessions
         self.get = sessions.current
-        self._sessions = sessions
 
     def is_this(self, session: Session) -> bool:
-        return self.context_id == current_context_id() and session is self._sessions.existing()
+        if session is not self._known:
+            if self.context_id != current_context_id() or session is not self.sessions.existing():
+                return False
+            self._known = session
+        return True
+
+    def note_main_connection(self, connection: sa.Connection) -> None:
+        self.connection, self.pooled = connection, connection.connection
 
 
 def innermost(session: Session) -> SessionTransaction | None:
@@ -105,24 +119,8 @@ def has_unflushed_changes(session: Session) -> bool:
     )
 
 
-class Trace:
-    """Whether one transaction of a session has sent a write."""
-
-    has_written = False
-
-
-def start_trace(session: Session, connection: sa.Connection) -> None:
-    connection.info[_TRACE] = session.info.setdefault(_TRACE, Trace())
-
-
-def trace_of(connection: sa.Connection) -> Trace | None:
-    return connection.info.get(_TRACE)
-
-
-def end_trace(session: Session) -> None:
-    session.info.pop(_TRACE, None)
-
-
 def has_uncommitted_changes(session: Session) -> bool:
-    """As far as can be seen with no watch, and without asking the database."""
-    return session.info.get(_TRACE, Trace).has_written or has_unflushed_changes(session)
+    """Tell as much as can be seen with no watch, and without asking the database."""
+    info = session.info
+    has_sent = info.get(WRITTEN_DATABASES) or info.get(DEFERRED_TASKS)
+    return bool(has_sent) or has_unflushed_changes(session)

@@ -1,8 +1,8 @@
-"""What a statement's first words say about it. They can show a write, and never rule one out."""
+"""Reads what a statement's text says about it."""
 
 import re
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy.engine.default import DefaultExecutionContext
 
@@ -17,6 +17,8 @@ class Kind(Enum):
     ROUTINE = auto()
     #: A write that commits by itself, as far as we know.
     SELF_COMMITTING = auto()
+    #: No statement, but a use of the driver's own connection. Anything may follow from it.
+    DRIVER = auto()
     BEGIN = auto()
     COMMIT = auto()
     ROLLBACK = auto()
@@ -36,7 +38,7 @@ class Statement(NamedTuple):
 
     @property
     def table(self) -> str:
-        """What the statement writes to, or failing that its verb. Never any of its values."""
+        """The table that it writes to, or failing that its verb. It holds none of its values."""
         target = _TARGET.search(self.sql, 0, 1000) if self.verb in _DML else None
         return _QUOTES.sub("", target[1]) if target else f"({self.verb})"
 
@@ -44,6 +46,8 @@ class Statement(NamedTuple):
     def savepoint(self) -> str:
         return _code(self.sql).split()[-1].strip(';"`')
 
+
+USE_OF_THE_DRIVER = Statement(Kind.DRIVER, "the driver's connection", "")
 
 # MySQL runs what is inside /*! */, so that is no comment.
 _VERB = re.compile(r"(?:[\s(;]|(?:--|#)[^\n]*|/\*(?!M?!).*?\*/)*+(\w*)", re.S)
@@ -69,13 +73,30 @@ _CONTROL = {
     "ABORT": Kind.ROLLBACK,
     "SAVEPOINT": Kind.SAVEPOINT,
     "RELEASE": Kind.RELEASE,
-    "SCRIPT": Kind.SELF_COMMITTING,  # sqlite3's executescript commits, and then autocommits.
 }
+_READ = re.compile(
+    r"[\s(]*+(?:$|(?:SELECT|VALUES|SHOW|DESCRIBE|EXPLAIN|PRAGMA|SET(?!\s+STATEMENT)|USE|WITH"
+    r"|START|COMMIT|END|ROLLBACK|ABORT|SAVEPOINT|RELEASE|XA|PREPARE\s+TRANSACTION)\b"
+    # Other words after BEGIN open a block of code.
+    r"|BEGIN\s*+(?:$|WORK|TRAN|DEFERR|IMMEDIATE|EXCLUSIVE|ISOLATION|READ))"
+)
+_INTO = re.compile(r"\bINTO\b")
+_MORE_THAN_A_SELECT = re.compile(";|into|pg_notify", re.I)
+
+
+def may_write(sql: str) -> bool:
+    """Judge by the text alone, for any database. Whatever is not a known read may write."""
+    if _verb(sql) == "SELECT" and not _MORE_THAN_A_SELECT.search(sql):
+        return False
+    code = _code(sql)
+    is_read = all(map(_READ.match, code.split(";")))
+    return not is_read or bool(_INNER_WRITE.search(code) or _INTO.search(code))
 
 
 def read_statement(sql: str, dialect: Dialect) -> Statement:
+    """Classify a statement for a database that we know, and can ask about the rest."""
     verb = _verb(sql)
-    kind = _kind(sql, verb, dialect)
+    kind = Kind.WRITE if verb in _DML else _kind(sql, verb, dialect)
     if (
         ";" in sql
         and dialect.runs_scripts
@@ -123,14 +144,8 @@ def _code(sql: str) -> str:
     return _NOT_CODE.sub(" ", sql).upper()
 
 
-def is_plain_read(statement: Statement, source: Any) -> bool:
-    """A query that SQLAlchemy built, with no call, lock or subquery: an ORM refresh, as a rule."""
-    if statement.verb != "SELECT" or not is_context(source) or source.is_text:
+def is_plain_read(sql: str, context: DefaultExecutionContext | None) -> bool:
+    """Tell whether SQLAlchemy built this query with no call, lock or subquery, as for a refresh."""
+    if context is None or context.is_text or _verb(sql) != "SELECT":
         return False
-    sql = statement.sql
     return sql.count("(") == sql.count("%(") and " FOR " not in sql and " LOCK " not in sql
-
-
-def is_context(source: Any) -> bool:
-    """Whether a statement came from SQLAlchemy, and not from a raw cursor."""
-    return isinstance(source, DefaultExecutionContext)

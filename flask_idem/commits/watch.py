@@ -1,274 +1,239 @@
-"""Following the view's writes across all the connections and sessions of one request."""
+"""Puts one attempt's connections and sessions under watch."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from contextlib import suppress
+from typing import Any, cast
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..errors import UsageError
-from ..storage.database import Database, Via
-from ..storage.pool import Work
+from ..storage.database import Database
+from ..storage.dialects import UNKNOWN_DIALECT, dialect_of
 from ..storage.records import Written
-from .authors import Authors, Writer
-from .connection import WatchedConnection
+from .authors import Author
+from .connection import Connection
+from .enclosure import EnclosedHold
+from .executor import Executor
+from .followed import Followed
+from .hold import Hold
 from .pin import pin_of
-from .real import Recorder
-from .sessions import RequestSession, Sessions
-from .site import Site
-from .statements import WRITES, Statement
+from .pooled import Listener, can_report, listener_of, report_to, tell_cursors_apart
+from .sessions import WRITTEN_DATABASES, RequestSession, Sessions
+from .unfollowed import Unfollowed
+from .writes import Loss, Writes
 
-if TYPE_CHECKING:
-    from .held import Hold
-
-T = TypeVar("T")
-
-current_watch: ContextVar["Watch | None"] = ContextVar("watch", default=None)
-
-_DECORATOR_WROTE = (
-    "A decorator of this view writes to the database. Under protect() decorators run on replays"
-    " too, so each retry would repeat that write. Put @idempotent on the view by hand, above that"
-    " decorator, or pass repeat_decorators=True if the write is bookkeeping that may repeat."
-)
+#: The execution option by which an app leaves an engine out.
+IGNORE = "idempotency_ignore"
 
 
 class Watch:
-    """Hears SQLAlchemy's events for one attempt, and knows what the view has yet to commit.
+    """Sees to it that no write of the view's commits before the key's record does.
 
-    ``authors`` says whose each statement is, and a ``WatchedConnection`` what has come of it. The
-    ``recorder`` is told of every commit of the view's writes, unless a ``hold`` keeps that back.
+    Each write takes one of two paths:
+
+    - **Joined,** if it is in an ordinary transaction whose commit we see coming. The record commits
+      in that transaction.
+    - **Ahead,** if it is anything else that might write. The record commits first, and the write
+      counts as made whether or not it then succeeds.
+
+    Each connection that the request uses gets a listener, ``Followed`` or ``Unfollowed``, which
+    chooses the path for its statements. ``writes`` is the account that they all keep.
     """
 
-    #: Set when the key is reserved. Until then nothing is the view's.
-    recorder: Recorder
-    #: For a reservation that has joined a transaction. It raises if the key is no longer ours.
-    renew_lease: Callable[[Via], None] | None = None
-    #: Set before decorators run. With no key, they may write.
-    is_keyed: Callable[[], bool]
-    hold: "Hold | None" = None
-    #: The connection of the request's own session to the main database.
-    main: tuple[sa.Connection, PoolProxiedConnection] | None = None
-    is_open = is_answered = has_server_side_cursor = False
-    #: Whether writes that the view left uncommitted have gone, and whether by an error.
-    has_lost_writes = has_failed_writes = False
-    _has_begun = False
-    _enclosure: sa.RootTransaction | None = None
-    _doom: Exception | None = None
+    is_open = has_server_side_cursor = False
+    _outer: "Watch | None" = None
 
-    def __init__(self, site: Site, database: Database, sessions: Sessions) -> None:
-        self.site = site
-        self.database = database
-        self.engine = database.engine
-        self.sessions = sessions
-        self.authors = Authors()
+    def __init__(
+        self, database: Database, sessions: Sessions, is_owned: Callable[[sa.Engine], bool]
+    ) -> None:
         self.session = RequestSession(sessions)
-        self._connections: dict[int, WatchedConnection] = {}
+        self.writes = writes = Writes()
+        self.executor = Executor(database, writes.authors, writes.connections)
+        self._database = database
+        self._is_owned = is_owned
 
-    def start(self, enclosing: sa.Connection | None) -> None:
-        """A watch that is never started sees nothing, as suits a request with no key."""
-        self.is_open = True
-        self._enclosure = enclosing.get_transaction() if enclosing else None
-        session = self.sessions.in_transaction()
+    def open(self, enclosing: sa.Connection | None, outer: "Watch | None") -> None:
+        """Start to listen. A watch that is never opened sees nothing, as suits a run with no key.
+
+        ``enclosing`` is a test's connection, and ``outer`` the watch of a request that made this.
+        """
+        self.is_open, self._outer = True, outer
+        self.writes.open(outer.writes if outer else None, is_enclosed=enclosing is not None)
+        if enclosing:
+            self.executor.enclose_in(enclosing)
+        if outer:
+            self._nest_in(outer)
+        session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
             # It was open before the request, or before we knew that the route is guarded.
-            self.session_began(session, session.connection({"bind": enclosing or self.engine}))
+            self.session_began(session, connection := self._connect(session))
+            if session.info.get(WRITTEN_DATABASES):
+                self._follow(connection).connection.note_other_write()
 
-    def begin(self, recorder: Recorder) -> None:
-        """The gate has let the request through."""
-        self.recorder, self._has_begun = recorder, True
+    def _nest_in(self, outer: "Watch") -> None:
+        outer.executor.include(self.writes.connections)
+        if outer.session.context_id == self.session.context_id:
+            # The two share a session, so this request may commit what the other has pending.
+            outer.writes.catch_up(ask=True)
+            if outer.writes.are_uncommitted():
+                self.writes.count_for_outer()
 
     def close(self) -> None:
-        self.is_open = False
-        for connection in self._connections.values():
-            connection.release()
-        self._connections.clear()
-        if self._has_begun:
-            # It refers to this watch, and the cycle would keep the request's body.
-            self._has_begun = False
-            del self.recorder
-
-    def end_hold(self) -> None:
-        hold, self.hold = self.hold, None
-        if hold:
-            hold.close()
-
-    def roll_back_sessions(self) -> None:
-        for session in list(self.authors.open_sessions):
-            session.rollback()
-
-    def forget_main_writes(self) -> None:
-        """They have been rolled back to a savepoint, which the database's counters do not show."""
-        if self.main is not None and self.main[1].is_valid:
-            self.connection(self.site, self.main[1]).begin_afresh(has_earlier_writes=True)
-
-    # Who is writing
-
-    def hand_over(self, writer: Writer) -> None:
-        if self.authors.running is writer:
+        """Stop listening, and give the connections back to any outer request's watch."""
+        if not self.is_open:
             return
-        self.authors.hand_over(writer)
-        if writer is Writer.VIEW:
-            for connection in self._connections.values():
-                connection.expect_unseen_writes()
+        self.is_open, outer, writes = False, self._outer, self.writes
+        try:
+            if outer and writes.are_uncommitted():
+                writes.count_for_outer()  # It may yet commit them.
+        finally:
+            for connection in writes.connections.values():
+                for pooled in connection.checkouts:
+                    report_to(pooled, None)
+                    if outer and outer.is_open and pooled.is_valid:
+                        outer.adopt(pooled, connection.engine)
+            if outer:
+                outer.executor.exclude(writes.connections)
+            writes.close()
 
-    def check_decorators(self) -> None:
-        self.raise_if_doomed()
-        if self.authors.has_unflushed_changes(Writer.DECORATOR):
-            self.roll_back_sessions()  # Or a later hook would commit them.
-            self.fail(UsageError(_DECORATOR_WROTE))
+    # Connections
 
-    def owns(self, session: Session) -> bool:
-        """Whether this is the request's session, or its successor after ``remove()``."""
-        return self.session.is_this(session)
+    def adopt(self, pooled: PoolProxiedConnection, engine: sa.Engine | None) -> Listener | None:
+        """Give a connection its listener, unless the app has left its engine out."""
+        writes, main = self.writes, self._database.engine
+        if engine is None:
+            return report_to(pooled, Unfollowed(writes, None, UNKNOWN_DIALECT, is_owned=True))
+        if engine is not main and engine.get_execution_options().get(IGNORE):
+            return report_to(pooled, None)
+        tell_cursors_apart(cast(Any, engine.dialect.execution_ctx_cls))
+        is_main = engine.dialect is main.dialect
+        dialect = self._database.dialect if is_main else dialect_of(engine)
+        is_owned = is_main or self._is_owned(engine)
+        if is_owned and dialect is not UNKNOWN_DIALECT and writes.authors.is_on_own_thread():
+            return self._start_following(pooled, engine)
+        return report_to(pooled, Unfollowed(writes, engine, dialect, is_owned=is_owned))
 
-    def is_main(self, pooled: PoolProxiedConnection) -> bool:
-        return self.main is not None and self.main[1] is pooled
+    def before_statement(self, connection: sa.Connection, sql: str, context: Any) -> bool:
+        """Pass on a statement that SQLAlchemy announces, and return whether to skip it."""
+        pooled = connection.connection
+        listener = listener_of(pooled)
+        # A dialect inspects its engine's first connection through a proxy that cannot report.
+        if (listener is None or listener.writes is not self.writes) and can_report(pooled):
+            listener = self.adopt(pooled, connection.engine)
+        if context.execution_options.get("stream_results"):
+            self.has_server_side_cursor = True
+        return listener is not None and listener.before_statement(pooled, sql, context)
 
-    def is_views(self, pooled: PoolProxiedConnection, statement: Statement) -> bool:
-        writer = self.authors.flushing or self.authors.running
-        if writer is Writer.DECORATOR and statement.kind in WRITES and self.is_keyed():
-            self.fail(UsageError(_DECORATOR_WROTE))
-        return writer is Writer.VIEW and (not self.authors.is_deliberate or self.is_main(pooled))
-
-    # What SQLAlchemy's events tell us
-
-    def connection(self, site: Site, pooled: PoolProxiedConnection) -> WatchedConnection:
-        raw = pooled.dbapi_connection
-        connection = self._connections.get(id(raw))
+    def _start_following(self, pooled: PoolProxiedConnection, engine: sa.Engine) -> Followed:
+        writes, raw = self.writes, pooled.dbapi_connection
+        connection = writes.connections.get(id(raw))
         if connection is None:
-            connection = self._connections[id(raw)] = WatchedConnection(self, site, raw)
-        if pooled not in connection.shadows:
-            connection.adopt(pooled)
-        return connection
+            is_main = engine.dialect is self._database.engine.dialect
+            dialect = self._database.dialect if is_main else dialect_of(engine)
+            connection = Connection(engine, dialect, raw, is_on_main_database=is_main)
+            writes.connections[id(raw)] = connection
+        else:
+            writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
+        if connection.check_out(pooled):
+            writes.restart(connection)
+        report_to(pooled, followed := Followed(writes, connection, self.session, self.executor))
+        return followed
+
+    def _follow(self, connection: sa.Connection) -> Followed:
+        """Follow one of the request's own connections, whichever thread has checked it out."""
+        listener = listener_of(connection.connection)
+        if isinstance(listener, Followed) and listener.writes is self.writes:
+            return listener
+        tell_cursors_apart(cast(Any, connection.dialect.execution_ctx_cls))
+        return self._start_following(connection.connection, connection.engine)
+
+    def _connect(self, session: Session) -> sa.Connection:
+        return session.connection({"bind": self.executor.enclosing or self._database.engine})
+
+    # Sessions
 
     def session_began(self, session: Session, connection: sa.Connection) -> None:
-        self.authors.open_sessions.add(session)
-        is_held = (pin := pin_of(session)) is not None and pin.connection is not connection
-        if connection.dialect is self.engine.dialect and self.owns(session) and not is_held:
-            self.main = connection, connection.connection
-            self.connection(self.site, connection.connection)
-
-    def subtransaction_ended(self, session: Session) -> None:
-        """A flush runs in one. So does a bulk save, which leaves the session's changes pending."""
-        if self.authors.is_in_flush:
-            self._forget_changes(session)
-
-    def _forget_changes(self, session: Session) -> None:
-        self.has_failed_writes |= session in self.authors.owing and not session.is_active
-        self.authors.forget_changes(session)
+        self.writes.authors.note_session(session)
+        if connection.dialect is self._database.engine.dialect and self.session.is_this(session):
+            pin = pin_of(session) if self.writes.hold else None
+            if pin is None or pin.connection is connection:
+                self.session.note_main_connection(connection)
+                self._follow(connection)
 
     def session_committed(self, session: Session) -> None:
-        if (enclosing := self.enclosing()) and not session.in_nested_transaction():
-            pooled = enclosing.connection
-            self.connection(self.site, pooled).commit(pooled, lambda: None)
+        """Inside a test's transaction, take the session's commit for a real one."""
+        if (enclosing := self.executor.enclosing) and not session.in_nested_transaction():
+            self._follow(enclosing).commit(enclosing.connection, lambda: None)
 
     def session_ended(self, session: Session) -> None:
-        if (enclosing := self.enclosing()) and self.owns(session):
-            self.connection(self.site, enclosing.connection).roll_back(lambda: None)
-        if session in self.authors.owing:
-            self.lose_writes()
-        self._forget_changes(session)
-        self.authors.open_sessions.discard(session)
+        writes = self.writes
+        enclosing = self.executor.enclosing if writes.is_enclosed else None
+        if enclosing and self.session.is_this(session):
+            self._follow(enclosing).rollback(enclosing.connection, lambda: None)
+        if session in writes.authors.left_by_view:
+            writes.lose(Loss.ROLLED_BACK)
+        writes.authors.forget_session(session)
 
-    def failed(self, connection: WatchedConnection, error: BaseException) -> None:
-        is_views = self.authors.flushing is Writer.VIEW or connection.evidence.written is not None
-        if is_views and self.authors.running is not Writer.VIEW:
-            self.has_failed_writes = True
-        if self.hold:
-            self.hold.failed(connection, error)
+    def flush_ended(self, session: Session) -> None:
+        authors = self.writes.authors
+        if session in authors.left_by_view and not session.is_active:
+            self.writes.lose(Loss.FAILED)
+        authors.forget_changes(session)
 
-    def lose_writes(self) -> None:
-        self.has_lost_writes |= self.authors.running is not Writer.VIEW
+    def check_decorators(self) -> None:
+        """Raise if a decorator above the gate has written, or has changed an object."""
+        self.writes.fatal.check()
+        authors = self.writes.authors
+        if authors.running is Author.DECORATOR and authors.has_unflushed_changes(authors.running):
+            self.roll_back_sessions()  # Or a later hook would commit them.
+            self.writes.refuse_if_decorator(Author.DECORATOR)
 
-    def committed_unseen(self, connection: WatchedConnection, written: Written) -> None:
-        if self.hold:
-            written = self.hold.committed_unseen(connection, written)
-        self.recorder.after_commit(written)
+    def roll_back_sessions(self) -> None:
+        for session in list(self.writes.authors.sessions):
+            session.rollback()
 
-    # What has been written
+    def roll_back_view(self, savepoint: SessionTransaction | None) -> None:
+        """Undo the view's uncommitted writes, as far as ``savepoint`` if that is still open."""
+        with suppress(sa.exc.DBAPIError):  # With its connection gone, so is the transaction.
+            (savepoint if savepoint and savepoint.is_active else self.session.get()).rollback()
+        # The database's counters would still show what a savepoint has taken back.
+        if self.session.connection and self.session.pooled and self.session.pooled.is_valid:
+            self._follow(self.session.connection).connection.forget_writes()
 
-    @property
-    def version(self) -> int:
-        return self.recorder.version if self._has_begun else 0
+    # Held commits
 
-    @property
-    def has_written(self) -> bool:
-        """Whether the view has committed a write, for real or not."""
-        return (self.hold is not None and self.hold.is_holding) or self.is_recorded
+    def begin_hold(self, on_commit: Callable[[Session], None], *, is_strict: bool) -> None:
+        """Hold the view's commits from now on, and call ``on_commit`` for each."""
+        session, fatal = self.session, self.writes.fatal
+        if (enclosing := self.executor.enclosing) is None:
+            self.writes.hold_with(Hold(session, fatal, on_commit, is_strict=is_strict))
+            return
 
-    @property
-    def is_recorded(self) -> bool:
-        """Whether a write has really committed, and with it a record that keeps the key."""
-        return self._has_begun and self.recorder.has_written
+        def on_enclosed_commit(committed: Session) -> None:
+            self.session_committed(committed)
+            on_commit(committed)
 
-    @property
-    def is_all_or_nothing(self) -> bool:
-        return self.hold is not None and self.hold.is_strict
+        self.writes.hold_with(EnclosedHold(session, fatal, on_enclosed_commit, enclosing))
 
-    def has_uncommitted_writes(
-        self, *, ask: bool = True, besides: WatchedConnection | None = None
-    ) -> bool:
-        # Every connection is looked at, since that is how we learn of commits made unseen.
-        has_written = False
-        for connection in list(self._connections.values()):
-            has_written |= connection is not besides and connection.has_written(ask=ask)
-        return has_written or self.authors.has_unflushed_changes(Writer.VIEW)
+    def commit_held(self) -> None:
+        """Really commit what is held, with the record."""
+        hold, session = self.writes.hold, self.session
+        assert hold is not None
+        self.writes.catch_up(ask=False)
+        hold.check()
+        is_connected = hold.is_holding or (session.pooled and session.pooled.is_valid)
+        main = session.connection if is_connected else None
+        main = self.executor.enclosing or main or self._connect(session.get())
+        followed, pooled = self._follow(main), main.connection
 
-    # Where our own statements go
+        def commit(written: Written, send_commit: Callable[[], None]) -> None:
+            with self._database.translating(pooled):
+                followed.commit_with_record(pooled, written, send_commit)
 
-    def enclosing(self) -> sa.Connection | None:
-        """The connection of a test's transaction, for as long as that encloses the request."""
-        return self._enclosure.connection if self._enclosure and self._enclosure.is_active else None
+        hold.commit(followed.connection, commit)
 
-    def via(self) -> Via:
-        """A connection whose transaction our statements must join, if they cannot use our pool."""
-        if enclosing := self.enclosing():
-            return enclosing.connection
-        # On SQLite, its lock would shut a connection of ours out.
-        return self._open_transaction() if self.site.dialect.single_writer else None
-
-    @property
-    def holds_a_connection_we_need(self) -> bool:
-        """Whether a statement that can wait had better wait for the request's teardown."""
-        return bool(self.via() or (self.database.is_behind_pooler and self._open_transaction()))
-
-    def run(self, work: Work[T]) -> T:
-        """For the gate's statements, which cannot wait, and which are safe in any transaction."""
-        database, via = self.database, self.via()
-        if via or not database.is_behind_pooler or not (held := self._open_transaction()):
-            return database.run(work, via)
-
-        def beside_or_inside(pooled: PoolProxiedConnection) -> T:
-            if pooled is held:
-                evidence = self.connection(self.site, held).evidence
-                evidence.has_earlier_writes = evidence.has_reservation = True
-            return work(pooled)
-
-        return database.run_beside(beside_or_inside, held)
-
-    def has_uncommitted_reservation(self) -> bool:
-        return any(each.evidence.has_reservation for each in list(self._connections.values()))
-
-    def _open_transaction(self) -> Via:
-        driver = self.site.dialect.driver
-        for connection in self._connections.values():
-            pooled = connection.pooled
-            if connection.site is self.site and pooled and driver.in_transaction(connection.raw):
-                return pooled
-        return None
-
-    # Mistakes
-
-    def fail(self, error: Exception, cause: BaseException | None = None) -> NoReturn:
-        """Raise ``error``, and again at each commit and at the end if the view swallows it."""
-        self.doom(error)
-        raise error from cause or error.__cause__
-
-    def doom(self, error: Exception) -> None:
-        self._doom = self._doom or error
-
-    def raise_if_doomed(self) -> None:
-        if self._doom is not None:
-            raise self._doom
+    def end_hold(self) -> None:
+        if hold := self.writes.hold:
+            self.writes.hold_with(None)
+            hold.close()

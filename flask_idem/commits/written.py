@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
 
 from ..storage.records import Written
@@ -12,6 +13,7 @@ _KEYS_FOR_EACH_TABLE = 20
 
 
 def merged(*accounts: Written | None) -> Written:
+    """Combine accounts into one, which keeps only the first few keys of each table."""
     total: Written = {}
     for account in filter(None, accounts):
         for table, keys in account.items():
@@ -19,7 +21,17 @@ def merged(*accounts: Written | None) -> Written:
     return total
 
 
+def in_database(written: Written, engine: sa.Engine | None) -> Written:
+    """Add the engine's database to the name of each table. Its credentials are left out."""
+    name = "an unknown database"
+    if engine is not None:
+        url = engine.url
+        name = str(sa.URL.create(engine.name, host=url.host, port=url.port, database=url.database))
+    return {f"{table} in {name}": keys for table, keys in (written or {"(query)": []}).items()}
+
+
 def inserted_keys(context: DefaultExecutionContext) -> list[str]:
+    """Return the first primary keys that an insert has made, as far as SQLAlchemy knows them."""
     if not context.isinsert:
         return []
     # Asking for the attribute would compute it, perhaps before the database has supplied it.

@@ -15,7 +15,7 @@ from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.pool import Work
 from ..storage.records import Finding, Operation
-from ..storage.reservations import Reservations
+from ..storage.store import Store
 from .scheduler import later, spawn
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
@@ -29,18 +29,22 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, reservations: Reservations, settings: Settings) -> None:
-        self._reservations = reservations
+    def __init__(self, store: Store, settings: Settings, *, are_renewed: bool) -> None:
+        self._reservations = store.reservations
+        self._database = store.database
         self._longest = settings.max_attempt_seconds
         self._renewed_seconds = min(settings.lease_seconds, self._longest)
         #: Without a job to renew it, a lease has to last as long as its attempt may.
-        self.are_renewed = True
+        self._are_renewed = are_renewed
         #: By owner.
         self._running: dict[int, _Lease] = {}
 
+    def renew_in_background(self, is_possible: bool) -> None:
+        self._are_renewed = is_possible
+
     @property
     def seconds(self) -> float:
-        return self._renewed_seconds if self.are_renewed else self._longest
+        return self._renewed_seconds if self._are_renewed else self._longest
 
     def reserve(self, operation: Operation, run: Callable[[Work[Finding]], Finding]) -> Finding:
         finding = run(self._reservations.reserving(operation, int(self.seconds * 1000)))
@@ -67,10 +71,10 @@ class Leases:
         """Beside an outcome the reservation means nothing, and leaving it saves a statement."""
         self._running.pop(operation.owner, None)
 
-    def release(self, operation: Operation, via: Via) -> None:
+    def release(self, operation: Operation, run: Callable[[Work[object]], object]) -> None:
         self.let_lapse(operation)
         try:
-            self._reservations.release(operation, via)
+            run(self._reservations.releasing(operation))
         except Exception as error:
             log.warning(
                 "Record %s is reserved until its lease ends: %r",
@@ -86,7 +90,7 @@ class Leases:
     ) -> None:
         """Call ``store`` in the background until it succeeds, for as long as an attempt may run."""
         lease = self._running.get(operation.owner)
-        if self.are_renewed and lease and time.monotonic() - lease.reserved_at < self._longest:
+        if self._are_renewed and lease and time.monotonic() - lease.reserved_at < self._longest:
             later(pause, partial(self._try, operation, store, pause))
         else:
             log.error("The outcome of record %s could not be stored.", operation.id.hex())
@@ -97,7 +101,7 @@ class Leases:
             if operation.owner in self._running:
                 store()
         except Overtaken:
-            self.release(operation, None)
+            self.release(operation, self._database.run)
         except Exception:
             self.keep_trying(operation, store, min(2 * pause, _LONGEST_PAUSE_SECONDS))
 
@@ -118,6 +122,7 @@ class Leases:
             is_ours, fault = False, first_line(error)
         has_ended = operation.owner not in self._running
         if is_ours and has_ended:
-            self.release(operation, None)  # We may have put back what its attempt had just freed.
+            # We may have put back what its attempt had just freed.
+            self.release(operation, self._database.run)
         elif not (is_ours or has_ended):
             log.warning("The lease of record %s was not renewed: %r", operation.id.hex(), fault)

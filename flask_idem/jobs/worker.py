@@ -33,7 +33,7 @@ class Worker:
         self, queue: TaskQueue, names: Collection[str], run: Callable[[Row], Ending], lease_ms: int
     ) -> None:
         self.is_stopping = False
-        self._queue = queue
+        self.queue = queue
         self._names = names
         self._run = run
         self._lease_ms = lease_ms
@@ -79,7 +79,7 @@ class Worker:
         """Run tasks until none is due. The names take turns, so that none holds up another."""
         endings: Counter[Ending] = Counter()
         sizes: dict[str, int] = {}
-        while self._may_go_on and (names := self._queue.due_among(tuple(self._names))):
+        while self._may_go_on and (names := self.queue.due_among(tuple(self._names))):
             batches = [self._run_batch(name, sizes, endings) for name in names if self._may_go_on]
             if not any(batches):
                 break  # What is due is locked by someone's open transaction.
@@ -90,7 +90,7 @@ class Worker:
         return not (self.is_stopping or exiting.is_set())
 
     def _run_batch(self, name: str, sizes: dict[str, int], endings: Counter[Ending]) -> bool:
-        rows = self._queue.take(name, sizes.get(name, 1), self._lease_ms)
+        rows = self.queue.take(name, sizes.get(name, 1), self._lease_ms)
         if rows is None:
             return False
         deadline = time.monotonic() + _BATCH_SECONDS
@@ -100,17 +100,17 @@ class Worker:
                 if not ended or (self._may_go_on and time.monotonic() < deadline):
                     ended[row.id] = self._run(row)
                 else:
-                    self._queue.put_back(row, 0, was_tried=False)
+                    self.queue.put_back(row, 0, was_tried=False)
         finally:
             done = [id_ for id_, ending in ended.items() if ending is Ending.DONE]
             if over := done + [id_ for id_, ending in ended.items() if ending is Ending.DISMISSED]:
-                self._queue.finish(over, with_records=done, taken_by=rows[0].owner)
+                self.queue.finish(over, with_records=done, taken_by=rows[0].owner)
         has_room = time.monotonic() < deadline - _BATCH_SECONDS / 2
         sizes[name] = min(2 * len(ended) if has_room else len(ended) // 2, _LARGEST_BATCH) or 1
         endings.update(ended.values())
         return True
 
     def report_unknown_names(self) -> None:
-        for name in set(self._queue.names()) - set(self._names) - self._reported:
+        for name in set(self.queue.names()) - set(self._names) - self._reported:
             self._reported.add(name)
             log.warning("Tasks named %r are waiting, and this process has no such task.", name)

@@ -1,1 +1,1 @@
-"""One attempt, from its reservation to its outcome. Nothing here needs a request."""
+"""Takes one attempt from its reservation to its outcome. Nothing here reads a request."""

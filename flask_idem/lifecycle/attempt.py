@@ -1,34 +1,30 @@
-"""One run of a view or a task, from the gate to its outcome."""
+"""One run of a view or a task, from its first hook to its outcome."""
 
 import os
-from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 from flask import Flask, has_app_context
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import SessionTransaction
 
-from ..commits.authors import Writer
-from ..commits.enclosure import new_hold
-from ..commits.held import ROLLED_BACK
+from ..commits.authors import Author
+from ..commits.hold import ROLLED_BACK
 from ..commits.sessions import has_uncommitted_changes
 from ..commits.watch import Watch
+from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
 from ..errors import UsageError
-from ..signals import log
 from ..storage import identity
 from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation, StoredResponse
-from ..wire.redaction import redact
-from ..wire.responses import without_body, without_browser_state, without_header
 from .callbacks import Callbacks
 from .conclusion import Conclusion
-from .fate import SEND_AGAIN, Fate, Left, decide
+from .fate import Fate
 from .journal import Journal
 from .results import Results
 from .runtime import Runtime
+from .state import AWAITING_CONCLUSION, UNDER_WAY, Phase, State
 from .steps import Steps
-from .surroundings import Surroundings
 
 _UNCOMMITTED = (
     "The view reported success but left writes uncommitted, and with atomic=True there is no later"
@@ -37,303 +33,301 @@ _UNCOMMITTED = (
 
 
 class Attempt:
-    """Carries out the fate that ``fate.decide`` gives a run.
+    """Moves one run through the phases in ``state.py``.
 
-    Its driver calls ``begin``, then ``finish`` with an answer or ``fail`` without one, and ``end``
-    when no more can be committed. The attempt *concludes*, storing its outcome or freeing its key,
-    as soon as it has answered and has no write that a later hook might yet commit.
+    A request's ``Exchange`` or a task's runner calls, in order:
 
-    With no key there is no journal and the watch sees nothing, so only callbacks, steps and
+    1. ``open_watch``, if there may be a key, so that the app's earlier writes are known.
+    2. ``start``, once the key is reserved.
+    3. ``finish`` with the view's answer, or ``fail`` without one.
+    4. ``end``, when the app has done with the request and nothing more can commit.
+
+    The attempt *concludes* as soon as it has answered and has no write that a later hook might yet
+    commit, and at the latest in ``end``. ``fate.decide`` then says what becomes of the key.
+
+    With no key there is no journal and the watch sees nothing. Only callbacks, steps and
     ``commit=True`` are left.
     """
 
-    #: Whether we have rolled back writes that the view made.
-    is_undone = False
-    #: Whether the view has said that its answer is no outcome.
-    is_freed = False
-    #: ``None`` until it has answered, and again if that answer turns out not to stand.
-    _status: int | None = None
-    _redirect: StoredResponse | None = None
+    #: These exist once it has started.
+    terms: Terms
+    callbacks: Callbacks
+    results: Results
+    steps: Steps
+    operation: Operation | None = None
+    _journal: Journal | None = None
+    _conclusion: Conclusion | None = None
+    _mode = Mode.DEFAULT
+    #: Stands for the key in the derived keys of a run that has none.
+    _random_id: bytes | None = None
     #: A savepoint between the writes of the app's earlier hooks and the view's.
     _before_view: SessionTransaction | None = None
-    _has_failed = _is_concluded = False
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        terms: Terms,
-        watch: Watch,
-        reserved: tuple[Operation, Finding] | None = None,
-    ) -> None:
+    def __init__(self, runtime: Runtime, outer: "Attempt | None") -> None:
+        """``outer`` is the attempt inside which this one runs, if there is one."""
+        self.runtime = runtime
+        self.outer = outer
+        self.pid = os.getpid()
+        self.state = State()
+        self.watch = Watch(runtime.store.database, runtime.sessions, runtime.owns)
+        self.writes = self.watch.writes
+
+    def open_watch(self) -> None:
+        if not self.watch.is_open:
+            self.runtime.store.database.survey_once()
+            self.watch.open(self.runtime.enclosing(), self.outer_watch())
+
+    def nearest_watch(self) -> Watch | None:
+        """Return the watch that sees this run's writes. With no key, that is an outer run's."""
+        return self.watch if self.watch.is_open else self.outer_watch()
+
+    def outer_watch(self) -> Watch | None:
+        return self.outer.nearest_watch() if self.outer else None
+
+    # Starting
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the gate has let the view run."""
+        return self.state.phase is not Phase.WAITING
+
+    def start(self, terms: Terms, reserved: tuple[Operation, Finding] | None) -> None:
+        """Let the view run, under the key that has been ``reserved`` or with none."""
+        runtime, watch, state = self.runtime, self.watch, self.state
         self.terms = terms
-        self.operation = reserved[0] if reserved else None
-        self._runtime = runtime
-        self._watch = watch
-        self._mode = terms.mode if reserved else Mode.DEFAULT
-        self._seed = reserved[0].id if reserved else os.urandom(16)
-        self._journal = reserved and self._open_journal(*reserved)
-        self.callbacks = Callbacks.for_attempt(runtime.sessions)
+        if reserved:
+            self.operation, self._mode = reserved[0], terms.mode
+            self._journal = self._open_journal(reserved)
+        else:
+            watch.close()
+        journal = self._journal
+        self.callbacks = Callbacks.for_attempt(watch.session)
         self.results = Results(terms.options.get("secrets", ()))
-        self.steps = Steps(self._mode, watch, self._journal, self.callbacks, self.results)
+        self.steps = Steps(self._mode, state, watch, journal, self.callbacks, self.results)
+        state.move_to(Phase.RUNNING)
+        if journal:
+            self._conclusion = Conclusion(
+                runtime, terms, state, journal, self.steps, watch.executor
+            )
+            self._prepare_for_view(journal)
+            self.writes.hand_over(Author.VIEW)
 
-    def _open_journal(self, operation: Operation, finding: Finding) -> Journal:
-        runtime, via = self._runtime, self._watch.via
+    def _open_journal(self, reserved: tuple[Operation, Finding]) -> Journal:
+        runtime, executor = self.runtime, self.watch.executor
         try:
-            return Journal(runtime.store, operation, finding, self.terms.retention_ms, via)
+            return Journal(runtime.store, executor, self.state, reserved, self.terms.retention_ms)
         except UsageError:  # Its steps cannot be decrypted.
-            runtime.leases.release(operation, via())
+            runtime.leases.release(reserved[0], executor.run)
             raise
 
-    # What a view can ask for
+    def _prepare_for_view(self, journal: Journal) -> None:
+        watch, executor, leases = self.watch, self.watch.executor, self.runtime.leases
+        self.writes.record_with(journal)
+        if executor.database.is_behind_pooler:
+            leases.pause_while(journal.operation, executor.has_uncommitted_reservation)
+            executor.renew_lease_with(partial(leases.renew_now, journal.operation))
+        if self._mode is Mode.AT_MOST_ONCE:
+            self.writes.count_for_outer()
+            if executor.joins_the_app:
+                watch.session.get().commit()  # Or the case would wait in its transaction.
+            journal.open_final_case()
+        if self.terms.options.get("commit"):
+            session = self.runtime.sessions.in_transaction()
+            if self.writes.is_enclosed or (session and has_uncommitted_changes(session)):
+                # The app's later hook commits what its earlier ones wrote, whatever the view does.
+                self._before_view = watch.session.get().begin_nested()
+        if self._mode is Mode.ATOMIC:
+            watch.begin_hold(partial(self.callbacks.committed, is_held=True), is_strict=True)
+
+    # While the view runs
 
     def derived_key(self, name: str) -> str:
-        if self._journal and not self._is_concluded:
-            self._journal.bind()
-        return identity.derived_key(self._seed, name)
-
-    def free(self) -> None:
-        self.is_freed = self.steps.is_freed = True
-
-    def outside_transaction(self) -> AbstractContextManager[None]:
-        return self._watch.authors.deliberately()
-
-    # What the driver calls
-
-    def make_current(self) -> Surroundings:
-        """Returns what was current before."""
-        outer = Surroundings.now()
-        Surroundings(self._watch if self._journal else outer.watch, self, self.callbacks).restore()
-        return outer
-
-    def begin(self) -> None:
-        watch, journal = self._watch, self._journal
-        if journal is None:
-            return
-        watch.begin(journal)
-        if watch.database.is_behind_pooler:
-            leases, operation = self._runtime.leases, journal.operation
-            leases.pause_while(operation, watch.has_uncommitted_reservation)
-            watch.renew_lease = partial(leases.renew_now, operation)
-        if self._mode is Mode.AT_MOST_ONCE:
-            if watch.via():
-                watch.sessions.current().commit()  # Or the case would wait in its transaction.
-            journal.open_case()
-        if self.terms.options.get("commit") and self._follows_the_apps_writes():
-            # The app's later hook commits what its earlier ones wrote, whatever the view does.
-            self._before_view = watch.sessions.current().begin_nested()
-        if self._mode is Mode.ATOMIC:
-            watch.hold = new_hold(
-                watch, partial(self.callbacks.committed, is_held=True), is_strict=True
-            )
-        self.enter_view()
-
-    def _follows_the_apps_writes(self) -> bool:
-        session = self._watch.sessions.in_transaction()
-        return bool(self._watch.enclosing() or (session and has_uncommitted_changes(session)))
+        if (journal := self._journal) is None:
+            self._random_id = self._random_id or os.urandom(16)
+            return identity.derived_key(self._random_id, name)
+        with self.state.lock:
+            if self.state.phase in UNDER_WAY or self.state.phase in AWAITING_CONCLUSION:
+                self.writes.count_for_outer()
+                journal.bind()
+        return identity.derived_key(journal.operation.id, name)
 
     def enter_view(self) -> None:
-        if self._journal and not (self._watch.is_answered or self._is_concluded):
-            self._watch.hand_over(Writer.VIEW)
-
-    def leave_view(self) -> None:
-        self._watch.hand_over(Writer.APP)
+        """Count statements as the view's again: for its stream, or its ``after_this_request``."""
+        if self._journal and self.state.phase in (*UNDER_WAY, Phase.FAILED):
+            self.writes.hand_over(Author.VIEW)
 
     @property
     def commits_with_response(self) -> bool:
         return self._mode is Mode.ATOMIC or bool(self.terms.options.get("commit"))
 
-    @property
-    def would_close_a_cursor(self) -> bool:
-        return self.commits_with_response and self._watch.has_server_side_cursor
-
-    @property
-    def has_uncommitted_writes(self) -> bool:
-        return self._watch.has_uncommitted_writes()
-
     def await_stream(self, status: int) -> None:
-        """The answer is not whole until its stream ends, but callbacks need not wait for that."""
-        self.leave_view()
+        """Wait for the stream's end to make the answer whole. Callbacks need not wait for that."""
+        self.writes.hand_over(Author.APP)
+        if self.state.phase is Phase.RUNNING:
+            self.state.move_to(Phase.STREAMING)
         self.callbacks.release(succeeded=status < 400)
 
-    def expect(self, status: int) -> None:
-        """Undo now what an answer with ``status`` would, so that its error handler can write."""
-        undoes = self.terms.options.get("on_refusal") == "undo"
-        if status >= 500 or self.is_freed or (status >= 400 and undoes):
+    # Answering
+
+    def undo_for(self, status: int) -> None:
+        """Undo what an answer with ``status`` takes back, so that its error handler can write."""
+        is_freed, undoes = self.state.is_freed, self.terms.options.get("on_refusal") == "undo"
+        if status >= 500 or is_freed or (status >= 400 and undoes):
             self._undo_held_commits()
-        if (status >= 400 or self.is_freed) and self.commits_with_response:
+        if (status >= 400 or is_freed) and self.commits_with_response:
             self._undo_uncommitted_writes()
 
     def finish(self, status: int, response: StoredResponse | None) -> None:
-        """The view has answered. ``response`` may be left out where it cannot be stored."""
-        self.leave_view()
-        if not self._has_failed:
+        """Take the view's answer. ``response`` may be left out where it cannot be stored."""
+        state, writes = self.state, self.writes
+        writes.hand_over(Author.APP)
+        if state.phase in UNDER_WAY:
             try:
                 self._answer(status, response)
             except BaseException:
                 self._fail()
                 raise
-        journal, watch = self._journal, self._watch
-        # After a commit, waiting for the teardown is cheaper than asking the database.
-        ask = not watch.is_recorded or bool(self.callbacks)
-        is_open = watch.has_failed_writes or watch.has_uncommitted_writes(ask=ask)
-        if journal and not (is_open or watch.holds_a_connection_we_need):
-            self._conclude(journal)
-        self.callbacks.release(succeeded=self._has_succeeded)
-
-    def fail(self) -> None:
-        """The view has raised, or a hook has after its answer."""
-        if self._watch.is_answered:
-            self._watch.has_uncommitted_writes()  # Asks now, while the database still knows.
-        else:
-            self._fail()
-
-    def abandon(self) -> None:
-        """Another attempt has got there first."""
-        self.is_undone = True
-        if has_app_context():
-            self._fail()
-        self._watch.roll_back_sessions()
-
-    def may_be_retried(self) -> bool:
-        journal = self._journal
-        self._watch.has_uncommitted_writes(ask=False)  # Brings to light what has autocommitted.
-        if journal is None or journal.has_written:
-            return False
-        try:
-            return not (journal.may_have_written and journal.has_case())
-        except (DBAPIError, Overtaken):
-            return False
-
-    def end(self, app: Flask, *, went_wrong: bool) -> None:
-        """Whatever is uncommitted now, the app has let go. ``went_wrong`` is its last word."""
-        watch, journal = self._watch, self._journal
-        try:
-            if watch.hold is not None:
-                with app.app_context():
-                    self._fail()
-            if journal and not self._is_concluded:
-                has_lost = watch.has_uncommitted_writes(ask=False) or watch.has_lost_writes
-                if self._has_succeeded and (watch.has_failed_writes or (went_wrong and has_lost)):
-                    self._status = None
-                self._conclude(journal)
-        finally:
-            watch.close()
-            if self.callbacks.has_due:
-                with app.app_context():
-                    self.callbacks.release(succeeded=False)
-
-    @property
-    def fate(self) -> Fate:
-        journal = self._journal
-        return self._decide(bool(journal and (journal.has_written or journal.may_have_written)))
-
-    # Answering
-
-    @property
-    def _has_succeeded(self) -> bool:
-        return self._status is not None and self._status < 400 and not self.is_freed
+        # Asking lets us conclude now. It costs a round trip, so where it can, doubt just waits.
+        is_worth_asking = state.has_succeeded and not writes.are_committed
+        writes.catch_up(ask=is_worth_asking or bool(self.callbacks))
+        may_change = writes.loss is Loss.FAILED or writes.are_uncommitted()
+        if not (may_change or self.watch.executor.should_wait):
+            self._conclude()
+        self.callbacks.release(succeeded=state.has_succeeded)
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
-        watch = self._watch
+        state, writes = self.state, self.writes
         if status < 500:
-            watch.raise_if_doomed()
-        # If an error handler makes a success of writes that are gone, that is no outcome.
-        if self.is_undone and status < 400 and not self.is_freed:
-            self._fail()
+            writes.fatal.check()
+        if state.is_undone and status < 400 and not state.is_freed:
+            self._fail()  # An error handler has made a success of writes that are gone.
             return
-        # Storing this answer would dismiss the task, and leave its steps half done for good.
-        self.is_freed |= self.steps.has_unfinished_task and status < 500
-        if status < 400 and not self.is_freed:
-            self.steps.check_all_reached()
-        self._status, watch.is_answered = status, True
-        self.expect(status)
-        if self._journal:
-            self._prepare_outcome(self._journal, response)
-        if self._has_succeeded and self.terms.options.get("commit"):
-            watch.sessions.current().commit()
-            if watch.has_failed_writes:
+        self.steps.check_answer(status)
+        state.move_to(Phase.ANSWERED, status)
+        self.undo_for(status)
+        if self._conclusion:
+            self._prepare_outcome(self._conclusion, response)
+        if self.commits_with_response:
+            self._commit_with_response()
+
+    def _prepare_outcome(self, conclusion: Conclusion, response: StoredResponse | None) -> None:
+        if self.results.secrets:
+            self.writes.catch_up(ask=False)  # A mistake is refused only if nothing has committed.
+        try:
+            conclusion.prepare(response, self.results)
+        except UsageError:
+            self._undo_uncommitted_writes()
+            raise
+
+    def _commit_with_response(self) -> None:
+        watch, writes, has_succeeded = self.watch, self.writes, self.state.has_succeeded
+        if has_succeeded and self.terms.options.get("commit"):
+            watch.session.get().commit()
+            if writes.loss is Loss.FAILED:
                 raise UsageError(ROLLED_BACK)
-        if hold := watch.hold:
-            if self._has_succeeded and watch.has_uncommitted_writes():
-                watch.raise_if_doomed()
+        if writes.hold:
+            writes.catch_up(ask=has_succeeded)
+            if has_succeeded and writes.are_uncommitted():
+                writes.fatal.check()
                 raise UsageError(_UNCOMMITTED)
-            if hold.is_holding:
-                hold.commit()
+            if writes.are_held:
+                watch.commit_held()
             watch.end_hold()
 
-    def _prepare_outcome(self, journal: Journal, response: StoredResponse | None) -> None:
-        """Have it ready for any commit that is still to come."""
-        fate = self._decide(has_written=True)
-        journal.is_freeing = fate is Fate.FREED
-        if fate is not Fate.STORED:
-            return
-        assert response is not None
-        if self.is_undone:
-            response = without_browser_state(response)
-        if self._is_refusal_beyond_policy:
-            response = without_header(response, "retry-after")  # A retry would get it again.
-        response = self._redacted(journal, response)
-        self._redirect = response if self._status in SEND_AGAIN else None
-        journal.outcome = journal.build_outcome(response)
-        if not self._runtime.store.fence.fits(journal.outcome):
-            journal.outcome = journal.build_outcome(without_body(response))
+    # Failing
 
-    def _redacted(self, journal: Journal, response: StoredResponse) -> StoredResponse:
-        try:
-            return redact(response, self.results.secrets, self.results.stored)
-        except UsageError as mistake:
-            self._watch.has_uncommitted_writes(ask=False)  # Brings unseen commits to light.
-            if not (journal.has_written or journal.steps):
-                self._undo_uncommitted_writes()
-                raise
-            log.error("%s: %s The response is not stored.", journal.operation.route, mistake)
-            return StoredResponse(response.status, [], None)
+    def fail(self) -> None:
+        """Hear that the view has raised, or that a hook has after the view's answer."""
+        if self.state.phase in UNDER_WAY or self.state.phase is Phase.FAILED:
+            self._fail()
+        elif self.state.phase is Phase.ANSWERED:
+            self.writes.catch_up(ask=True)  # After the rollback the database would no longer know.
 
-    @property
-    def _is_refusal_beyond_policy(self) -> bool:
-        status = self._status or 0
-        return status >= 400 and status not in self.terms.policy.stored_refusals
-
-    # Undoing
+    def abandon(self) -> None:
+        """Undo all that can be undone, since another attempt has got there first."""
+        self.state.note_undone()
+        if has_app_context():
+            self._fail()
+        self.watch.roll_back_sessions()
 
     def _fail(self) -> None:
-        self.leave_view()
-        self._status, self._has_failed = None, True
-        if self._journal:
-            self._journal.outcome, self._journal.is_freeing = None, self.is_freed
+        self.writes.hand_over(Author.APP)
+        self._withdraw_answer()
         self._undo_held_commits()
         if self.commits_with_response:
             self._undo_uncommitted_writes()
-        self._watch.end_hold()
+        self.watch.end_hold()
+
+    def _withdraw_answer(self) -> None:
+        if self.state.phase in (*UNDER_WAY, Phase.ANSWERED):
+            self.state.move_to(Phase.FAILED)
+            if self._journal:
+                self._journal.drop_outcome()
 
     def _undo_held_commits(self) -> None:
-        if (hold := self._watch.hold) and hold.is_holding:
-            self.is_undone = True
+        if (hold := self.writes.hold) and hold.is_holding:
+            self.state.note_undone()
             self.callbacks.undo()
             hold.undo()
 
     def _undo_uncommitted_writes(self) -> None:
-        if self._watch.has_uncommitted_writes():
-            self.is_undone = True
-            savepoint, session = self._before_view, self._watch.sessions.current()
-            with suppress(DBAPIError):  # With its connection gone, so is the transaction.
-                (savepoint if savepoint and savepoint.is_active else session).rollback()
-            self._watch.forget_main_writes()
+        self.writes.catch_up(ask=True)
+        if self.writes.are_uncommitted():
+            self.state.note_undone()
+            self.watch.roll_back_view(self._before_view)
 
-    # Concluding
+    def has_left_no_write(self) -> bool:
+        """Find out whether a retry would run, reading the record if a commit is in doubt."""
+        self.writes.catch_up(ask=False)
+        if (journal := self._journal) is None or journal.has_written:
+            return False
+        try:
+            return not (journal.may_have_written and journal.look_for_a_case())
+        except (DBAPIError, Overtaken):
+            return False
 
-    def _decide(self, has_written: bool) -> Fate:
-        journal = self._journal
-        progress = bool(journal and (journal.steps or journal.is_bound))
-        left = Left(has_written, progress, self.steps.has_unreached)
-        return decide(self._status, left, self.terms, is_freed=self.is_freed)
+    # Ending
 
-    def _conclude(self, journal: Journal) -> None:
-        self._is_concluded = True
-        journal.is_freeing |= self.is_freed  # An error handler may have said so after the failure.
-        runtime, fate = self._runtime, self.fate
-        if fate is Fate.STORED and self._is_refusal_beyond_policy:
-            runtime.explain_stored_refusal(journal.operation.route)
-        is_answer = self._status is not None and self._status < 500
-        has_answered, redirect = is_answer or self.is_freed, self._redirect if is_answer else None
-        Conclusion(fate, journal, runtime.leases, self._watch.via, has_answered, redirect).reach()
+    def end(self, app: Flask, *, went_wrong: bool) -> None:
+        """Finish the attempt after the teardown. Writes still uncommitted count as discarded.
+
+        ``went_wrong`` says that the client gets an error in the end, whatever the view answered.
+        """
+        state = self.state
+        if state.phase is Phase.WAITING:
+            self.watch.close()
+            return
+        try:
+            if state.phase is not Phase.CONCLUDED:
+                self._conclude_late(app, went_wrong=went_wrong)
+        finally:
+            self.watch.close()
+            if state.phase is Phase.CONCLUDED:
+                state.move_to(Phase.ENDED)
+            if self.callbacks.has_due:
+                with app.app_context():
+                    self.callbacks.release(succeeded=False)
+
+    def _conclude_late(self, app: Flask, *, went_wrong: bool) -> None:
+        state, writes = self.state, self.writes
+        if writes.hold:
+            with app.app_context():
+                self._fail()
+        writes.catch_up(ask=False)
+        is_lost = writes.loss is Loss.ROLLED_BACK or writes.are_uncommitted()
+        # A success does not stand if its writes have failed, or have gone with a later error.
+        is_false = writes.loss is Loss.FAILED or (went_wrong and is_lost)
+        if state.phase in UNDER_WAY or (state.has_succeeded and is_false):
+            self._withdraw_answer()
+        self._conclude()
+
+    def _conclude(self) -> None:
+        if self.state.phase in AWAITING_CONCLUSION:
+            self.state.move_to(Phase.CONCLUDED)
+            if self._conclusion:
+                self._conclusion.reach()
+
+    @property
+    def fate(self) -> Fate | None:
+        """What becomes of the key, or ``None`` if there is no key."""
+        return self._conclusion.fate() if self._conclusion else None

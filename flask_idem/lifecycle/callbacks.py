@@ -1,22 +1,18 @@
-"""``attempt.on_commit``: functions that wait for the real commit."""
+"""Keeps the functions of ``attempt.on_commit`` until the real commit."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 
-import sqlalchemy as sa
 from flask import current_app, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from ..commits.sessions import Sessions, current_context, has_uncommitted_changes, innermost
+from ..commits.sessions import RequestSession, Sessions, has_uncommitted_changes, innermost
 from ..signals import log
 
 #: In a session's ``info``, for functions that are registered outside any attempt.
-_CALLBACKS, _HAS_COMMITTED = "flask_idem.callbacks", "flask_idem.has_committed"
+CALLBACKS, HAS_COMMITTED = "flask_idem.callbacks", "flask_idem.has_committed"
 
-current_callbacks: ContextVar["Callbacks | None"] = ContextVar("callbacks", default=None)
 _numbers = count()
 
 
@@ -31,33 +27,36 @@ class _Callback:
 class Callbacks:
     """A function belongs to the savepoint or the uncommitted writes in whose midst it is added.
 
-    With neither, it belongs to the last commit, or to the next if there has been none.
+    With neither, it belongs to the last commit, or to the next if there has been none. It is
+    *waiting* until that commits, *held* while that commit is, and then *due*.
     """
 
-    def __init__(self, sessions: Sessions, *, has_committed: bool = False) -> None:
-        self._sessions = sessions
-        self._context = current_context()
+    _last_committed: SessionTransaction | None = None
+    _has_committed = _is_holding = _is_running = _is_paused = False
+
+    def __init__(self, session: RequestSession) -> None:
+        self._session = session
+        self._sessions = session.sessions
         self._waiting: list[_Callback] = []
         self._held: list[_Callback] = []
         self._due: list[_Callback] = []
-        self._has_committed = has_committed
-        self._last_committed: SessionTransaction | None = None
-        self._is_holding = self._is_running = self._is_paused = False
 
     @classmethod
     def of_session(cls, sessions: Sessions) -> "Callbacks":
+        """Return the current session's own callbacks, for code that runs in no attempt."""
         info = sessions.current().info
-        if _CALLBACKS not in info:
-            info[_CALLBACKS] = cls(sessions, has_committed=_HAS_COMMITTED in info)
-        callbacks: Callbacks = info[_CALLBACKS]
-        return callbacks
+        if CALLBACKS not in info:
+            info[CALLBACKS] = callbacks = cls(RequestSession(sessions))
+            callbacks._has_committed = HAS_COMMITTED in info
+        found: Callbacks = info[CALLBACKS]
+        return found
 
     @classmethod
-    def for_attempt(cls, sessions: Sessions) -> "Callbacks":
-        """Takes over what hooks have registered. Nothing runs until ``release``."""
-        session = sessions.existing()
-        callbacks = session.info.pop(_CALLBACKS, None) if session else None
-        callbacks = cls(sessions) if callbacks is None else callbacks
+    def for_attempt(cls, session: RequestSession) -> "Callbacks":
+        """Take over what hooks have registered. Nothing runs until ``release``."""
+        existing = session.sessions.existing()
+        callbacks = existing.info.pop(CALLBACKS, None) if existing else None
+        callbacks = cls(session) if callbacks is None else callbacks
         callbacks._has_committed, callbacks._is_paused = False, True
         return callbacks
 
@@ -79,6 +78,7 @@ class Callbacks:
             self._waiting.append(callback)
 
     def committed(self, session: Session, *, is_held: bool = False) -> None:
+        """Hear that the session has committed its innermost transaction or savepoint."""
         transaction = innermost(session)
         if transaction is not None and transaction.nested:
             for callback in self._waiting:
@@ -86,8 +86,9 @@ class Callbacks:
                     callback.transaction = transaction.parent
             return
         self._last_committed = transaction
-        is_own = self._context is current_context() and session is self._sessions.existing()
-        done = self._take(transaction, *([None] if is_own else [])) if transaction else []
+        is_own = self._session.is_this(session)
+        has_any = transaction and self._waiting
+        done = self._take(transaction, *([None] if is_own else [])) if has_any else []
         if is_own:
             self._has_committed, self._is_holding = True, is_held
             self._held += done
@@ -97,7 +98,9 @@ class Callbacks:
             self._due += done
 
     def ended(self, session: Session, transaction: SessionTransaction) -> None:
-        self._take(transaction)
+        """Drop what was waiting for a transaction that has ended, and run what is due."""
+        if self._waiting:
+            self._take(transaction)
         if transaction is self._last_committed and self._due and not self._is_paused:
             # ``with session.begin()`` has yet to exit, and would refuse a function's statements.
             session._trans_context_manager = None
@@ -121,20 +124,28 @@ class Callbacks:
         self._is_holding = False
 
     def release(self, *, succeeded: bool) -> None:
-        """The view has answered. With no commit to come, its success stands for one."""
-        self._is_paused, self._context = False, current_context()
-        if succeeded and self._waiting and not self._has_work_in_hand():
+        """Let functions run, now that the view has answered.
+
+        With no commit to come, the view's success stands for one.
+        """
+        self._is_paused = False
+        if succeeded and self._waiting and not self._has_uncommitted_changes():
             self._due += self._take(None)
-        self.run()
+        if self._due:
+            self._session = RequestSession(self._sessions)  # The request's context may be gone.
+            self.run()
 
     @property
     def has_due(self) -> bool:
         return bool(self._due)
 
     def run(self) -> None:
-        """Unless a function's commit would take someone's half-done work along."""
+        """Run the functions that are due.
+
+        Skip them while the session has uncommitted changes, which their commits would include.
+        """
         is_ready = self._due and not (self._is_paused or self._is_running) and has_app_context()
-        if not is_ready or self._has_work_in_hand():
+        if not is_ready or self._has_uncommitted_changes():
             return
         self._is_running = True
         try:
@@ -153,7 +164,7 @@ class Callbacks:
             if session := self._sessions.in_transaction():
                 session.rollback()
 
-    def _has_work_in_hand(self) -> bool:
+    def _has_uncommitted_changes(self) -> bool:
         session = self._sessions.in_transaction() if has_app_context() else None
         return session is not None and has_uncommitted_changes(session)
 
@@ -162,30 +173,3 @@ class Callbacks:
         if taken:
             self._waiting = [c for c in self._waiting if c.transaction not in transactions]
         return taken
-
-
-def callbacks_of(session: Session) -> Callbacks | None:
-    callbacks = current_callbacks.get()
-    return session.info.get(_CALLBACKS) if callbacks is None else callbacks
-
-
-@cache
-def follow_sessions() -> None:
-    """Tell the callbacks what becomes of each transaction."""
-
-    @sa.event.listens_for(Session, "after_commit")
-    def on_commit(session: Session) -> None:
-        if not session.in_nested_transaction():
-            session.info[_HAS_COMMITTED] = True
-        if (callbacks := callbacks_of(session)) is not None:
-            callbacks.committed(session)
-
-    @sa.event.listens_for(Session, "after_transaction_end")
-    def on_end(session: Session, transaction: SessionTransaction) -> None:
-        if (callbacks := callbacks_of(session)) is not None:
-            callbacks.ended(session, transaction)
-
-    @sa.event.listens_for(Session, "after_soft_rollback")
-    def on_rollback(session: Session, transaction: SessionTransaction) -> None:
-        if transaction.parent is None and (callbacks := callbacks_of(session)) is not None:
-            callbacks.rolled_back()

@@ -1,59 +1,128 @@
-"""Bringing the store into line with an attempt's fate."""
+"""Stores an attempt's outcome, leaves its case or frees its key."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-from ..jobs.leases import Leases
+from ..commits.executor import Executor
+from ..config.terms import Terms
+from ..errors import UsageError
 from ..signals import log
-from ..storage.database import Via
 from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.records import StoredResponse
-from .fate import Fate
-from .journal import Journal
+from ..wire.redaction import redact
+from ..wire.responses import without_body, without_browser_state, without_header
+from .fate import SEND_AGAIN, Fate, decide
+from .journal import Binding, Journal
+from .results import Results
+from .runtime import Runtime
+from .state import State
+from .steps import Steps
 
 
-@dataclass(slots=True)
 class Conclusion:
-    """Settles the record, and then the reservation. It is safe to repeat until it succeeds."""
+    """Carries out the fate that ``fate.decide`` gives a keyed attempt."""
 
-    fate: Fate
-    journal: Journal
-    leases: Leases
-    via: Callable[[], Via]
-    #: Whether the view has had its say. After a failure, a provider may hold its derived key.
-    has_answered: bool
     #: A 307 or 308, for the retries that come to the old address once the key is freed.
-    redirect: StoredResponse | None
+    _redirect: StoredResponse | None = None
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        terms: Terms,
+        state: State,
+        journal: Journal,
+        steps: Steps,
+        executor: Executor,
+    ) -> None:
+        self._runtime = runtime
+        self._terms = terms
+        self._state = state
+        self._journal = journal
+        self._steps = steps
+        self._executor = executor
+
+    def fate(self, *, assuming_writes: bool = False) -> Fate:
+        state, journal = self._state, self._journal
+        return decide(
+            state.status,
+            self._terms,
+            is_freed=state.is_freed,
+            left_writes=assuming_writes or journal.has_written or journal.may_have_written,
+            left_progress=bool(journal.steps) or journal.binding is not Binding.NONE,
+            skipped_steps=bool(journal.steps) and self._steps.has_unreached,
+        )
+
+    def prepare(self, response: StoredResponse | None, results: Results) -> None:
+        """Have the outcome ready, so that a commit that is still to come can carry it.
+
+        Raise a ``UsageError`` if the response would leak a secret and nothing has committed yet.
+        """
+        if self.fate(assuming_writes=True) is not Fate.STORED:
+            return
+        assert response is not None
+        journal, status = self._journal, self._state.status or 0
+        if self._state.is_undone:
+            response = without_browser_state(response)
+        if status >= 400 and self._is_refusal_beyond_policy:
+            response = without_header(response, "retry-after")  # A retry would get it again.
+        if results.secrets:
+            response = self._redacted(response, results)
+        self._redirect = response if status in SEND_AGAIN else None
+        if not journal.prepare_outcome(response):
+            journal.prepare_outcome(without_body(response))
+
+    def _redacted(self, response: StoredResponse, results: Results) -> StoredResponse:
+        journal = self._journal
+        try:
+            return redact(response, results.secrets, results.stored)
+        except UsageError as mistake:
+            if not (journal.has_written or journal.steps):
+                raise
+            log.error("%s: %s The response is not stored.", journal.operation.route, mistake)
+            return StoredResponse(response.status, [], None)
+
+    @property
+    def _is_refusal_beyond_policy(self) -> bool:
+        status = self._state.status or 0
+        return status >= 400 and status not in self._terms.policy.stored_refusals
 
     def reach(self) -> None:
-        """Now if we can, and otherwise in the background."""
-        operation = self.journal.operation
+        """Tell the store now if we can, and otherwise keep trying in the background.
+
+        Raise ``Overtaken`` if the client should get a rival's answer in place of ours.
+        """
+        operation, leases = self._journal.operation, self._runtime.leases
         try:
             self._carry_out()
         except Overtaken:
-            self.leases.release(operation, self.via())
+            leases.release(operation, self._executor.run)
             # The rival's answer is the key's, unless we have writes of our own to answer for.
-            if self.fate is Fate.STORED and not self.journal.has_written:
+            if self.fate() is Fate.STORED and not self._journal.has_written:
                 raise
         except Exception as error:
             log.warning(
                 "%s: record %s is not up to date yet: %r",
                 *(operation.route, operation.id.hex(), first_line(error)),
             )
-            self.leases.keep_trying(operation, self._carry_out)
+            leases.keep_trying(operation, self._carry_out)
 
     def _carry_out(self) -> None:
-        journal = self.journal
-        match None if journal.is_overtaken else self.fate:
-            case Fate.STORED:
-                journal.store_outcome()
-                self.leases.let_lapse(journal.operation)
-                return
-            case Fate.CASE:
-                journal.leave_case()
-            case Fate.FREED:
-                journal.withdraw(unbind=self.has_answered)
-                if self.redirect:
-                    journal.keep_redirect(self.redirect)
-        self.leases.release(journal.operation, self.via())
+        """Settle the record, and then the reservation. This is safe to repeat."""
+        journal, state, leases = self._journal, self._state, self._runtime.leases
+        journal.stop_if_overtaken()
+        fate = self.fate()
+        if fate is Fate.FREED and journal.look_for_a_commit():
+            fate = self.fate()
+        if fate is Fate.STORED:
+            if state.status and state.status >= 400 and self._is_refusal_beyond_policy:
+                self._runtime.explain_stored_refusal(journal.operation.route)
+            journal.store_outcome()
+            leases.let_lapse(journal.operation)
+            return
+        if fate is Fate.CASE:
+            journal.leave_case()
+        else:
+            is_answer = state.status is not None and state.status < 500
+            # After a failure, a provider may hold this attempt's derived key.
+            journal.withdraw(unbind=is_answer or state.is_freed)
+            if self._redirect and is_answer:
+                journal.keep_redirect(self._redirect)
+        leases.release(journal.operation, self._executor.run)

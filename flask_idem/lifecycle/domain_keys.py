@@ -1,8 +1,9 @@
-"""``idem.once``: a function that runs once per name and key, in the caller's transaction."""
+"""Runs the function of ``idem.once`` once per name and key, in the caller's transaction."""
 
 import json
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -10,23 +11,36 @@ import flask
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
-from ..commits.held import ROLLED_BACK
+from ..commits.hold import ROLLED_BACK
 from ..commits.pin import pin_of
 from ..commits.sessions import innermost
-from ..commits.watch import current_watch
+from ..commits.watch import IGNORE
 from ..config.options import OnceOptions, Scope, check_against
 from ..errors import UsageError
 from ..storage import identity
 from ..storage.records import State
 from ..wire import exact_json
-from .callbacks import callbacks_of
+from .callbacks import CALLBACKS
+from .context import current_watch, running_attempt
 from .results import Results
 from .runtime import Runtime
-from .surroundings import current_attempt
 
 _MILLISECOND = timedelta(milliseconds=1)
-#: Each transaction or savepoint in which a function is running, with the error for ending it.
-_running_in: dict[SessionTransaction | None, str] = {}
+
+
+class _Running(NamedTuple):
+    """A function of ``idem.once`` that is running, and where its key is."""
+
+    what: str
+    runtime: Runtime
+    connection: sa.Connection
+    transaction: SessionTransaction
+    #: False inside ``attempt.outside_transaction()``.
+    refuses_escapes: bool = True
+
+
+#: By thread, the innermost one.
+running_functions: dict[int, _Running] = {}
 
 
 class Once(NamedTuple):
@@ -56,7 +70,8 @@ def run_once(
             # The key is taken first, so that a rival waits here and never runs the function.
             taken = fence.build(record_id, State.DOMAIN, fingerprint, name, "null")
             if (earlier := fence.insert_or_read(connection, taken, retention_ms)) is None:
-                result = _call(function, transaction, f"idem.once({name!r}, ...)")
+                what = f"idem.once({name!r}, ...)"
+                result = _call(function, _Running(what, runtime, connection, transaction))
                 done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
                 # Written even if it is null, since that shows the transaction to be still alive.
                 if not fence.complete(connection, done, taken.revision, retention_ms):
@@ -64,23 +79,23 @@ def run_once(
                 return Once(json.loads(result), ran=True)
     first_fingerprint, payload = earlier
     if first_fingerprint != fingerprint and record_id not in (first_fingerprint, fingerprint):
-        running = current_attempt.get()
+        running = running_attempt()
         policy = running.terms.policy if running else runtime.settings.policy
         raise policy.error("reused", f"This {name} is already known, with other details.")
     return Once(json.loads(store.payloads.unpack(record_id, payload, str)), ran=False)
 
 
 def _is_idle(runtime: Runtime, session: Session) -> bool:
-    """If so, a known key needs no transaction at all, and a new one no savepoint."""
-    watch = current_watch.get()
+    """Tell whether a known key needs no transaction at all, and a new one no savepoint."""
+    watch, running = current_watch(), running_attempt()
     return not (
         session.in_transaction()
         # A rollback would drop these callbacks, and expire these objects.
-        or callbacks_of(session)
+        or (running.callbacks if running else session.info.get(CALLBACKS))
         or (session.identity_map and not session.expire_on_commit)
         or runtime.enclosing()
         or pin_of(session)
-        or (watch and watch.holds_a_connection_we_need)
+        or (watch and watch.executor.should_wait)
     )
 
 
@@ -88,7 +103,7 @@ def _is_idle(runtime: Runtime, session: Session) -> bool:
 def _all_or_nothing(
     runtime: Runtime, session: Session, is_idle: bool
 ) -> Iterator[SessionTransaction]:
-    """The caller may catch a failure and commit, and must not commit a key with no effect."""
+    """Take the key back if the block fails, since the caller may catch that and commit."""
     database, connection = runtime.store.database, runtime.main_connection()
     database.begin(connection)
     if database.dialect.commits_at_once(connection.connection.dbapi_connection, "INSERT"):
@@ -101,7 +116,6 @@ def _all_or_nothing(
     assert transaction is not None
     try:
         yield transaction
-        session.flush()
     except BaseException:
         session.rollback()
         raise
@@ -115,20 +129,58 @@ def _fingerprint(record_id: bytes, payload: object) -> bytes:
         raise UsageError(f"The payload of idem.once must be JSON: {error}.") from error
 
 
-def _call(function: Callable[[], Any], transaction: SessionTransaction, what: str) -> str:
-    running = current_attempt.get()
-    refusal = f"The function of {what} must not commit or roll back. Its caller does."
-    _running_in[transaction] = refusal
-    try:
-        result = (running.results if running else Results()).encode(function(), what)
-    finally:
-        del _running_in[transaction]
-    if not transaction.is_active:
-        raise UsageError(refusal)
+def _call(function: Callable[[], Any], running: _Running) -> str:
+    attempt, transaction = running_attempt(), running.transaction
+    with _noting(running):
+        result = (attempt.results if attempt else Results()).encode(function(), running.what)
+        if not transaction.is_active:
+            raise _ended(running)
+        transaction.session.flush()
     return result
+
+
+@contextmanager
+def _noting(running: _Running | None) -> Iterator[None]:
+    thread = threading.get_ident()
+    earlier = running_functions.get(thread)
+    if running:
+        running_functions[thread] = running
+    try:
+        yield
+    finally:
+        running_functions.pop(thread, None)
+        if earlier:
+            running_functions[thread] = earlier
+
+
+def outside_function() -> AbstractContextManager[None]:
+    """Let the block write elsewhere, although a function of ``idem.once`` may be running."""
+    running = running_functions.get(threading.get_ident())
+    return _noting(running and running._replace(refuses_escapes=False))
+
+
+def refuse_escape(connection: sa.Connection) -> None:
+    """Raise if a running function's write would not commit with its key."""
+    running = running_functions.get(threading.get_ident())
+    if not (running and running.refuses_escapes) or connection is running.connection:
+        return
+    engine = connection.engine
+    if not engine.get_execution_options().get(IGNORE) and running.runtime.owns(engine):
+        raise UsageError(
+            f"The function of {running.what} writes through another bind, connection or session,"
+            " so its write and its key could not commit together. Write through db.session to the"
+            " main database. Idempotency(db, metadata=...) makes another bind the main one."
+        )
+
+
+def _ended(running: _Running) -> UsageError:
+    return UsageError(
+        f"The function of {running.what} must not commit or roll back. Its caller does."
+    )
 
 
 @sa.event.listens_for(Session, "before_commit")
 def _refuse_the_functions_commit(session: Session) -> None:
-    if _running_in and (refusal := _running_in.get(innermost(session))):
-        raise UsageError(refusal)
+    running = running_functions.get(threading.get_ident()) if running_functions else None
+    if running and innermost(session) is running.transaction:
+        raise _ended(running)

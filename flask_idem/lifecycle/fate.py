@@ -1,7 +1,6 @@
-"""How an attempt ends: the table in docs/guarantees.md."""
+"""Decides how an attempt ends. This is the table in docs/guarantees.md."""
 
 from enum import Enum, auto
-from typing import NamedTuple
 
 from ..config.terms import Terms
 
@@ -18,24 +17,29 @@ class Fate(Enum):
     CASE = auto()
 
 
-class Left(NamedTuple):
-    """What an attempt has left behind."""
+def decide(
+    status: int | None,
+    terms: Terms,
+    *,
+    is_freed: bool,
+    left_writes: bool,
+    left_progress: bool,
+    skipped_steps: bool,
+) -> Fate:
+    """Return the fate of an attempt that answered with ``status``, which is ``None`` if it failed.
 
-    #: A committed write outside any step. Under ``atomic=False`` there always may be one.
-    writes: bool
-    #: A finished step, or a derived key.
-    progress: bool
-    #: A step of an earlier attempt that this one did not get as far as.
-    unreached_steps: bool = False
-
-
-def decide(status: int | None, left: Left, terms: Terms, *, is_freed: bool) -> Fate:
-    """``status`` is ``None`` after an exception. ``is_freed`` is the view's ``attempt.free()``."""
-    left_something = left.writes or left.progress
+    :param is_freed: The view has called ``attempt.free()``.
+    :param left_writes: A write has committed outside any step, or may have. Under
+        ``atomic=False`` that is always so.
+    :param left_progress: A step has finished, or a derived key has been handed out.
+    :param skipped_steps: An earlier attempt finished a step that this one did not get as far as.
+        A refusal then cannot be the outcome, for it would strand that step's work.
+    """
+    left_something = left_writes or left_progress
     if is_freed:
         return Fate.FREED
-    if status is None or status >= 500 or (status >= 400 and left.unreached_steps):
-        return Fate.CASE if left.writes else Fate.FREED
+    if status is None or status >= 500 or (status >= 400 and skipped_steps):
+        return Fate.CASE if left_writes else Fate.FREED
     if status < 400:
         return Fate.STORED if left_something or status not in SEND_AGAIN else Fate.FREED
     if status in terms.policy.stored_refusals:

@@ -1,16 +1,15 @@
-"""``attempt``: what a view can ask of the attempt that it is running in."""
+"""Defines ``attempt``, through which a view speaks to the attempt that it runs in."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
-
-from flask import current_app
 
 from ..errors import UsageError
 from .attempt import Attempt
 from .callbacks import Callbacks
-from .runtime import runtime_of
-from .surroundings import current_attempt
+from .context import acting_for, current_watch, running_attempt
+from .domain_keys import outside_function
+from .runtime import current_runtime
 
 Function = TypeVar("Function", bound=Callable[[], object])
 
@@ -21,34 +20,46 @@ class CurrentAttempt:
     def on_commit(self, function: Function, /) -> Function:
         """Run ``function`` after the real commit: at most once, and never after a rollback.
 
-        Unlike the other methods, this works in any app context.
+        This works in any app context, with or without an attempt.
         """
-        running = current_attempt.get()
-        if running is None:
-            Callbacks.of_session(runtime_of(current_app).sessions).add(function)
-        else:
+        sessions, running = current_runtime().sessions, running_attempt()
+        if running and (
+            running.writes.authors.is_on_own_thread()
+            or running.watch.session.is_this(sessions.current())
+        ):
             running.callbacks.add(function)
+        else:
+            Callbacks.of_session(sessions).add(function)
         return function
 
     def derived_key(self, name: str) -> str:
-        """A key for a downstream API, which is the same on every retry of this caller's key."""
+        """Return a key for a downstream API, which is the same on every retry of this attempt."""
         return _running().derived_key(name)
 
     def step(self, name: str, function: Callable[[], Any], /) -> Any:
         """Really commit ``function``'s writes with its JSON result, which a retry gets back."""
-        return _running().steps.run(name, function)
+        with acting_for(running := _running()):
+            return running.steps.run(name, function)
 
     def free(self) -> None:
         """Say that the answer is no outcome, whatever its status, so that a retry runs."""
-        _running().free()
+        _running().state.free()
 
-    def outside_transaction(self) -> AbstractContextManager[None]:
-        """Leave writes through other binds, connections and sessions out. A retry repeats them."""
-        return _running().outside_transaction()
+    @contextmanager
+    def outside_transaction(self) -> Iterator[None]:
+        """Leave out this block's writes through other binds, engines, connections and sessions.
+
+        A retry repeats them. With no attempt there is nothing to leave them out of, so code that
+        runs anywhere, such as a log handler, may use this.
+        """
+        watch = current_watch()
+        leaving_out = watch.writes.authors.leaving_out_this_thread() if watch else nullcontext()
+        with leaving_out, outside_function():
+            yield
 
 
 def _running() -> Attempt:
-    if running := current_attempt.get():
+    if running := running_attempt():
         return running
     raise UsageError("`attempt` works only inside a view that @idempotent or protect() guards.")
 

@@ -17,6 +17,9 @@ class Results:
         #: Kept only if there are secrets to look for in them, once the response shows their values.
         self.stored: list[str] = []
 
+    def add_secrets(self, secrets: Collection[str]) -> None:
+        self.secrets |= frozenset(secrets)
+
     def encode(self, value: object, what: str) -> str:
         """The first run gets its result back from this text too, so all runs see the same."""
         try:

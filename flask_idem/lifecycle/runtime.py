@@ -1,20 +1,20 @@
-"""One app's share of the extension, kept in ``app.extensions``."""
+"""One app's share of the extension, for the main database that the app has at present."""
 
 import os
 import threading
 import weakref
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from flask import Flask, has_app_context
+from flask import Flask, current_app, has_app_context
 
 from ..commits.enclosure import Enclosure
-from ..commits.events import watch_engine
 from ..commits.pin import pin_of
 from ..commits.sessions import Sessions
-from ..commits.watch import Watch
 from ..config.settings import Settings
 from ..errors import UsageError
 from ..jobs.leases import Leases
@@ -23,8 +23,10 @@ from ..jobs.sweep import sweep
 from ..signals import log
 from ..storage.store import Store
 from ..storage.tables import Tables
-from .callbacks import follow_sessions
 
+T = TypeVar("T")
+
+#: The runtime's place in ``app.extensions``.
 EXTENSION = "idempotency"
 
 #: By process id. A lock made before gevent patches a forked worker would block all its greenlets.
@@ -32,32 +34,49 @@ _start_locks: dict[int, threading.Lock] = {}
 
 
 class Runtime:
-    """Must be made in the app's context, and does not keep the app alive."""
+    """Holds the store and the background jobs. It does not keep its app alive."""
 
     def __init__(self, app: Flask, db: Any, tables: Tables, settings: Settings) -> None:
+        """Call this in the app's context."""
         self.db = db
         self.settings = settings
         self.sessions = Sessions(db)
-        self.store = Store(db.engine, tables, settings)
+        self._app = weakref.ref(app)
+        self._bind_key = tables.records.metadata.info.get("bind_key")
+        self.enclosing = Enclosure(self.sessions, tables.records if self._bind_key else None).find
+        self.store = Store(
+            self.main_engine(),
+            tables,
+            settings,
+            self.enclosing,
+            partial(_in_new_context, self._app),
+        )
         self._database = self.store.database
-        self._database.enclosing = self.enclosing = Enclosure(self.sessions).find
-        self._database.surroundings = partial(_context_of, weakref.ref(app))
-        self.leases = Leases(self.store.reservations, settings)
         # In memory, no other thread may use the one connection, and no process outlives the data.
-        self.leases.are_renewed = not self._database.in_memory
-        self._site = {engine: watch_engine(engine) for engine in {*db.engines.values()}}[db.engine]
-        for engine in getattr(db, "async_engines", {}).values():  # Flask-SQLAlchemy-Lite's.
-            watch_engine(engine.sync_engine)
-        follow_sessions()
+        self.leases = Leases(self.store, settings, are_renewed=not self._database.in_memory)
         self._pid: int | None = None
         self._jobs: list[Job] = []
         self._explained_routes: set[str] = set()
 
-    def new_watch(self) -> Watch:
-        return Watch(self._site, self._database, self.sessions)
+    def main_engine(self) -> sa.Engine:
+        """Look up the engine that has our tables. A test may have put a connection in its place."""
+        bind = self.db.engine if self._bind_key is None else self.db.engines[self._bind_key]
+        return bind.engine  # type: ignore[no-any-return]
+
+    def owns(self, engine: sa.Engine) -> bool:
+        """Look up whether ``engine`` is one of ``db``'s, or a copy of one."""
+
+        def look_up() -> bool:
+            # Flask-SQLAlchemy-Lite has async engines too.
+            owned = *self.db.engines.values(), *getattr(self.db, "async_engines", {}).values()
+            return any(each.dialect is engine.dialect for each in owned)
+
+        app = self._app()
+        is_in_app = app and has_app_context() and current_app.extensions is app.extensions
+        return look_up() if is_in_app else _in_new_context(self._app, look_up)
 
     def main_connection(self) -> sa.Connection:
-        """The current session's connection to the database that has our tables."""
+        """Return the current session's connection to the database that has our tables."""
         session = self.sessions.current()
         pinned = pin.connection if (pin := pin_of(session)) else None
         return session.connection({"bind": pinned or self.enclosing() or self._database.engine})
@@ -71,7 +90,7 @@ class Runtime:
             return
         with _start_locks.setdefault(os.getpid(), threading.Lock()):
             if self._pid != os.getpid():
-                self.leases.are_renewed = self.may_run_jobs
+                self.leases.renew_in_background(self.may_run_jobs)
                 self._jobs = self._start_jobs() if self.may_run_jobs else []
                 self._pid = os.getpid()
 
@@ -86,6 +105,7 @@ class Runtime:
         return jobs
 
     def close(self) -> None:
+        """Stop the jobs and close our connections, until the next request."""
         if self._pid == os.getpid():
             for job in self._jobs:
                 job.cancel()
@@ -94,6 +114,7 @@ class Runtime:
         self._database.close()
 
     def explain_stored_refusal(self, route: str) -> None:
+        """Warn, once for each route, that a 4xx has been stored."""
         if route not in self._explained_routes:
             self._explained_routes.add(route)
             log.warning(
@@ -108,16 +129,38 @@ class Runtime:
             sweep(self.store.expiry, self.settings.sweep_seconds)
 
 
-def _context_of(reference: weakref.ref[Flask]) -> AbstractContextManager[object]:
-    app = reference()
-    return app.app_context() if app and not has_app_context() else nullcontext()
+def _in_new_context(reference: weakref.ref[Flask], function: Callable[[], T]) -> T:
+    """Call ``function`` in a new app context, with no request, attempt or context variable.
+
+    The context is dropped and not popped, so that the app's teardown functions do not run.
+    """
+
+    def call() -> T:
+        if app := reference():
+            app.app_context().push()
+        return function()
+
+    return Context().run(call)
 
 
 def runtime_of(app: Flask) -> Runtime:
+    """Return the runtime that the app last used. This needs no app context."""
     try:
         runtime: Runtime = app.extensions[EXTENSION]
     except KeyError:
         raise UsageError(
             "flask_idem is not set up for this app. Call idem.init_app(app) after db.init_app(app)."
         ) from None
+    return runtime
+
+
+def current_runtime() -> Runtime:
+    """Return the current app's runtime, or a new one if the app has replaced its main engine."""
+    app: Flask = current_app._get_current_object()  # type: ignore[attr-defined]
+    runtime = runtime_of(app)
+    database = runtime.store.database
+    if runtime.main_engine() is not database.engine:
+        database.close()  # Its jobs go on for as long as a running attempt keeps it alive.
+        runtime = Runtime(app, runtime.db, database.tables, runtime.settings)
+        app.extensions[EXTENSION] = runtime
     return runtime

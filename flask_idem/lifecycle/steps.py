@@ -1,4 +1,4 @@
-"""``attempt.step``: writes that really commit, together with a result that a retry gets back."""
+"""Runs steps, whose writes really commit together with a result that a retry gets back."""
 
 import json
 from collections.abc import Callable
@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from werkzeug.exceptions import HTTPException
 
-from ..commits.enclosure import new_hold
-from ..commits.held import Hold
 from ..commits.watch import Watch
 from ..config.terms import Mode
 from ..errors import UsageError
@@ -17,6 +15,7 @@ from ..storage.fence import Overtaken
 from .callbacks import Callbacks
 from .journal import Journal
 from .results import Results
+from .state import UNDER_WAY, Phase, State
 from .task_results import TaskResult, task_step
 
 
@@ -24,19 +23,28 @@ class Diverged(Overtaken):
     """A resumed attempt has not passed the recorded steps. Going on could do their work again."""
 
 
-class Backup(NamedTuple):
-    """Has a task finished by someone else, should this attempt stop. Both write in a step."""
+class TaskHandoff(NamedTuple):
+    """Schedules a worker to finish a task if this attempt stops. Both functions write in a step."""
 
     arrange: Callable[[], None]
     call_off: Callable[[], None]
 
 
 class Steps:
-    """With no journal, which is to say no key, a step just runs and commits."""
+    """Runs each step once for the key. With no key, and so no journal, it just runs and commits."""
+
+    #: Whether a task is running, in which case one that it calls needs no handoff of its own.
+    is_in_task = False
+    _is_in_step = False
+    #: How many steps had been reached when a task failed part way.
+    _broken_off_at: int | None = None
+    #: Writes what is to commit with the next step that runs.
+    _with_next_step: Callable[[], None] | None = None
 
     def __init__(
         self,
         mode: Mode,
+        state: State,
         watch: Watch,
         journal: Journal | None,
         callbacks: Callbacks,
@@ -44,46 +52,53 @@ class Steps:
     ) -> None:
         #: The steps that this attempt has run or skipped, in order.
         self.reached: list[str] = []
-        #: Whether the attempt has been called no outcome, so that a task has not finished.
-        self.is_freed = False
-        #: Whether a task is running, in which case one that it calls needs no backup.
-        self.is_in_task = False
         self._mode = mode
+        self._state = state
         self._watch = watch
+        self._writes = watch.writes
         self._journal = journal
         self._callbacks = callbacks
         self._results = results
-        self._is_running = False
-        self._broken_off_at: int | None = None
-        #: Writes what is to commit with the next step that runs.
-        self._with_next_step: Callable[[], None] | None = None
 
     @property
     def has_unreached(self) -> bool:
+        """Whether an earlier attempt finished a step that this one has not got as far as."""
         return self._journal is not None and not self._journal.steps.keys() <= {*self.reached}
-
-    @property
-    def has_unfinished_task(self) -> bool:
-        """Whether a task has failed part way, and no later step or write has made up for it."""
-        watch = self._watch
-        is_broken_off = self._broken_off_at == len(self.reached)
-        return is_broken_off and not (watch.has_written or watch.has_uncommitted_writes())
 
     @property
     def has_diverged(self) -> bool:
         return self._journal is not None and self._journal.has_diverged
 
-    def check_all_reached(self) -> None:
+    def check_answer(self, status: int) -> None:
+        """Keep an answer from becoming the outcome if that would strand steps."""
+        if not (self._journal and self._journal.steps):
+            return
+        # A task has failed part way, and no later step or write has made up for it.
+        if status < 500 and self._broken_off_at == len(self.reached) and not self._has_writes():
+            self._state.free()
+        if status < 400 and not self._state.is_freed:
+            self._check_all_reached()
+
+    def _has_writes(self) -> bool:
+        return self._has_uncommitted_writes() or self._writes.are_committed
+
+    def _has_uncommitted_writes(self) -> bool:
+        self._writes.catch_up(ask=True)
+        return self._writes.are_uncommitted()
+
+    def _check_all_reached(self) -> None:
         if self._journal and self.has_unreached:
             log.error(
                 "%s has resumed without passing the steps %s, and so becomes a case.",
                 self._journal.operation.route,
                 [name for name in self._journal.steps if name not in self.reached],
             )
-            self._journal.has_written = self._journal.has_diverged = True
+            self._journal.note_divergence()
             raise Diverged
 
     def run(self, name: str, function: Callable[[], Any]) -> Any:
+        """Run a step, or return its recorded result if an earlier attempt has finished it."""
+
         def encoded() -> str:
             return self._results.encode(function(), f"step {name!r}")
 
@@ -91,44 +106,44 @@ class Steps:
             return json.loads(self._call(encoded))
         self._check(name)
         if name not in journal.steps:
-            self.check_all_reached()
+            self._check_all_reached()
             # They will commit with the step, but a retry would not skip them as it skips the step.
-            self._record(journal, name, encoded, self._watch.has_uncommitted_writes())
+            self._record(journal, name, encoded, self._has_uncommitted_writes())
         self.reached.append(name)
         return json.loads(journal.steps[name])
 
-    def run_task(self, task: str, function: Callable[[], Any], backup: Backup | None) -> Any:
+    def run_task(self, task: str, function: Callable[[], Any], handoff: TaskHandoff | None) -> Any:
         """Run a task's steps as ours, and then commit what it leaves as one more, its result."""
         what, name, journal = f"task {task!r}", task_step(task), self._journal
-        if journal is None or self._is_running or self._mode is Mode.AT_MOST_ONCE:
+        if journal is None or self._is_in_step or self._mode is Mode.AT_MOST_ONCE:
             result = self._results.encode(function(), what)
-            if not self._is_running:
-                self._watch.sessions.current().commit()
+            if not self._is_in_step:
+                self._watch.session.get().commit()
             return json.loads(result)
         self._check(name)
         if name not in journal.steps:
-            first, has_other_writes = len(self.reached), self._watch.has_uncommitted_writes()
-            if backup:
-                self._with_next_step = backup.arrange
+            first, has_other_writes = len(self.reached), self._has_uncommitted_writes()
+            if handoff:
+                self._with_next_step = handoff.arrange
             try:
                 result = self._results.encode(function(), what)
             except Exception as error:
                 is_refusal = isinstance(error, HTTPException) and (error.code or 0) < 500
-                if backup and self.reached[first:] and not is_refusal:
+                if handoff and self.reached[first:] and not is_refusal:
                     self._broken_off_at = len(self.reached)
-                    self._watch.sessions.current().rollback()  # As for a step that raises.
+                    self._watch.session.get().rollback()  # As for a step that raises.
                 raise
             finally:
-                if backup:
+                if handoff:
                     self._with_next_step = None
-            if self.is_freed:
+            if self._state.is_freed:
                 return json.loads(result)
-            self.check_all_reached()
+            self._check_all_reached()
             own_steps = self.reached[first:]
 
             def conclude() -> str:
-                if backup and own_steps:
-                    backup.call_off()
+                if handoff and own_steps:
+                    handoff.call_off()
                 return TaskResult(result, own_steps).encode()
 
             self._record(journal, name, conclude, has_other_writes and not own_steps)
@@ -138,21 +153,19 @@ class Steps:
 
     def _check(self, name: str) -> None:
         if fault := self._fault(name):
-            self._watch.raise_if_doomed()
-            self._watch.fail(UsageError(fault))
+            self._writes.fatal.check()
+            self._writes.fatal.throw(UsageError(fault))
 
     def _fault(self, name: str) -> str | None:
-        watch = self._watch
         if self._mode is Mode.AT_MOST_ONCE:
             return "Steps are for attempts that are retried. Remove them, or remove atomic=False."
-        if watch.is_answered:
+        if self._state.phase not in (*UNDER_WAY, Phase.FAILED):
             return f"Step {name!r} comes after the response. Call it from the view."
-        if self._is_running:
+        if self._is_in_step:
             return f"Step {name!r} is inside another step. Call them one after the other."
         if name in self.reached:
             return f"Step {name!r} has already run in this attempt. Give each step its own name."
-        is_holding = watch.hold is not None and watch.hold.is_holding
-        if self._mode is Mode.ATOMIC and (is_holding or watch.has_uncommitted_writes()):
+        if self._mode is Mode.ATOMIC and (self._writes.are_held or self._has_uncommitted_writes()):
             return (
                 f"The view wrote before step {name!r}, and a retry would repeat that write."
                 " Move it into a step, or after the last one."
@@ -162,41 +175,43 @@ class Steps:
     def _record(
         self, journal: Journal, name: str, function: Callable[[], str], has_other_writes: bool
     ) -> None:
-        watch, earlier_hold = self._watch, self._watch.hold
-        on_commit = partial(self._callbacks.committed, is_held=True)
-        hold = watch.hold = earlier_hold or new_hold(watch, on_commit, is_strict=False)
-        mark = self._callbacks.mark()
+        """Hold the function's commits, and make one real commit of them and its result."""
+        watch, writes = self._watch, self._writes
+        if needs_hold := writes.hold is None:
+            watch.begin_hold(partial(self._callbacks.committed, is_held=True), is_strict=False)
+        hold, mark = writes.hold, self._callbacks.mark()
+        assert hold is not None
         try:
             result = self._call(function)
-            watch.has_uncommitted_writes(ask=False)  # Brings to light what has autocommitted.
+            writes.catch_up(ask=False)  # What has autocommitted is no part of the step.
             with journal.finishing_step(name, result, has_other_writes=has_other_writes):
-                self._commit(hold)
+                self._commit()
         except BaseException:
             hold.undo()
             self._callbacks.undo(since=mark)
             raise
         finally:
-            if earlier_hold is None:
+            if needs_hold:
                 watch.end_hold()
         self._with_next_step = None
 
-    def _commit(self, hold: Hold) -> None:
+    def _commit(self) -> None:
         try:
-            hold.commit()
+            self._watch.commit_held()
         except Exception as error:
             # It may have committed all the same, and only a retry will find out.
-            self._watch.fail(error)
+            self._writes.fatal.throw(error)
 
     def _call(self, function: Callable[[], str]) -> str:
-        sessions, self._is_running = self._watch.sessions, True
+        session, self._is_in_step = self._watch.session.get, True
         try:
             result = function()
             if self._with_next_step:
                 self._with_next_step()
-            sessions.current().commit()
+            session().commit()
         except Exception:
-            sessions.current().rollback()
+            session().rollback()
             raise
         finally:
-            self._is_running = False
+            self._is_in_step = False
         return result

@@ -9,7 +9,7 @@ from flask import Flask
 from werkzeug.wrappers import Response
 
 from ..errors import UsageError
-from ..lifecycle.runtime import Runtime, runtime_of
+from ..lifecycle.runtime import Runtime, current_runtime
 from ..lifecycle.task_results import task_results
 from ..policies import BUILT_IN
 from ..routing.admission import KEY_PREFIX_BYTES
@@ -115,7 +115,7 @@ def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
 
 def traces_of(app: Flask, caller: tuple[str, ...], key: str) -> list[Trace]:
     """A key has an id for each place that the app reads keys in, and a form for each version."""
-    runtime, routes = runtime_of(app), routes_of(app)
+    runtime, routes = current_runtime(), routes_of(app)
     guarded = (routes.find(app, rule.endpoint, method) for rule, method in write_routes(app))
     policies = [*BUILT_IN.values(), *(route.terms.policy for route in guarded if route)]
     traces = []

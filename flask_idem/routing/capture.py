@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from flask import Response
 from msgspec.structs import replace
 
+from ..commits.authors import Author
 from ..lifecycle.attempt import Attempt
+from ..lifecycle.context import acting_for
 from ..wire import streams
 from ..wire.browser import SessionSnapshot
 from ..wire.responses import completed, copy_head
@@ -40,8 +42,8 @@ class Capture:
             attempt.await_stream(self._status)
             return
         body = streams.read_ahead(response, self._max_bytes)
-        if body is None and attempt.would_close_a_cursor:
-            streams.spool(response)
+        if body is None and attempt.commits_with_response and attempt.watch.has_server_side_cursor:
+            streams.spool(response)  # Our commit would close that cursor.
         attempt.finish(self._status, completed(self._head, body))
 
     def undo_session(self) -> bool:
@@ -53,16 +55,16 @@ class Capture:
 
     @contextmanager
     def producing(self) -> Iterator[None]:
-        outer = self._attempt.make_current()
-        self._attempt.enter_view()
-        try:
-            yield
-        finally:
-            self._attempt.leave_view()
-            outer.restore()
+        with acting_for(self._attempt):
+            self._attempt.enter_view()
+            try:
+                yield
+            finally:
+                self._attempt.writes.hand_over(Author.APP)
 
-    def has_work_in_hand(self) -> bool:
-        return self._attempt.has_uncommitted_writes
+    def has_uncommitted_writes(self) -> bool:
+        self._attempt.writes.catch_up(ask=True)
+        return self._attempt.writes.are_uncommitted()
 
     def stream_ended(self, body: bytes | None) -> None:
         self._end_stream(lambda: self._attempt.finish(self._status, completed(self._head, body)))

@@ -7,7 +7,7 @@ from flask import Flask, Request, Response, has_request_context
 from msgspec.structs import replace
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from ..commits.watch import Watch
+from ..commits.executor import Executor
 from ..config.terms import Terms
 from ..errors import IdempotencyError
 from ..lifecycle.runtime import Runtime
@@ -32,17 +32,17 @@ _DETAILS = {
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
 
 
-def reserve(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) -> Finding:
-    if watch.enclosing() is None:
+def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Operation) -> Finding:
+    if executor.enclosing is None:
         runtime.start()
 
     def try_to_reserve() -> Finding:
-        return runtime.leases.reserve(operation, watch.run)
+        return runtime.leases.reserve(operation, executor.run_at_gate)
 
     finding = try_to_reserve()
     if finding.verdict == "reused":
         aside = replace(operation, id=redirect_id(operation.id, operation.fingerprint))
-        return watch.run(runtime.store.reservations.finding(aside)) or finding
+        return executor.run_at_gate(runtime.store.reservations.finding(aside)) or finding
     if finding.verdict != "in_progress" or not terms.wait_seconds:
         return finding
     # If waiting ends a transaction, and with it any SET LOCAL or lock that authentication set up,
@@ -50,16 +50,18 @@ def reserve(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) 
     may_run = runtime.sessions.in_transaction() is None
     finding = _wait(runtime, terms, try_to_reserve) or IN_PROGRESS
     if finding.verdict == "reserved" and not may_run:
-        runtime.leases.release(operation, watch.via())
+        runtime.leases.release(operation, executor.run)
         return IN_PROGRESS
     return finding
 
 
-def find(runtime: Runtime, watch: Watch, terms: Terms, operation: Operation) -> Finding | None:
+def find(
+    runtime: Runtime, executor: Executor, terms: Terms, operation: Operation
+) -> Finding | None:
     """What the gate would say, for a request that is not going to run."""
 
     def look() -> Finding | None:
-        return watch.run(runtime.store.reservations.finding(operation))
+        return executor.run_at_gate(runtime.store.reservations.finding(operation))
 
     finding = look()
     if (

@@ -1,20 +1,20 @@
-"""A guarded request's way through Flask."""
+"""Takes a guarded request through Flask."""
 
 from contextlib import suppress
+from enum import IntEnum
 from functools import partial
 
 from flask import Flask, Request, Response, after_this_request
 from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException
 
-from ..commits.authors import Writer
-from ..commits.watch import current_watch
+from ..commits.authors import Author
 from ..config.options import Options
 from ..config.terms import Mode, Terms
 from ..errors import IdempotencyError, UsageError
 from ..lifecycle.attempt import Attempt
-from ..lifecycle.runtime import runtime_of
-from ..lifecycle.surroundings import Surroundings
+from ..lifecycle.context import ATTEMPT, acting_for, current, find_attempt
+from ..lifecycle.runtime import current_runtime
 from ..policies import Header
 from ..signals import log
 from ..storage.failures import first_line
@@ -42,10 +42,19 @@ class TurnedBack(BaseException):
         self.response = response
 
 
+class _Place(IntEnum):
+    """How far through Flask the request has come."""
+
+    BEFORE_GATE = 0
+    PAST_GATE = 1
+    RESPONSE_TAKEN = 2
+    TORN_DOWN = 3
+
+
 class Exchange:
     """Takes one request through its gate, and its response to its attempt.
 
-    In order:
+    Our hooks in Flask call, in order:
 
     1. ``begin``, before any ``before_request`` function.
     2. ``approach``, before the view's decorators.
@@ -55,30 +64,27 @@ class Exchange:
     6. ``hand_over``, after the teardown. With that, or with the end of a stream, the attempt ends.
     """
 
+    capture: Capture | None = None
+    _place = _Place.BEFORE_GATE
+    _operation: Operation | None = None
+    _replay: Replay | None = None
+    _status: int | None = None
+    #: Whether the client gets an error in the end, whatever the view answered.
+    _went_wrong = False
+
     def __init__(self, app: Flask, request: Request, route: Route, *, is_served: bool) -> None:
         """``is_served`` says that a server will pull on the response, and close it."""
         self.route = route
-        self.attempt: Attempt | None = None
-        self.capture: Capture | None = None
+        self.is_served = is_served
         self._app = app
         self._request = request
-        self.is_served = is_served
-        self._runtime = runtime_of(app)
-        self._watch = self._runtime.new_watch()
+        self._runtime = current_runtime()
         self._reporter = Reporter(app, request)
-        self._outer = Surroundings.now()
-        self._operation: Operation | None = None
-        self._replay: Replay | None = None
-        self._status: int | None = None
-        self._has_reached_gate = self._is_taken = self._is_handed_over = self._went_wrong = False
+        self._earlier = current.get()
+        self.attempt = Attempt(self._runtime, find_attempt())
 
-    @property
-    def _terms(self) -> Terms:
-        return self.route.terms
-
-    @property
     def _may_be_keyed(self) -> bool:
-        request, terms = self._request, self._terms
+        request, terms = self._request, self.route.terms
         is_write = request.method in GUARDED_METHODS
         return is_write and terms.stores and may_have_key(request, terms.policy)
 
@@ -86,81 +92,76 @@ class Exchange:
 
     def begin(self) -> None:
         after_this_request(self._queue_take)
-        if self._may_be_keyed:
+        vars(self._request)[ATTEMPT] = self.attempt
+        current.set(self.attempt)
+        if self._may_be_keyed():
             # Before the app's own hooks, since reading request.form would use the body up.
-            Body.of(self._request, self._terms.policy, self._runtime.settings.max_json_bytes)
-            self._start_watch()
-
-    def _start_watch(self) -> None:
-        if not self._watch.is_open:
-            current_watch.set(self._watch)
-            self._runtime.store.database.look_around()
-            self._watch.start(self._runtime.enclosing())
+            Body.of(self._request, self.route.terms.policy, self._runtime.settings.max_json_bytes)
+            self.attempt.open_watch()
 
     def approach(self) -> None:
-        route, terms = self.route, self._terms
+        route, terms = self.route, self.route.terms
         if route.gate is None:
             if not route.decorations:
                 self.pass_gate()
-        elif self._watch.is_open and not terms.options.get("repeat_decorators"):
+        elif self.attempt.watch.is_open and not terms.options.get("repeat_decorators"):
             # A key in the body is sought only if a decorator writes, since one may authenticate.
             find_key = partial(key_of, self._request, terms, self._runtime.settings)
             is_keyed = terms.required or isinstance(terms.policy.key, Header)
-            self._watch.is_keyed = lambda: is_keyed or find_key() is not None
-            self._watch.hand_over(Writer.DECORATOR)
+            self.attempt.writes.enter_decorators(lambda: is_keyed or find_key() is not None)
 
     def pass_gate(self) -> None:
-        runtime, terms, watch = self._runtime, self._terms, self._watch
-        self._has_reached_gate = True
-        self._reporter.is_due = is_write = self._request.method in GUARDED_METHODS
+        """Start the attempt, or raise ``TurnedBack`` with the answer to give in its place."""
+        self._place = max(self._place, _Place.PAST_GATE)
+        is_write = self._request.method in GUARDED_METHODS
+        self._reporter.reach_gate(is_write=is_write)
         try:
             reserved = self._reserve() if is_write else None
         except IdempotencyError as error:
             raise TurnedBack(self._render(error)) from None
-        self.attempt = attempt = Attempt(runtime, terms, watch, reserved)
-        attempt.make_current()
         if reserved:
-            self.capture = Capture(attempt, runtime.settings.max_response_bytes)
+            self.capture = Capture(self.attempt, self._runtime.settings.max_response_bytes)
             after_this_request(self._resume_view)
         else:
-            self._reporter.kind = "unprotected"
-        attempt.begin()
+            self._reporter.note_no_key()
+        self.attempt.start(self.route.terms, reserved)
 
     def _reserve(self) -> tuple[Operation, Finding] | None:
-        runtime, terms, watch = self._runtime, self._terms, self._watch
+        runtime, terms, attempt = self._runtime, self.route.terms, self.attempt
         if self.route.fault and (terms.required or key_of(self._request, terms, runtime.settings)):
             raise UsageError(self.route.fault)
         if (operation := self._admit()) is None:
-            watch.hand_over(Writer.APP)
             return None
-        self._start_watch()
-        watch.check_decorators()
-        if (outer := self._outer.watch) and outer.hold and outer.owns(runtime.sessions.current()):
+        attempt.open_watch()
+        attempt.watch.check_decorators()
+        outer = attempt.outer_watch()
+        if outer and outer.writes.hold and outer.session.is_this(runtime.sessions.current()):
             raise UsageError("A keyed request cannot run inside one whose commits are held.")
-        finding = duplicates.reserve(runtime, watch, terms, operation)
+        finding = duplicates.reserve(runtime, attempt.watch.executor, terms, operation)
         if finding.verdict != "reserved":
             raise TurnedBack(self._answer_duplicate(operation, finding))
         return operation, finding
 
     def _admit(self) -> Operation | None:
-        if operation := admit(self._request, self._terms, self._runtime.settings):
-            self._operation, self._reporter.record_id = operation, operation.id
+        if operation := admit(self._request, self.route.terms, self._runtime.settings):
+            self._operation = operation
         return operation
 
-    def absorb(self, attempt: Attempt, options: Options) -> None:
+    def absorb(self, options: Options) -> None:
         """Take on an inner ``@idempotent``. It is too late for any option but ``secrets``."""
-        inner = Terms(self._terms.options | options, self._runtime.settings)
-        if self._operation and not self._terms.agree_with(inner):
+        terms = self.route.terms
+        inner = Terms(terms.options | options, self._runtime.settings)
+        if self._operation and not terms.agree_with(inner):
             raise UsageError(
                 f"An inner @idempotent sets {', '.join(options)}, but this request is already"
                 " guarded with other options. Give the outer guard the same ones."
             )
-        attempt.results.secrets |= frozenset(options.get("secrets", ()))
+        self.attempt.results.add_secrets(options.get("secrets", ()))
 
     # Out of the view
 
     def leave_view(self) -> None:
-        self._watch.hand_over(Writer.APP)
+        self.attempt.writes.hand_over(Author.APP)
 
     def recover(self, error: BaseException) -> Response:
         """Return our answer to an exception, or raise it for the app's error handling."""
@@ -169,39 +170,42 @@ class Exchange:
             return error.response
         if isinstance(error, Overtaken):
             return self.answer_overtaken()
+        attempt = self.attempt
         is_transient = self._runtime.store.database.is_transient(error)
-        if attempt := self.attempt:
+        if attempt.has_started:
             if isinstance(error, HTTPException) and (error.code or 0) < 500:
-                attempt.expect(error.code or 0)  # It is None if abort() was given a response.
+                attempt.undo_for(error.code or 0)  # It is None if abort() was given a response.
             elif is_transient or not self._is_for_its_handler_to_judge(error):
                 attempt.fail()
             self._undo_session_with_the_writes()
         if isinstance(error, UsageError):
-            self._reporter.note(error)
+            self._reporter.note_mistake(error)
         elif isinstance(error, IdempotencyError):
             return self._render(error)
-        # With no key, or with a write that stands, a retry must not be invited.
-        elif is_transient and (attempt.may_be_retried() if attempt else self._may_be_keyed):
+        elif is_transient and self._may_invite_a_retry():
             return self._answer_unavailable(error)
         raise error
 
+    def _may_invite_a_retry(self) -> bool:
+        """Tell whether a retry would be safe. With no key, or a write that stands, it is not."""
+        attempt = self.attempt
+        return attempt.has_left_no_write() if attempt.has_started else self._may_be_keyed()
+
     def _is_for_its_handler_to_judge(self, error: BaseException) -> bool:
+        """Tell whether an error handler's answer to ``error`` may stand as the view's."""
         is_apps_own = not isinstance(error, HTTPException | UsageError)
-        return (
-            isinstance(error, Exception)
-            and is_apps_own
-            and self._terms.mode is not Mode.AT_MOST_ONCE
-        )
+        is_at_most_once = self.route.terms.mode is Mode.AT_MOST_ONCE
+        return isinstance(error, Exception) and is_apps_own and not is_at_most_once
 
     def fail(self) -> None:
-        """An exception has found no handler."""
+        """Hear that an exception has found no handler."""
         self._went_wrong = True
-        if self.attempt:
-            self.attempt.fail()
-            self._undo_session_with_the_writes()
+        self.attempt.fail()
+        self._undo_session_with_the_writes()
 
     def _undo_session_with_the_writes(self) -> bool:
-        is_undone = self.attempt is not None and self.attempt.is_undone
+        """Restore ``flask.session`` if the view's writes are undone. Return whether it just was."""
+        is_undone = self.attempt.state.is_undone
         return is_undone and self.capture is not None and self.capture.undo_session()
 
     # The response
@@ -211,101 +215,106 @@ class Exchange:
         return response
 
     def _resume_view(self, response: Response) -> Response:
-        """The ``after_this_request`` functions that follow this one are the view's."""
-        if self.attempt and not self._is_taken:
+        """Count the ``after_this_request`` functions that follow this one as the view's."""
+        if self._place < _Place.RESPONSE_TAKEN:
             self.attempt.enter_view()
         return response
 
     def _take(self, response: Response) -> Response:
-        if self._is_taken:
+        if self._place >= _Place.RESPONSE_TAKEN:
             return response  # A hook has raised, and Flask is running them all again.
-        self._is_taken = True
+        has_reached_gate, self._place = self._place is _Place.PAST_GATE, _Place.RESPONSE_TAKEN
         try:
-            response = self._settle(response)
+            response = self._settle(response, has_reached_gate=has_reached_gate)
         except BaseException as error:
             response.close()
             self.fail()
             response = self.recover(error)
-        if self._undo_session_with_the_writes():
+        if self.attempt.state.is_undone and self._undo_session_with_the_writes():
             del response.headers["Set-Cookie"]
         self._status = response.status_code
         if not (self.capture and self.capture.is_streaming):
             self._announce()
         return response
 
-    def _settle(self, response: Response) -> Response:
+    def _settle(self, response: Response, *, has_reached_gate: bool) -> Response:
         if self._replay:
             return self._replay.refreshed(response)
-        if self.capture and self._reporter.kind is None:
-            self.capture.take(
-                response, on_stream_end=self._after_stream if self.is_served else None
-            )
-        elif self.attempt:
+        if not self.attempt.has_started:
+            if not has_reached_gate and response.status_code in _REFUSALS_THAT_SUCCESS_CAUSES:
+                return self._answer_if_duplicate() or response
+        elif self.capture and self._reporter.kind is None:
+            on_stream_end = self._after_stream if self.is_served else None
+            self.capture.take(response, on_stream_end=on_stream_end)
+        else:
             self.attempt.finish(response.status_code, None)
-        elif not self._has_reached_gate and response.status_code in _REFUSALS_THAT_SUCCESS_CAUSES:
-            return self._answer_if_duplicate() or response
         return response
 
     def hand_over(self, status: int | None) -> None:
-        """The app has done with the request, and answered it with ``status`` in the end."""
+        """Hear that the app has done with the request, and answered it with ``status``."""
         self._went_wrong |= status is None or status >= 400
-        self._is_handed_over = True
-        if self.capture and self.capture.is_streaming:
-            self._outer.restore()
-        else:
-            self._end()
+        self._place = _Place.TORN_DOWN
+        try:
+            if not (self.capture and self.capture.is_streaming):
+                self._end()
+        finally:
+            current.set(self._earlier)
 
     def _after_stream(self) -> None:
-        if self._is_handed_over:
-            self._outer = Surroundings.now()
-            self._end()
+        if self._place is _Place.TORN_DOWN:
+            with acting_for(self.attempt):
+                self._end()
 
     def _end(self) -> None:
         try:
-            if self.attempt:
-                self.attempt.end(self._app, went_wrong=self._went_wrong)
+            self.attempt.end(self._app, went_wrong=self._went_wrong)
         finally:
-            self._watch.close()
-            self._outer.restore()
-            vars(self._request).pop(EXCHANGE, None)
-            self._announce()
+            state = vars(self._request)
+            state.pop(EXCHANGE, None)
+            state.pop(ATTEMPT, None)
+            if self._reporter.is_due:
+                self._announce()
 
     def _announce(self) -> None:
-        self._reporter.announce(self._terms.policy.name, self._status, self.attempt)
+        policy = self.route.terms.policy.name
+        self._reporter.announce(policy, self._status, self._operation, self.attempt)
 
     # Our own answers
 
     def answer_overtaken(self) -> Response:
-        """As a duplicate would be answered, which is what this attempt has turned out to be."""
-        if self.attempt is None or self._operation is None:
+        """Answer as for a duplicate, which is what this attempt has turned out to be."""
+        attempt, operation = self.attempt, self._operation
+        if not self.attempt.has_started or operation is None:
             raise Overtaken  # It is the attempt of an outer request.
-        self.attempt.abandon()
+        attempt.abandon()
         self._undo_session_with_the_writes()
-        finding = Finding("outcome_unknown") if self.attempt.steps.has_diverged else None
+        finding = Finding("outcome_unknown") if attempt.steps.has_diverged else None
         with suppress(DBAPIError):
-            finding = finding or duplicates.find(
-                self._runtime, self._watch, self._terms, self._operation
-            )
-        return self._answer_duplicate(self._operation, finding or duplicates.IN_PROGRESS)
+            finding = finding or self._find(operation)
+        return self._answer_duplicate(operation, finding or duplicates.IN_PROGRESS)
 
     def _answer_if_duplicate(self) -> Response | None:
-        if not self._may_be_keyed or self._reporter.kind:
+        if not self._may_be_keyed() or self._reporter.kind:
             return None
         try:
-            operation = self._admit() if has_caller(self._request, self._terms) else None
+            operation = self._admit() if has_caller(self._request, self.route.terms) else None
         except Exception:
             return None  # ``scope`` may need what a decorator further in would have set.
-        finding = operation and duplicates.find(self._runtime, self._watch, self._terms, operation)
+        finding = operation and self._find(operation)
         return self._answer_duplicate(operation, finding) if operation and finding else None
 
+    def _find(self, operation: Operation) -> Finding | None:
+        executor = self.attempt.watch.executor
+        return duplicates.find(self._runtime, executor, self.route.terms, operation)
+
     def _answer_duplicate(self, operation: Operation, finding: Finding) -> Response:
-        policy = self._terms.policy
+        policy = self.route.terms.policy
         try:
             stored = duplicates.recall(self._runtime, policy, operation, finding)
             self._replay = Replay(self._app, stored, policy)
         except IdempotencyError as error:
             return self._render(error)
-        self._reporter.kind, self._reporter.is_due = "replayed", True
+        self._reporter.note_own_answer("replayed")
         return self._replay.response
 
     def _answer_unavailable(self, cause: BaseException) -> Response:
@@ -316,9 +325,10 @@ class Exchange:
         with suppress(DBAPIError):
             self._runtime.sessions.current().rollback()
         detail = "The database is unavailable. Retry with the same key."
-        return self._render(self._terms.policy.error("unavailable", detail))
+        return self._render(self.route.terms.policy.error("unavailable", detail))
 
     def _render(self, error: IdempotencyError) -> Response:
-        if self.attempt is None or error.retryable or self.attempt.is_undone:
-            self._reporter.kind, self._reporter.is_due = error.reason, True
+        # One that the view has raised, as from ``idem.once``, may stand as its answer.
+        if not self.attempt.has_started or error.retryable or self.attempt.state.is_undone:
+            self._reporter.note_own_answer(error.reason)
         return duplicates.render(self._app, self._request, error)

@@ -6,7 +6,6 @@ from typing import Any
 from flask import Flask, Request, has_request_context, request_tearing_down
 from flask.globals import current_app, request
 
-from ..lifecycle.surroundings import current_attempt
 from .delivery import DELIVERY, Delivery
 from .exchange import EXCHANGE, Exchange, TurnedBack
 from .marks import Decoration, View
@@ -37,7 +36,7 @@ def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
 def _end_unserved(_app: Flask, exc: BaseException | None = None, **_: object) -> None:
     exchange: Exchange | None = vars(current_request()).get(EXCHANGE)
     # A copy of the request's context is torn down too, on a thread that is not the attempt's.
-    if exchange and not exchange.is_served and exchange.attempt in (None, current_attempt.get()):
+    if exchange and not exchange.is_served and exchange.attempt.writes.authors.is_on_own_thread():
         exchange.hand_over(None if exc else 200)
 
 
@@ -54,7 +53,7 @@ def _pass(exchange: Exchange) -> None:
 def enter_placed_gate(gate: View, call: Callable[[], Any]) -> Any:
     """It stops only the requests of a route that ``protect()`` has placed it for."""
     exchange = vars(current_request()).get(EXCHANGE) if has_request_context() else None
-    if exchange and exchange.route.gate is gate and exchange.attempt is None:
+    if exchange and exchange.route.gate is gate and not exchange.attempt.has_started:
         _pass(exchange)
     return call()
 
@@ -64,9 +63,9 @@ def enter_decorated_gate(decoration: Decoration, _gate: View, call: Callable[[],
         return call()  # A command or a job shares the function.
     app, request = current_flask(), current_request()
     exchange: Exchange | None = vars(request).get(EXCHANGE)
-    if exchange and exchange.attempt:
+    if exchange and exchange.attempt.has_started:
         if decoration not in exchange.route.decorations:
-            exchange.absorb(exchange.attempt, decoration.options)  # One view has called another.
+            exchange.absorb(decoration.options)  # One view has called another.
         return call()
     if exchange is None:
         exchange = open_exchange(

@@ -4,12 +4,13 @@ Flask has no hook that is sure to run first, or last, or around the view, so we 
 """
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from flask import Blueprint, Flask
 from flask.blueprints import BlueprintSetupState
 
+from .async_views import run_async
 from .delivery import Delivery
 from .exchange import EXCHANGE
 from .gate import IS_DISPATCHING, TURNED_BACK, current_request, open_exchange
@@ -76,6 +77,7 @@ def install_hooks(app: Flask) -> None:
             preprocess_request=_beginning(app, app.preprocess_request),
             dispatch_request=_dispatching(app.dispatch_request),
             handle_exception=_failing(app.handle_exception),
+            async_to_sync=_following_async(app.async_to_sync),
         )
 
 
@@ -142,3 +144,10 @@ def _failing(handle_exception: Method) -> Method:
         return handle_exception(*arguments)
 
     return fail
+
+
+def _following_async(async_to_sync: Method) -> Method:
+    def follow(function: Method) -> Method:
+        return wraps(function)(partial(run_async, async_to_sync, function))
+
+    return follow

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,10 +12,10 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
 from .compiled import Compiled, Row, Setting, Values
-from .dialects import Dialect, dialect_of
+from .dialects import UNKNOWN_DIALECT, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
-from .pool import NoConnection, OwnPool, SharedConnection, Work
+from .pool import Isolated, NoConnection, OwnPool, SharedConnection, Work
 from .tables import Tables
 from .watchdog import Watchdog
 
@@ -53,26 +53,36 @@ _SCAN = Deadlines(600, 600, is_brief=False)
 
 
 class Database:
-    def __init__(self, engine: sa.Engine, tables: Tables, deadlines: Deadlines) -> None:
+    """Runs our statements on our own pool, or on a connection of the app's.
+
+    ``enclosing`` finds the connection of a test's transaction, which must see and undo what we do.
+    """
+
+    def __init__(
+        self,
+        engine: sa.Engine,
+        tables: Tables,
+        deadlines: Deadlines,
+        enclosing: Callable[[], sa.Connection | None],
+        isolated: Isolated,
+    ) -> None:
         self.dialect = dialect_of(engine)
-        if type(self.dialect) is Dialect:
+        if self.dialect is UNKNOWN_DIALECT:
             raise UsageError(
                 f"flask_idem does not support {engine.name}+{engine.driver}. Use PostgreSQL, MySQL,"
                 f" MariaDB or SQLite, with one of these drivers: {', '.join(DRIVERS)}."
             )
         self.engine = engine
         self.tables = tables
-        #: Finds the connection of a test's transaction, which must see and undo what we do.
-        self.enclosing: Callable[[], sa.Connection | None] = lambda: None
-        #: Entered around each connect, which may be on a thread that has no app context.
-        self.surroundings: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._enclosing = enclosing
+        self._isolated = isolated
         self.in_memory = self.dialect.is_in_memory(engine)
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
         self.is_behind_pooler = False
         self._deadlines, self._for_batches = deadlines, deadlines._replace(is_brief=False)
         self._pools: dict[int, OwnPool | SharedConnection] = {}
         self._setting = None if self.dialect.is_remote else self._setting_with(None)
-        self._is_worth_a_look = self._setting is None
+        self._needs_survey = self._setting is None
         self._crowded_until = 0.0
         # Whatever makes the app give up a connection, a failover above all, holds for ours too.
         sa.event.listen(engine, "invalidate", lambda *_: self.close())
@@ -82,14 +92,16 @@ class Database:
     def compile(self, statement: sa.ClauseElement) -> Compiled:
         return Compiled(statement, lambda: self._setting or self.run(self._surveyed))
 
-    def run(self, work: Work[T], via: Via = None, deadlines: Deadlines | None = None) -> T:
-        """Run ``work``, which must be safe to repeat, on our own pool or on ``via``."""
-        if via is None and (enclosing := self.enclosing()):
-            via = enclosing.connection
-        if via is None:
-            return self._run_alone(work, deadlines or self._deadlines)
-        with self.translating(via):
-            return work(via)
+    def run(self, work: Work[T], deadlines: Deadlines | None = None) -> T:
+        """Run ``work``, which must be safe to repeat, for code that has no attempt."""
+        if enclosing := self._enclosing():
+            return self.run_in(enclosing.connection, work)
+        return self.run_alone(work, deadlines)
+
+    def run_in(self, pooled: PoolProxiedConnection, work: Work[T]) -> T:
+        """Run ``work`` in the app's transaction."""
+        with self.translating(pooled):
+            return work(pooled)
 
     def run_beside(self, work: Work[T], transaction: PoolProxiedConnection) -> T:
         """Behind a pooler, run ``work`` on our own pool if we can, and else in ``transaction``.
@@ -98,7 +110,7 @@ class Database:
         """
         if time.monotonic() > self._crowded_until:
             try:
-                return self._run_alone(work, Deadlines(_SECOND_SESSION_SECONDS, 0))
+                return self.run_alone(work, Deadlines(_SECOND_SESSION_SECONDS, 0))
             except Unavailable:
                 self._crowded_until = time.monotonic() + _CROWDED_SECONDS
         descriptor = self.dialect.driver.socket(transaction.dbapi_connection)
@@ -109,7 +121,7 @@ class Database:
 
     def execute(self, statement: sa.ClauseElement) -> int:
         """Run a write that is not on the path of a request, and count the rows it touched."""
-        return self.run(partial(self.compile(statement).fetch, {}), None, self._for_batches)[0]
+        return self.run(partial(self.compile(statement).fetch, {}), self._for_batches)[0]
 
     def rows(
         self,
@@ -121,7 +133,7 @@ class Database:
         if isinstance(query, Compiled):
             return self.run(partial(query.fetch, values or {}))[1]
         deadlines = _SCAN if scans else self._for_batches
-        return self.run(partial(self.compile(query).fetch, {}), None, deadlines)[1]
+        return self.run(partial(self.compile(query).fetch, {}), deadlines)[1]
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         # A pipeline's last message gets no answer, and a pooler might keep a session waiting on it.
@@ -133,13 +145,15 @@ class Database:
 
     # Our own pool
 
-    def _run_alone(self, work: Work[T], deadlines: Deadlines) -> T:
+    def run_alone(self, work: Work[T], deadlines: Deadlines | None = None) -> T:
+        """Run ``work``, which must be safe to repeat, on our own pool."""
+        deadlines = deadlines or self._deadlines
         if self._setting is None:
             self._persist(self._survey, deadlines)  # Not later, when ``work`` holds a connection.
         return self._persist(work, deadlines)
 
     def _persist(self, work: Work[T], deadlines: Deadlines) -> T:
-        """A connection that fails us may date from before a restart, a failover or a black hole."""
+        """Try once more on a new connection, since the first may date from before a failover."""
         (seconds, on_new_connection, is_brief), since = deadlines, time.monotonic()
         while True:
             pool = self._pool()
@@ -167,9 +181,9 @@ class Database:
         self.close()
         _inherited.extend(self._pools.pop(other) for other in self._pools.keys() - {pid})
         if self.in_memory:
-            pool = SharedConnection(engine)
+            pool = SharedConnection(engine, self._isolated)
         else:
-            pool = OwnPool(engine, self.dialect, 0.8 * self._deadlines.first, self.surroundings)
+            pool = OwnPool(engine, self.dialect, 0.8 * self._deadlines.first, self._isolated)
         return self._pools.setdefault(pid, pool)
 
     def close(self) -> None:
@@ -179,12 +193,12 @@ class Database:
 
     # What we have to ask once
 
-    def look_around(self) -> None:
-        """Best done before the request holds a connection, when a pooler may have no second."""
-        if self._is_worth_a_look:
+    def survey_once(self) -> None:
+        """Find our tables' schema and any pooler, before the request holds the pooler's session."""
+        if self._needs_survey:
             with suppress(sa.exc.DBAPIError, UsageError):  # The gate will meet it too, and say so.
                 self.run(self._surveyed)
-            self._is_worth_a_look = False
+            self._needs_survey = False
 
     def _surveyed(self, pooled: PoolProxiedConnection) -> Setting:
         return self._setting or self._survey(pooled)

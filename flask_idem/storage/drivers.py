@@ -42,6 +42,10 @@ class Driver:
         """For our statements."""
         return raw.cursor()
 
+    def last_rows(self, cursor: Any) -> Any:
+        """Return the rows of the last statement that the cursor has run, if that has any."""
+        return cursor.fetchall() if cursor.description else None
+
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         """Whether ``commit`` would send a mere COMMIT, which could as well follow our statement."""
         return False
@@ -117,6 +121,14 @@ class Psycopg(Libpq):
     def cursor(self, raw: Any) -> Any:
         # As text a response would be twice the size, but only the usual cursor has the choice.
         return raw.cursor(binary=raw.cursor_factory is self._psycopg.Cursor)
+
+    def last_rows(self, cursor: Any) -> Any:
+        while cursor.nextset():
+            pass
+        return super().last_rows(cursor)
+
+    def is_busy(self, raw: Any) -> bool:
+        return bool(raw.pgconn.pipeline_status)
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         is_its_own = getattr(commit, "__func__", None) is self._psycopg.Connection.commit

@@ -4,8 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, closing, suppress
-from contextvars import ContextVar, copy_context
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
@@ -18,6 +17,9 @@ from .watchdog import Watchdog
 
 T = TypeVar("T")
 Work = Callable[[PoolProxiedConnection], T]
+#: Makes a connection out of sight of the request. So no listener of the app's can pick a tenant for
+#: it, and no attempt takes it for the view's.
+Isolated = Callable[[Callable[[], PoolProxiedConnection]], PoolProxiedConnection]
 
 _MOST_CONNECTIONS = 8
 #: Connects that we have given up on, each of which keeps a thread for as long as it hangs.
@@ -27,9 +29,6 @@ _MOST_LATECOMERS, _PROBING_SECONDS = 32, 5
 _SHARING_SECONDS = 0.02
 #: A firewall forgets a quiet connection, and an old one may lead to a replaced server.
 _LONGEST_REST_SECONDS, _LONGEST_LIFE_SECONDS = 60, 300
-
-#: Connecting runs the app's listeners, the watch's among them, and this tells it to look away.
-is_own_work = ContextVar("is_own_work", default=False)
 
 
 class NoConnection(TimeoutError):
@@ -62,14 +61,13 @@ class OwnPool:
         engine: sa.Engine,
         dialect: Dialect,
         lock_seconds: float,
-        surroundings: Callable[[], AbstractContextManager[object]],
+        isolated: Isolated,
     ) -> None:
-        """``surroundings`` is what the app's way to connect may need around it."""
         #: The app's pool, as it was when this one was made.
         self.model = engine.pool
         self._dialect = dialect
         self._lock_seconds = lock_seconds
-        self._surroundings = surroundings
+        self._isolated = isolated
         self._source = engine.pool.recreate()
         self._keeps_idle = not isinstance(engine.pool, sa.NullPool)
         self.is_open = True
@@ -139,7 +137,7 @@ class OwnPool:
         try:
             if self._dialect.is_remote:
                 return self._connect_within(seconds)
-            return copy_context().run(self._connect)
+            return self._connect()
         except BaseException:
             self._give_back(None, is_brief)
             raise
@@ -159,31 +157,29 @@ class OwnPool:
             with self._lock:
                 self._has_changed.notify_all()
 
-        threading.Thread(target=copy_context().run, args=(connect,), daemon=True).start()
+        threading.Thread(target=connect, daemon=True).start()
         with self._lock:
             self._has_changed.wait_for(lambda: opening.done() or self._idle, seconds)
             if opening.done():
                 self._next_probe = 0.0
                 return opening.result()
             self._latecomers += 1
-            opening.add_done_callback(self._take_in_latecomer)
+            opening.add_done_callback(self._keep_late_connection)
             if self._idle:
                 return self._idle.pop()
         # A pool's first connect keeps all others out of it, for as long as it hangs.
         self._source = self.model.recreate()
         raise NoConnection(f"No connection was made within {seconds:g} s.")
 
-    def _take_in_latecomer(self, opening: Future[_Link]) -> None:
-        """Or a server that is always slower to connect than our deadline would never be reached."""
+    def _keep_late_connection(self, opening: Future[_Link]) -> None:
+        """Pool a connection that opened after its deadline, or a slow server is never reached."""
         with self._lock:
             self._latecomers -= 1
             if opening.exception() is None:
                 self._keep(opening.result(), is_spare=bool(self._idle))
 
     def _connect(self) -> _Link:
-        is_own_work.set(True)
-        with self._surroundings():
-            pooled = self._source.connect()
+        pooled = self._isolated(self._source.connect)
         pooled.detach()
         raw: Any = pooled.dbapi_connection
         self._dialect.driver.start_autocommit(raw)
@@ -196,18 +192,15 @@ class SharedConnection:
 
     is_open = True
 
-    def __init__(self, engine: sa.Engine) -> None:
+    def __init__(self, engine: sa.Engine, isolated: Isolated) -> None:
         self.model = engine.pool
+        self._isolated = isolated
 
     def use(self, work: Work[T], seconds: float, is_brief: bool) -> T:
-        token = is_own_work.set(True)
-        try:
-            with closing(self.model.connect()) as pooled:
-                result = work(pooled)
-                pooled.commit()
-                return result
-        finally:
-            is_own_work.reset(token)
+        with closing(self._isolated(self.model.connect)) as pooled:
+            result = work(pooled)
+            pooled.commit()
+            return result
 
     def close(self) -> None:
         pass

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from .compiled import Values
-from .database import Database, Via
+from .database import Database
 from .expiry import has_expired, purge_statements
 from .failures import Failure
 from .identity import binding_id
@@ -202,8 +202,8 @@ class Reservations:
         """In the transaction that made it, and as part of that commit, whose error it may raise."""
         self._renew.run(pooled, _values(operation, lease_ms))
 
-    def release(self, operation: Operation, via: Via) -> None:
-        self._database.run(lambda pooled: self._release.run(pooled, _values(operation)), via)
+    def releasing(self, operation: Operation) -> Work[object]:
+        return lambda pooled: self._release.run(pooled, _values(operation))
 
 
 def _values(operation: Operation, lease_ms: int = 0) -> Values:

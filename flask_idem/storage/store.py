@@ -1,5 +1,7 @@
 """The parts of the storage layer, put together for one app."""
 
+from collections.abc import Callable
+
 import sqlalchemy as sa
 
 from ..config.settings import Settings
@@ -8,6 +10,7 @@ from .expiry import Expiry
 from .fence import Fence
 from .inventory import Inventory
 from .payloads import Payloads
+from .pool import Isolated
 from .reservations import Reservations
 from .tables import Tables, find_table
 from .task_queue import TaskQueue
@@ -16,8 +19,16 @@ _SLOWEST_BYTES_A_SECOND = 1_000_000
 
 
 class Store:
-    def __init__(self, engine: sa.Engine, tables: Tables, settings: Settings) -> None:
-        self.database = database = Database(engine, tables, _deadlines(settings))
+    def __init__(
+        self,
+        engine: sa.Engine,
+        tables: Tables,
+        settings: Settings,
+        enclosing: Callable[[], sa.Connection | None],
+        isolated: Isolated,
+    ) -> None:
+        database = Database(engine, tables, _deadlines(settings), enclosing, isolated)
+        self.database = database
         self.payloads = Payloads(settings.encryption_keys)
         self.fence = Fence(database, self.payloads)
         self.reservations = Reservations(database)

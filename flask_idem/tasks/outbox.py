@@ -5,40 +5,46 @@ import weakref
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
 
 import click
 import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context, request_started
 from sqlalchemy.orm import Session
 
+from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES
 from ..errors import UsageError
 from ..jobs.scheduler import Job
 from ..jobs.worker import Ending, Worker
-from ..lifecycle.runtime import runtime_of
+from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
 from ..storage.compiled import Row
 from ..storage.task_queue import TaskQueue
+from .definition import Definition
 from .runs import Run
 
-if TYPE_CHECKING:
-    from .task import Task
-
 OUTBOX = "idempotency.outbox"
-#: In a session's ``info``, from a ``defer`` until the next commit.
-_HAS_DEFERRED = "flask_idem.has_deferred"
 _REPORT_SECONDS = 60
+_APART = (
+    "Task {!r} is deferred in a transaction that writes only to another bind, so the two could not"
+    " commit together. Defer it beside a write to the main database, or in a transaction of its"
+    " own. Idempotency(db, metadata=...) makes another bind the main one."
+)
 
 
 class Outbox:
     """Like the runtime, it does not keep its app alive."""
 
-    def __init__(self, app: Flask, tasks: Mapping[str, "Task[Any]"]) -> None:
+    def __init__(self, app: Flask, tasks: Mapping[str, Definition]) -> None:
         self._app = weakref.ref(app)
-        self._runtime = runtime_of(app)
         self._tasks = tasks
         #: By process id, since threads do not survive a fork.
         self._background: dict[int, tuple[Worker, list[Job]]] = {}
         self.await_first_request()
+
+    @property
+    def _runtime(self) -> Runtime:
+        app = self._app()
+        assert app is not None
+        return runtime_of(app)
 
     @property
     def names(self) -> Collection[str]:
@@ -67,7 +73,9 @@ class Outbox:
 
     def start(self) -> Worker | None:
         """Run tasks in the background from now on, unless that is left to others."""
-        runtime, pid = self._runtime, os.getpid()
+        runtime, pid = current_runtime(), os.getpid()
+        if pid in self._background and self._background[pid][0].queue is not runtime.store.tasks:
+            self.close()  # The app has replaced its engine.
         if pid not in self._background:
             seconds = runtime.settings.poll_seconds
             if not (self._tasks and seconds) or runtime.enclosing() or not runtime.may_run_jobs:
@@ -99,15 +107,19 @@ def outbox_of(app: Flask) -> Outbox:
     return outbox
 
 
-def wake_after_commit(session: Session) -> None:
-    session.info[_HAS_DEFERRED] = True
-
-
 @cache
 def _listen_for_commits() -> None:
+    @sa.event.listens_for(Session, "before_commit")
+    def check(session: Session) -> None:
+        if DEFERRED_TASKS in session.info and not session.in_nested_transaction():
+            session.flush()
+            databases = session.info.get(WRITTEN_DATABASES)
+            if databases and current_runtime().store.database.engine.dialect not in databases:
+                raise UsageError(_APART.format(session.info[DEFERRED_TASKS][0]))
+
     @sa.event.listens_for(Session, "after_commit")
     def wake(session: Session) -> None:
-        if session.in_nested_transaction() or not session.info.pop(_HAS_DEFERRED, False):
+        if DEFERRED_TASKS not in session.info or session.in_nested_transaction():
             return
         # A command would exit in the middle of the task, or wait for it.
         is_command = click.get_current_context(silent=True) is not None

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from secrets import randbits
-from typing import TYPE_CHECKING, Any
 
 from flask import Flask, current_app
 
 from ..config.terms import Terms
 from ..jobs.worker import Ending
 from ..lifecycle.attempt import Attempt
+from ..lifecycle.context import current, find_attempt
 from ..lifecycle.fate import Fate
 from ..lifecycle.runtime import Runtime, runtime_of
 from ..signals import log
@@ -19,9 +19,7 @@ from ..storage.compiled import Row
 from ..storage.fence import Overtaken
 from ..storage.records import Call, Finding, Operation, StoredResponse
 from ..storage.task_queue import TaskQueue
-
-if TYPE_CHECKING:
-    from .task import Task
+from .definition import Definition
 
 _LONGEST_BACKOFF = timedelta(hours=1)
 #: Nobody asks for a deferred task's result, so all that is stored is that it succeeded.
@@ -33,13 +31,12 @@ def running(
     runtime: Runtime, terms: Terms, reserved: tuple[Operation, Finding] | None
 ) -> Iterator[Attempt]:
     """Drives an attempt whose answer is to return or to raise."""
-    watch = runtime.new_watch()
-    attempt = Attempt(runtime, terms, watch, reserved)
-    outer = attempt.make_current()
+    attempt, earlier = Attempt(runtime, find_attempt()), current.get()
+    current.set(attempt)
     try:
         if reserved:
-            watch.start(runtime.enclosing())
-        attempt.begin()
+            attempt.open_watch()
+        attempt.start(terms, reserved)
         yield attempt
         attempt.finish(200, _SUCCESS)
     except Overtaken:
@@ -52,7 +49,7 @@ def running(
         try:
             attempt.end(current_app._get_current_object(), went_wrong=False)  # type: ignore[attr-defined]
         finally:
-            outer.restore()
+            current.set(earlier)
 
 
 def route_of(task_name: str) -> str:
@@ -62,7 +59,7 @@ def route_of(task_name: str) -> str:
 class Run:
     """A deferred task has a key of its own. One that a view called runs under that view's key."""
 
-    def __init__(self, app: Flask, queue: TaskQueue, task: "Task[Any]", row: Row) -> None:
+    def __init__(self, app: Flask, queue: TaskQueue, task: Definition, row: Row) -> None:
         self._app = app
         self._runtime = runtime_of(app)
         self._queue = queue
@@ -108,7 +105,7 @@ class Run:
         is_forgotten = resumes is not None and finding.record is None
         # One try is spare, since a worker's death is charged to all of its batch.
         if is_forgotten or self._row.tries > self._task.retries + 2:
-            runtime.leases.release(operation, None)
+            runtime.leases.release(operation, runtime.store.database.run)
             return over if is_forgotten else self._give_up("its worker died")
         return over if self._run(call, operation, finding) else self._fail("attempt.free()")
 
@@ -122,16 +119,16 @@ class Run:
             if resumes is None:
                 attempt.steps.is_in_task = True
                 attempt.results.encode(task.call(call.arguments), f"task {task.name!r}")
-                return not attempt.is_freed
+                return not attempt.state.is_freed
             attempt.steps.reached += resumes.earlier_steps
             task.run_in(attempt, call.arguments, None)
-            has_finished = not attempt.is_freed
-            attempt.free()  # The request's answer is for its view to build, if a retry comes.
+            has_finished = not attempt.state.is_freed
+            attempt.state.free()  # The request's answer is for its view to build, if a retry comes.
             return has_finished
 
     def _fail(self, error: str) -> Ending:
         attempt, task, tries = self._attempt, self._task, self._row.tries
-        is_case = attempt and attempt.fate is Fate.CASE and not attempt.may_be_retried()
+        is_case = attempt and attempt.fate is Fate.CASE and not attempt.has_left_no_write()
         if is_case or tries > task.retries:
             return self._give_up(error)
         # Doubling from the task's own backoff, and spread so that failures do not stay in step.

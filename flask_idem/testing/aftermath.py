@@ -15,7 +15,8 @@ from types import FrameType
 from typing import Any
 from unittest.mock import NonCallableMock
 
-from ..commits.watch import current_watch
+from ..commits.authors import Author
+from ..lifecycle.context import current_watch
 from ..lifecycle.steps import Steps
 from .stacks import callers, frames_from, is_in, is_under, place_of
 
@@ -104,7 +105,7 @@ class Aftermath:
             return
         elif event == "call":
             self._on_call(frame)
-        elif event == "c_call" and called.__name__ in _NAMES and _is_in_view():
+        elif event == "c_call" and called.__name__ in _NAMES and is_in_view():
             if effect := _FUNCTIONS.get((called.__module__, called.__name__)):
                 self.note(effect, frame)
             elif called.__name__ == "__exit__" and "__exit__" not in frame.f_code.co_names:
@@ -113,13 +114,8 @@ class Aftermath:
                 self._on_method(called.__self__, called.__name__, frame)
 
     def _on_commit(self, frame: FrameType) -> None:
-        watch = current_watch.get()
-        if (
-            watch
-            and watch.authors.is_in_view
-            and watch.has_written
-            and not is_under(frame, _ATTEMPT)
-        ):
+        watch = current_watch()
+        if watch and is_in_view() and watch.writes.are_committed and not is_under(frame, _ATTEMPT):
             self.has_committed = True
             frames = *frames_from(frame), *frames_from(sys._current_frames()[self._thread])
             self._lines = {caller: caller.f_lineno for caller in frames}
@@ -130,7 +126,7 @@ class Aftermath:
         if code.co_flags & _RESUMABLE:
             self._lines.setdefault(frame, frame.f_lineno)  # It was waiting there at the commit.
         is_of_note = code.co_name in _NAMES or code.co_name == "__call__"
-        if not ((is_of_note or code is Steps.run.__code__) and caller and _is_in_view()):
+        if not ((is_of_note or code is Steps.run.__code__) and caller and is_in_view()):
             return
         owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         if code is Steps.run.__code__:
@@ -160,10 +156,10 @@ class Aftermath:
             self.note("releases a lock", frame)
 
 
-def _is_in_view() -> bool:
+def is_in_view() -> bool:
     """As the watch sees it, so with its decorators, and without ``outside_transaction()``."""
-    watch = current_watch.get()
-    return watch is not None and watch.authors.is_in_view
+    watch = current_watch()
+    return watch is not None and watch.writes.authors.of_statement() is Author.VIEW
 
 
 def _is_lock(candidate: object) -> bool:

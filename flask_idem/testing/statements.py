@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from ..commits.statements import WRITES, Kind, Statement, read_statement
-from ..commits.watch import current_watch
 from ..lifecycle.attempt import Attempt
-from ..lifecycle.surroundings import current_attempt
+from ..lifecycle.context import current_watch, running_attempt
 from ..storage.dialects import dialect_of
-from ..storage.pool import is_own_work
-from .aftermath import current_aftermath
+from .aftermath import current_aftermath, is_in_view
 from .stacks import frames_from, is_in
 
 _UNLOCK = re.compile(r"\b(?:pg_advisory_unlock\w*|release_lock|release_all_locks)\s*\(", re.I)
@@ -52,7 +50,7 @@ class Writes:
 
     @property
     def tables(self) -> list[str]:
-        kept = (w for w in self._committed if not (w.attempt and w.attempt.is_undone))
+        kept = (w for w in self._committed if not (w.attempt and w.attempt.state.is_undone))
         return sorted({write.table for write in kept})
 
     def commit(self, connection: sa.Connection) -> None:
@@ -79,24 +77,27 @@ class Writes:
             del writes[self._savepoints.get((connection, statement.savepoint), 0) :]
         # SQLite counts the rows of a RETURNING statement only as they are fetched.
         elif statement.kind in WRITES and (cursor.rowcount != 0 or cursor.description):
-            watch = current_watch.get()
-            attempt = current_attempt.get() if watch and watch.authors.is_in_view else None
+            attempt = running_attempt() if is_in_view() else None
             writes.append(_Write(statement.table, attempt))
             if dialect.commits_at_once(connection.connection.dbapi_connection, statement.verb):
                 self.commit(connection)
 
 
 def _effect(connection: sa.Connection, statement: Statement, *, has_committed: bool) -> str | None:
-    watch = current_watch.get()
-    if watch is None or not watch.authors.is_in_view:
+    watch = current_watch()
+    if watch is None or not is_in_view():
         return None
     if has_committed and _UNLOCK.search(statement.sql):
         return "releases a lock"
-    if watch.is_main(connection.connection):
+    if connection is watch.session.connection:
         return None
     if statement.kind in WRITES:
         return "writes on another connection"
-    if has_committed and statement.kind is Kind.QUERY and connection.engine.url == watch.engine.url:
+    if (
+        has_committed
+        and statement.kind is Kind.QUERY
+        and connection.engine.url == watch.executor.database.engine.url
+    ):
         return "reads on another connection"
     return None
 
@@ -107,7 +108,7 @@ def _listen() -> None:
 
     def for_current(method: Callable[..., None]) -> Callable[..., None]:
         def listener(*arguments: object) -> None:
-            if (writes := _current.get()) and not is_own_work.get():
+            if writes := _current.get():
                 method(writes, *arguments)
 
         return listener

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
 from typing import IO, Any
 
@@ -12,11 +12,13 @@ from werkzeug.wsgi import get_content_length
 
 from ..errors import IdempotencyError, UsageError
 from ..policies import Policy
+from ..signals import log
 from .json_pieces import MAX_DEPTH, PIECE_BYTES
 
 CHUNK = 256 * 1024
 _IN_MEMORY = 1024 * 1024
 _CUT_SHORT = "The body ended early. Send all of it again."
+_NOT_KEPT = "The server could not take in the body. Retry with the same key."
 
 
 class Body(io.RawIOBase):
@@ -59,7 +61,8 @@ class Body(io.RawIOBase):
         return len(data)
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # A full disk refuses the last flush too.
+            self._file.close()
         super().close()
 
     @contextmanager
@@ -88,7 +91,11 @@ class Body(io.RawIOBase):
         if self._request is not None:
             # Let go of, since the cycle would keep a large body until the next collection.
             request, self._request = self._request, None
-            self._error = self._fetch(request)
+            try:
+                self._error = self._fetch(request)
+            except OSError:
+                log.exception("A request's body could not be kept in the temporary folder.")
+                self._error = self._policy.error("unavailable", _NOT_KEPT)
         if self._error is not None:
             raise self._error
         return self._file
@@ -101,13 +108,14 @@ class Body(io.RawIOBase):
         # Werkzeug's own stream is no help: it cuts a chunked body at the limit without a word.
         readable = sys.maxsize if "wsgi.input_terminated" in environ else expected
         source = self._source or environ["wsgi.input"]
-        try:
-            while expected <= limit and self.size <= limit and self.size < readable:
-                if not (chunk := source.read(min(CHUNK, readable - self.size))):
-                    break
-                self._append(chunk)
-        except (ValueError, OSError):
-            return self._policy.error("bad_body", _CUT_SHORT)
+        while expected <= limit and self.size <= limit and self.size < readable:
+            try:
+                chunk = source.read(min(CHUNK, readable - self.size))
+            except (ValueError, OSError):
+                return self._policy.error("bad_body", _CUT_SHORT)
+            if not chunk:
+                break
+            self._append(chunk)
         if expected > limit or self.size > limit:
             return self._policy.error("body_too_large", f"The body is over {limit} bytes.")
         if self.size < expected:

@@ -57,7 +57,7 @@ class Audience(Protocol):
     def producing(self) -> AbstractContextManager[None]:
         """Surrounds each run of the stream's code."""
 
-    def has_work_in_hand(self) -> bool:
+    def has_uncommitted_writes(self) -> bool:
         """Whether there are writes that the rest of the stream may commit."""
 
     def stream_ended(self, body: bytes | None) -> None: ...
@@ -95,7 +95,7 @@ class Recording(Iterator[bytes]):
         if self._room >= 0:
             self._copy.write(chunk)
         is_feed = self._room < 0 or monotonic() > self._started + LONGEST_STREAM_SECONDS
-        if is_feed and not audience.has_work_in_hand():
+        if is_feed and not audience.has_uncommitted_writes():
             self._end(None)
         return chunk
 
@@ -106,7 +106,7 @@ class Recording(Iterator[bytes]):
                 with suppress(StopIteration):
                     while self._audience and monotonic() < self._started + READ_AHEAD_SECONDS:
                         next(self)
-                if self._audience and not self._audience.has_work_in_hand():
+                if self._audience and not self._audience.has_uncommitted_writes():
                     self._end(None)
             if audience := self._audience:
                 self._audience = None

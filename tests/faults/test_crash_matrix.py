@@ -118,8 +118,7 @@ def assert_lists_what_was_written(case, view, receipts):
     # A domain key is one of the view's writes too, and is listed under our table.
     tables = [{name for name in commit if "idempotency" not in name} for commit in commits]
     assert tables == [{"account", "entry"}] * len(receipts)
-    if view != "raw_cursor":  # Its keys are known to no one but the view.
-        assert sorted(key for commit in commits for key in commit["entry"]) == sorted(receipts)
+    assert sorted(key for commit in commits for key in commit["entry"]) == sorted(receipts)
 
 
 def assert_one_effect(payment, mode, view, broken):
@@ -134,7 +133,10 @@ def assert_one_effect(payment, mode, view, broken):
         assert payment.runs <= 1
     if not answer.ok:
         case = payment.assert_is_a_case(answer)
-        if mode != "at_most_once":
+        if view == "raw_cursor":  # It goes ahead, so its case may list writes that never were.
+            assert len(committed) <= 1
+            assert "account" in case["commits"][0]
+        elif mode != "at_most_once":
             assert committed, "With nothing committed, the key has to be free."
             assert_lists_what_was_written(case, view, committed)
         # Neither a success that no retry gets, nor an invitation to retry.

@@ -17,13 +17,12 @@ from flask_sqlalchemy import SQLAlchemy
 from werkzeug.test import EnvironBuilder, run_wsgi_app
 
 from flask_idem import Idempotency, UsageError, attempt, idempotent
-from flask_idem.lifecycle.surroundings import Surroundings
+from flask_idem.lifecycle.context import current
 from tests.support.bank import BODY, KEY, is_replay, problem
 
 pytestmark = pytest.mark.databases("memory")
 
 HEADERS = {"Idempotency-Key": KEY, "Caller": "ann"}
-NOTHING = Surroundings(None, None, None)
 
 
 def test_the_response_is_taken_after_after_this_request_and_before_after_request(bank):
@@ -79,7 +78,7 @@ def dispatch(app, path="/pay", **options):
 def test_a_request_that_the_app_dispatches_by_itself(bank, options):
     bank.route(**options)(bank.pay)
     assert [is_replay(dispatch(bank.app)) for _ in range(2)] == [False, True]
-    assert Surroundings.now() == NOTHING
+    assert current.get() is None
     assert is_replay(bank.post())
     assert bank.amounts() == [5]
 
@@ -166,7 +165,7 @@ def test_middleware_on_either_side_of_ours(middleware, side, is_streamed):
     for expected in (False, True):
         answer = app.test_client().open("/pay", method=method, headers=HEADERS)
         assert (answer.text, is_replay(answer)) == ("paid", expected)
-    assert (runs, Surroundings.now()) == ([1], NOTHING)
+    assert (runs, current.get()) == ([1], None)
 
 
 @pytest.mark.parametrize("atomic", [None, True])
@@ -175,7 +174,7 @@ def test_a_client_that_keeps_the_context(bank, atomic):
     with bank.app.test_client() as client:
         for expected in (False, True):
             assert is_replay(client.post("/pay", headers=HEADERS, json=BODY)) == expected
-            assert (request.json, Surroundings.now()) == (BODY, NOTHING)
+            assert (request.json, current.get()) == (BODY, None)
         bank.pay(7)
     assert bank.amounts() == [5, 7]
 
@@ -210,7 +209,7 @@ def test_nothing_is_left_on_the_thread(make_bank, ending, method, key):
     bank.app.errorhandler(UsageError)(lambda error: "No attempt")
     for _ in range(2):
         with bank.post(method=method, key=key):
-            assert Surroundings.now() == NOTHING
+            assert current.get() is None
     assert bank.post("/next").text == "No attempt"
 
 

@@ -1,11 +1,10 @@
 """Commits that a driver makes with no call of `commit()`. The record has to be there first."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
 
-from flask_idem import UsageError
 from tests.library.test_hidden_writes import DISGUISES, INSERT
 from tests.support.bank import UNKNOWN, problem
 
@@ -62,32 +61,27 @@ def test_psycopgs_transaction_block(bank):
 
 
 @pytest.mark.databases("postgresql")
-@pytest.mark.parametrize("is_forced", [False, True])
-def test_such_a_block_leaves_nothing_if_it_rolls_back(bank, is_forced):
-    @bank.route()
-    def view():
-        pooled = bank.session.connection().connection
-        with suppress(LookupError), pooled.transaction(force_rollback=is_forced):
-            pooled.execute(INSERT)
-            if not is_forced:
-                raise LookupError
-        return "", 500
-
-    assert [bank.post().status_code for _ in range(2)] == [500, 500]
-    assert bank.amounts() == []
-
-
-@pytest.mark.databases("postgresql")
-def test_atomic_refuses_such_a_block_before_it_commits(bank):
+def test_such_a_block_keeps_the_key_with_atomic_true_too(bank):
     @bank.route(atomic=True)
     def view():
         pooled = bank.session.connection().connection
         with pooled.transaction():
             pooled.execute(INSERT)
+        return "", 500
 
-    with pytest.raises(UsageError, match="would end the request's transaction"):
-        bank.post()
-    assert (bank.amounts(), bank.count("records")) == ([], 0)
+    assert (bank.post().status_code, problem(bank.post()), bank.amounts()) == (500, UNKNOWN, [5])
+
+
+@pytest.mark.databases("sqlite", "postgresql", "psycopg2", "pg8000", "mariadb", "mysqlclient")
+@pytest.mark.parametrize("handle", ["driver_connection", "a cursor's connection"])
+@pytest.mark.filterwarnings("ignore:DB-API extension")
+def test_a_commit_on_the_drivers_own_connection(bank, handle):
+    def write(pooled):
+        cursor = (pooled.driver_connection if handle == "driver_connection" else pooled).cursor()
+        cursor.execute(INSERT)
+        cursor.connection.commit()
+
+    assert_a_kill_would_keep_the_key(bank, write)
 
 
 @pytest.mark.databases("mariadb", "mysqlclient")

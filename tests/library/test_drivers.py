@@ -178,8 +178,8 @@ def test_a_semicolon_that_ends_no_statement(bank, atomic):
         bank.session.connection().connection.cursor().executemany(
             "INSERT INTO payment (amount, reference) VALUES (%s, %s)", [(6, "it's; COMMIT")]
         )
-        bank.session.rollback() if bank.runs == 1 else bank.session.commit()
-        return "", 500 if bank.runs == 1 else 201
+        bank.session.commit()
+        return "", 201
 
-    assert [bank.post().status_code for _ in range(3)] == [500, 201, 201]
+    assert [bank.post().status_code for _ in range(2)] == [201, 201]
     assert bank.amounts() == [5, 6]

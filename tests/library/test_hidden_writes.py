@@ -11,6 +11,7 @@ from flask_idem import UsageError, attempt
 from tests.support.bank import SERVERS, THREE, UNKNOWN, is_replay, problem
 
 INSERT = "INSERT INTO payment (amount) VALUES (5)"
+BOTH = "/pay", "/atomic"
 TRIGGER = f"RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {INSERT}; RETURN NULL; END'"
 
 #: For each database, the set-up and then the statement of each disguise.
@@ -64,7 +65,9 @@ def case(name, sql):
     return pytest.param(name, marks=[pytest.mark.mariadb_only] if is_mariadbs else [])
 
 
-def assert_counts_as_a_write(bank, write):
+def assert_counts_as_a_write(bank, write, goes_ahead_on=()):
+    """On the paths in `goes_ahead_on` the write keeps its key even if it is rolled back."""
+
     def view():
         then, status = request.json
         if then == "second":
@@ -89,9 +92,9 @@ def assert_counts_as_a_write(bank, write):
 
     for path in ("/pay", "/atomic"):
         assert twice(path, "commit", 409) == (1, 1)
-        assert twice(path, "rollback", 409) == (2, 0)
+        assert twice(path, "rollback", 409) == (1 if path in goes_ahead_on else 2, 0)
     assert twice("/pay", "commit", 500) == (1, 1)
-    assert twice("/atomic", "commit", 500) == (2, 0)
+    assert twice("/atomic", "commit", 500) == (1 if "/atomic" in goes_ahead_on else 2, 0)
     assert twice("/ours", "second", 201) == twice("/both", "second", 201) == (1, 1)
     for then in ("nothing", "second"):
         with pytest.raises(UsageError, match="uncommitted"):
@@ -107,7 +110,8 @@ def disguised_on(name):
         *set_up, statement = DISGUISES[name][disguise]
         for step in set_up:
             bank.sql(step)
-        assert_counts_as_a_write(bank, lambda: bank.run(statement))
+        may_commit = name == "mariadb" and disguise in ("procedure", "setting", "block")
+        assert_counts_as_a_write(bank, lambda: bank.run(statement), BOTH if may_commit else ())
 
     return test
 
@@ -120,12 +124,12 @@ def pooled(bank):
 
 
 def test_on_a_raw_cursor(bank):
-    assert_counts_as_a_write(bank, lambda: pooled(bank).cursor().execute(INSERT))
+    assert_counts_as_a_write(bank, lambda: pooled(bank).cursor().execute(INSERT), ["/pay"])
 
 
 @pytest.mark.databases("sqlite", "postgresql")
 def test_on_the_pooled_connection_itself(bank):
-    assert_counts_as_a_write(bank, lambda: pooled(bank).execute(INSERT))
+    assert_counts_as_a_write(bank, lambda: pooled(bank).execute(INSERT), BOTH)
 
 
 @pytest.mark.databases("sqlite", "postgresql", "psycopg2")

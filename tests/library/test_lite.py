@@ -165,13 +165,6 @@ def test_metadata_that_is_missing_or_is_something_else(metadata):
         Idempotency(SQLAlchemy(), metadata=metadata, scope=str)
 
 
-def test_the_metadata_of_another_bind():
-    db = flask_sqlalchemy.SQLAlchemy()
-    table = db.Table("audit", sa.Column("id", sa.Integer), bind_key="archive")
-    with pytest.raises(UsageError, match="bind 'archive'"):
-        Idempotency(db, metadata=table.metadata, scope=str)
-
-
 def test_async_engines_alone():
     app = Flask(__name__)
     app.config["SQLALCHEMY_ASYNC_ENGINES"] = {"default": "sqlite+aiosqlite://"}

@@ -107,12 +107,12 @@ def test_a_write_outside_the_steps_makes_a_failure_a_case(bank, view):
 
 
 @pytest.mark.databases("mariadb")
-def test_a_procedure_in_a_step_is_part_of_it(bank):
+def test_a_procedure_may_commit_so_it_is_no_part_of_its_step(bank):
     bank.sql("CREATE PROCEDURE debit() INSERT INTO payment (amount) VALUES (5)")
     bank.route()(
         lambda: attempt.step("debit", lambda: bank.run("CALL debit()") and 1) and ("", 502)
     )
-    assert [bank.post().status_code for _ in range(2)] == [502, 502]
+    assert [bank.post().status_code for _ in range(2)] == [502, 409]
     assert bank.amounts() == [5]
 
 

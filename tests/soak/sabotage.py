@@ -28,7 +28,8 @@ _TRIGGERS = {
 
 def separate_transaction(url):
     """A transaction that the library cannot see, so the record is not in it."""
-    return sa.create_engine(url, poolclass=sa.NullPool).begin()
+    unseen = {"idempotency_ignore": True}
+    return sa.create_engine(url, poolclass=sa.NullPool, execution_options=unseen).begin()
 
 
 def add_trigger(session, sabotaged):

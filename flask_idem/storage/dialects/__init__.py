@@ -1,14 +1,16 @@
 """What differs between databases. What differs between their drivers is in ``drivers``."""
 
+from weakref import WeakKeyDictionary
+
 import sqlalchemy as sa
 
 from ..drivers import DRIVERS, Driver
 from .base import Detector, Dialect
 from .mysql import MySQL
 from .postgresql import PostgreSQL
-from .sqlite import AsyncSQLite, SQLite
+from .sqlite import SQLite
 
-__all__ = ["Detector", "Dialect", "dialect_of"]
+__all__ = ["UNKNOWN_DIALECT", "Detector", "Dialect", "dialect_of"]
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "postgresql": PostgreSQL,
@@ -18,10 +20,17 @@ _DIALECTS: dict[str, type[Dialect]] = {
 }
 
 
+#: For a database or a driver that we do not know. We send nothing on its connections.
+UNKNOWN_DIALECT = Dialect(Driver())
+
+_known: WeakKeyDictionary[sa.Dialect, Dialect] = WeakKeyDictionary()
+
+
 def dialect_of(engine: sa.Engine) -> Dialect:
-    if engine.dialect.is_async:
-        # Its connections answer only inside their event loop, so we ask them nothing.
-        return (AsyncSQLite if engine.name == "sqlite" else Dialect)(Driver())
-    if engine.name in _DIALECTS and engine.driver in DRIVERS:
-        return _DIALECTS[engine.name](DRIVERS[engine.driver])
-    return Dialect(Driver())
+    """Return the one ``Dialect`` of an engine and its copies."""
+    # An async engine's connections answer only inside their event loop.
+    if engine.dialect.is_async or engine.name not in _DIALECTS or engine.driver not in DRIVERS:
+        return UNKNOWN_DIALECT
+    if engine.dialect not in _known:
+        _known[engine.dialect] = _DIALECTS[engine.name](DRIVERS[engine.driver])
+    return _known[engine.dialect]

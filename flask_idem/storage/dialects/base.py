@@ -24,7 +24,7 @@ def clock(sql: str) -> sa.ColumnElement[int]:
 
 
 class Dialect:
-    """By itself, stands for a database that we do not know, on one of the app's other binds.
+    """By itself, it stands for a database that we do not know.
 
     ``error`` is always the driver's own exception, and ``raw`` the driver's connection.
     """
@@ -37,10 +37,8 @@ class Dialect:
     try_lock: sa.Select[Any] | None = None
     #: The largest payload that one statement can carry.
     payload_limit: sa.TextClause | None = None
-    #: Lists the tables that ignore a rollback.
-    tables_without_transactions: str | None = None
     #: Whether any statement beyond plain queries and DML may commit by itself.
-    commits_implicitly = True
+    commits_implicitly = False
     #: Whether making a detector takes a round trip.
     detection_is_costly = False
     #: Whether one writer locks out all the others.
@@ -58,7 +56,7 @@ class Dialect:
         """Run a statement beneath SQLAlchemy, which may be in the middle of one of its own."""
         with closing(raw.cursor()) as cursor, self.driver.unprepared(raw):
             cursor.execute(sql)
-            return cursor.fetchall() if cursor.description else None
+            return self.driver.last_rows(cursor)
 
     def tune(self, raw: Any, lock_seconds: float) -> None:
         """Set up one of our own connections.
@@ -86,8 +84,13 @@ class Dialect:
         """Whether a statement that starts with ``verb`` would run outside any transaction."""
         return self.driver.autocommits(raw) and not self.driver.in_transaction(raw)
 
-    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+    def detector(self, raw: Any, has_other_writes: bool) -> Detector:
+        """Return a function that tells whether ``raw`` has written since now."""
         return lambda: True
+
+    def tables_without_transactions(self, raw: Any) -> frozenset[str]:
+        """Return the names of the tables that ignore a rollback."""
+        return frozenset()
 
     def rollback_left_writes(self, raw: Any) -> bool:
         return False

@@ -14,12 +14,13 @@ class MySQL(Dialect):
     # Escaping can double a payload on its way to the server.
     payload_limit = sa.text("SELECT @@max_allowed_packet DIV 2 - 4096")
     _failures = failures.MYSQL
-    tables_without_transactions = (
+    _TABLES_WITHOUT_TRANSACTIONS = (
         "SELECT table_name FROM information_schema.tables"
         " JOIN information_schema.engines USING (engine)"
         " WHERE table_schema = DATABASE() AND transactions = 'NO'"
     )
-    detection_is_costly = stale_reads = True
+    _tables_without_transactions: frozenset[str] | None = None
+    commits_implicitly = detection_is_costly = stale_reads = True
     _ROWS_WRITTEN = (
         "SHOW SESSION STATUS"
         " WHERE Variable_name IN ('Handler_write', 'Handler_update', 'Handler_delete')"
@@ -40,8 +41,14 @@ class MySQL(Dialect):
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         return self.send(raw, "SELECT DATABASE()")[0][0], False
 
-    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+    def detector(self, raw: Any, has_other_writes: bool) -> Detector:
         return changes_in(lambda: self.send(raw, self._ROWS_WRITTEN))
+
+    def tables_without_transactions(self, raw: Any) -> frozenset[str]:
+        if self._tables_without_transactions is None:
+            rows = self.send(raw, self._TABLES_WITHOUT_TRANSACTIONS)
+            self._tables_without_transactions = frozenset(row[0] for row in rows)
+        return self._tables_without_transactions
 
     def rollback_left_writes(self, raw: Any) -> bool:
         return any(

@@ -9,6 +9,8 @@ from sqlalchemy.dialects import postgresql
 from .. import failures
 from .base import Detector, Dialect, changes_in, clock
 
+_TRIAL = "SAVEPOINT flask_idem_trial"
+
 
 class PostgreSQL(Dialect):
     # now() stands still in a transaction, and clock_timestamp() cannot use an index.
@@ -19,20 +21,31 @@ class PostgreSQL(Dialect):
     try_lock = sa.select(
         sa.func.pg_try_advisory_xact_lock(sa.bindparam("lock", None, sa.BigInteger))
     )
-    commits_implicitly = False
     # A write takes a transaction id. So does a row lock, which locks no table for writing.
+    # A write to a foreign table takes none here, and shows only by its lock on that table.
+    _LOCKS = (
+        "FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"
+        " AND mode <> 'AccessShareLock'"
+    )
+    _HAS_FOREIGN_WRITES = (
+        "CASE WHEN EXISTS (SELECT FROM pg_foreign_table) THEN EXISTS (SELECT"
+        f" {_LOCKS} AND mode <> 'RowShareLock'"
+        " AND relation IN (SELECT ftrelid FROM pg_foreign_table)) ELSE false END"
+    )
     _HAS_WRITTEN = (
-        "SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE ("
-        "SELECT max(mode) IS DISTINCT FROM 'RowShareLock' OR min(mode) <> max(mode) FROM pg_locks"
-        " WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode <> 'AccessShareLock') END"
+        f"SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN {_HAS_FOREIGN_WRITES} ELSE ("
+        f"SELECT max(mode) IS DISTINCT FROM 'RowShareLock' OR min(mode) <> max(mode) {_LOCKS}) END"
     )
     _ROWS_WRITTEN = (
         "SELECT CASE WHEN current_setting('track_counts')::bool"
         " THEN sum(n_tup_ins + n_tup_upd + n_tup_del) ELSE random() END"
-        " FROM pg_stat_xact_all_tables"
+        f", {_HAS_FOREIGN_WRITES} FROM pg_stat_xact_all_tables"
     )
     # With no transaction to ask, all that shows is whether anybody at all has written.
-    _LAST_WRITER = "SELECT txid_snapshot_xmax(txid_current_snapshot())"
+    _LAST_WRITER = (
+        "SELECT CASE WHEN current_setting('transaction_read_only')::bool THEN 0"
+        " ELSE txid_snapshot_xmax(txid_current_snapshot()) END"
+    )
 
     def tune(self, raw: Any, lock_seconds: float) -> None:
         setting = f"set_config('lock_timeout', '{lock_seconds * 1000:.0f}', false)"
@@ -47,12 +60,27 @@ class PostgreSQL(Dialect):
         ((name, session_id),) = self.send(raw, f"SELECT ({schema}), pg_backend_pid()")
         return name, session_id != self.driver.session_id(raw)
 
-    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+    def detector(self, raw: Any, has_other_writes: bool) -> Detector:
         if self.commits_at_once(raw, "SELECT"):
             return changes_in(lambda: self.send(raw, self._LAST_WRITER))
-        if has_earlier_writes:
-            return changes_in(lambda: self.send(raw, self._ROWS_WRITTEN))
-        return lambda: self.driver.in_transaction(raw) and self.send(raw, self._HAS_WRITTEN)[0][0]
+        if has_other_writes:
+            before = self._ask(raw, self._ROWS_WRITTEN)
+            return lambda: before[1] or self._ask(raw, self._ROWS_WRITTEN) != before
+        return lambda: self.driver.in_transaction(raw) and self._ask(raw, self._HAS_WRITTEN)[0]
+
+    def _ask(self, raw: Any, query: str) -> tuple[Any, ...]:
+        """Run a query so that its failure does not abort the app's transaction.
+
+        A role may be unable to read these catalogs, and a server that only speaks the protocol may
+        lack them. A trial under a savepoint shows that, and shares the query's round trip.
+        """
+        trial = f"{_TRIAL}; {query} LIMIT 0; RELEASE {_TRIAL}"
+        try:
+            return tuple(self.send(raw, f"{trial}; {query}")[0])
+        except Exception:
+            if self.driver.has_failed(raw):
+                self.send(raw, f"ROLLBACK TO {_TRIAL}; RELEASE {_TRIAL}")
+            raise
 
     def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
         # One constant. Hundreds of parameters take longer to send than their rows take to delete,

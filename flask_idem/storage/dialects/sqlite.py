@@ -16,7 +16,6 @@ from .base import Detector, Dialect, changes_in, clock
 
 class SQLite(Dialect):
     now = clock("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
-    commits_implicitly = False
     single_writer = True
     is_remote = False
     _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
@@ -52,7 +51,7 @@ class SQLite(Dialect):
             return False
         return self.driver.autocommits(raw) or verb not in self._BEGIN_BY_THEMSELVES
 
-    def detector(self, raw: Any, *, has_earlier_writes: bool) -> Detector:
+    def detector(self, raw: Any, has_other_writes: bool) -> Detector:
         return changes_in(lambda: raw.total_changes)
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
@@ -65,12 +64,3 @@ class SQLite(Dialect):
         code = self.driver.code(error) or ""
         words = str(error) if code == "SQLITE_ERROR" else code
         return next((f for start, f in failures.SQLITE.items() if words.startswith(start)), None)
-
-
-class AsyncSQLite(Dialect):
-    """It may have our file open. After its first write, its lock would keep the record out."""
-
-    commits_implicitly = False
-
-    def commits_at_once(self, raw: Any, verb: str) -> bool:
-        return verb != "SELECT"

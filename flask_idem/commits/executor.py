@@ -1,0 +1,148 @@
+"""Chooses where an attempt's own statements run. Nothing else in the core knows."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.pool import PoolProxiedConnection
+
+from ..storage.database import Database, Via
+from ..storage.pool import Work
+from .authors import Authors
+from .connection import Connection
+
+T = TypeVar("T")
+
+
+class Executor:
+    """Runs our statements on our own pool, or inside the app's transaction where it must.
+
+    It must inside a test's transaction, which has to see and undo them. It must on SQLite while
+    the app has a transaction open, whose lock would shut us out. And behind a pooler that has no
+    session to spare, the gate must, since it cannot wait for the request to end.
+    """
+
+    _test_transaction: sa.RootTransaction | None = None
+    #: The app's connection in whose open transaction the gate has made the reservation.
+    _reserved_in: PoolProxiedConnection | None = None
+    _renew_lease: Callable[[Via], None] | None = None
+
+    def __init__(
+        self, database: Database, authors: Authors, connections: dict[int, Connection]
+    ) -> None:
+        self.database = database
+        self._authors = authors
+        #: The connections of this request, after those of any request that it is making.
+        self._connections = [connections]
+
+    def include(self, connections: dict[int, Connection]) -> None:
+        """Take the connections of an inner request into account, since they may hold the lock."""
+        self._connections = [connections, *self._connections]
+
+    def exclude(self, connections: dict[int, Connection]) -> None:
+        self._connections = [each for each in self._connections if each is not connections]
+
+    def enclose_in(self, connection: sa.Connection) -> None:
+        self._test_transaction = connection.get_transaction()
+
+    @property
+    def enclosing(self) -> sa.Connection | None:
+        """The connection of a test's transaction, for as long as that encloses the request."""
+        transaction = self._test_transaction
+        return transaction.connection if transaction and transaction.is_active else None
+
+    @property
+    def joins_the_app(self) -> bool:
+        """Whether a statement that ran now would commit only with the app's transaction."""
+        return self._via() is not None
+
+    @property
+    def should_wait(self) -> bool:
+        """Whether a statement that can wait had better wait until the app's transaction ends."""
+        is_short_of_sessions = self.database.is_behind_pooler and self._open_transaction()
+        return bool(is_short_of_sessions or self._via())
+
+    def run(self, work: Work[T]) -> T:
+        """Run ``work``, which must be safe to repeat."""
+        via = self._via()
+        return self.database.run_in(via, work) if via else self.database.run_alone(work)
+
+    def write(self, work: Callable[[PoolProxiedConnection, bool], object], *, flush: bool) -> bool:
+        """Run ``work``, and return whether it has committed.
+
+        ``flush`` asks that it wait for the disk. ``work`` is told whether it must, as it always
+        must in the app's transaction, where the app's own writes would skip the flush with it.
+        """
+        database = self.database
+        if via := self._via():
+            database.run_in(via, lambda pooled: work(pooled, True))
+            return False
+
+        def write_alone(pooled: PoolProxiedConnection) -> None:
+            raw, must_flush = pooled.dbapi_connection, flush and not database.in_memory
+            with database.dialect.flushing(raw) if must_flush else nullcontext():
+                work(pooled, flush)
+
+        database.run_alone(write_alone)
+        return True
+
+    def run_at_gate(self, work: Work[T]) -> T:
+        """Run ``work``, which cannot wait and is safe in any transaction."""
+        connection = self._open_transaction() if self.database.is_behind_pooler else None
+        if connection is None or self.enclosing or not (held := connection.pooled):
+            return self.run(work)
+
+        def beside_or_inside(pooled: PoolProxiedConnection) -> T:
+            if pooled is held:
+                self._reserved_in = held
+                connection.note_other_write()
+            return work(pooled)
+
+        return self.database.run_beside(beside_or_inside, held)
+
+    # A reservation in the app's transaction, which no other connection can renew
+
+    def has_uncommitted_reservation(self) -> bool:
+        pooled = self._reserved_in
+        return pooled is not None and pooled.is_valid
+
+    def renew_lease_with(self, renew: Callable[[Via], None]) -> None:
+        self._renew_lease = renew
+
+    def before_commit(self, pooled: PoolProxiedConnection) -> None:
+        """Renew the lease inside that transaction, so that it does not commit lapsed."""
+        if pooled is self._reserved_in and self._renew_lease:
+            self._renew_lease(pooled)
+
+    def transaction_ended(self, pooled: PoolProxiedConnection, *, reserve_again: bool) -> None:
+        """Put back a reservation that a rollback took. Raise ``Overtaken`` if a rival has it."""
+        if pooled is self._reserved_in:
+            self._reserved_in = None
+            if reserve_again and self._renew_lease:
+                self._renew_lease(None)
+
+    def _via(self) -> Via:
+        if self._test_transaction and (enclosing := self.enclosing):
+            return enclosing.connection
+        database = self.database
+        # Another thread may not use the request's connection, unless there is only that one.
+        if database.dialect.single_writer and (
+            database.in_memory or self._authors.is_on_own_thread()
+        ):
+            connection = self._open_transaction()
+            return connection.pooled if connection else None
+        return None
+
+    def _open_transaction(self) -> Connection | None:
+        database = self.database
+        for connections in self._connections:
+            for connection in list(connections.values()):
+                is_ours = connection.engine.dialect is database.engine.dialect
+                if (
+                    is_ours
+                    and connection.pooled
+                    and connection.driver.in_transaction(connection.raw)
+                ):
+                    return connection
+        return None

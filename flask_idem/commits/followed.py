@@ -1,0 +1,245 @@
+"""Watches a connection whose commits we see coming, so that the record can join them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from sqlalchemy.engine.default import DefaultExecutionContext
+from sqlalchemy.pool import PoolProxiedConnection
+
+from ..storage.records import Written
+from .authors import Author
+from .connection import Connection
+from .executor import Executor
+from .sessions import RequestSession
+from .statements import (
+    ENDINGS,
+    USE_OF_THE_DRIVER,
+    WRITES,
+    Kind,
+    Statement,
+    is_plain_read,
+    read_statement,
+)
+from .writes import Loss, Writes
+from .written import merged
+
+
+class Followed:
+    """Joins the record to the connection's ordinary transactions, and sends the rest ahead.
+
+    A statement is ordinary if SQLAlchemy sends it, inside a transaction, and it cannot commit by
+    itself. The connection belongs to one of ``db``'s engines. On another bind than the main one,
+    the record commits just before the transaction does.
+    """
+
+    def __init__(
+        self, writes: Writes, connection: Connection, session: RequestSession, executor: Executor
+    ) -> None:
+        self.writes = writes
+        self.connection = connection
+        self.driver = connection.driver
+        self._session = session
+        self._executor = executor
+
+    # Statements
+
+    def before_statement(
+        self,
+        pooled: PoolProxiedConnection,
+        sql: str | None,
+        context: DefaultExecutionContext | None,
+    ) -> bool:
+        writes, connection = self.writes, self.connection
+        last_write = connection.transaction.last_write
+        # SQLAlchemy sends a long insert in batches, and has its count only after the last.
+        if not (last_write and last_write[1] is context):
+            writes.catch_up_with(connection, ask=False)
+        statement = connection.note_statement(
+            USE_OF_THE_DRIVER if sql is None else read_statement(sql, connection.dialect)
+        )
+        kind = statement.kind
+        is_views = self._author_of(pooled, statement) is Author.VIEW
+        is_plain = kind is Kind.QUERY and is_plain_read(statement.sql, context)
+        if writes.hold and writes.hold.before_statement(
+            connection, pooled, statement, is_views=is_views, is_plain_read=is_plain
+        ):
+            return True
+        if kind in ENDINGS:
+            self._before_ending(pooled, statement, is_views=is_views)
+        elif kind is Kind.QUERY:
+            if is_views:
+                self._before_views_query(is_plain=is_plain)
+        elif kind not in WRITES and kind is not Kind.DRIVER:
+            connection.note_savepoint(statement)
+        elif is_views:
+            self._before_views_write(statement, context)
+        else:
+            self._before_other_write(statement)
+        return False
+
+    def _author_of(self, pooled: PoolProxiedConnection, statement: Statement) -> Author:
+        writes, is_write = self.writes, statement.kind in WRITES
+        author = writes.authors.of_statement(is_on_main_connection=pooled is self._session.pooled)
+        if author is Author.THREAD:
+            # It has borrowed this connection, and may commit after we have let go of it.
+            if is_write or statement.kind is Kind.DRIVER:
+                writes.go_ahead(author, self.connection.named({statement.table: []}))
+            return writes.authors.running
+        if is_write and author is Author.DECORATOR:
+            writes.refuse_if_decorator(author)
+        return author
+
+    def _before_views_query(self, *, is_plain: bool) -> None:
+        writes, connection = self.writes, self.connection
+        if is_plain and (writes.are_committed or (writes.hold and self._autocommits("SELECT"))):
+            return  # Doubt could add no more than a line to a case, or a case to a mere read.
+        if (is_autocommit := self._autocommits("SELECT")) and writes.recorder:
+            writes.recorder.open_case({})
+        connection.note_query(is_autocommit=is_autocommit)
+
+    def _before_views_write(
+        self, statement: Statement, context: DefaultExecutionContext | None
+    ) -> None:
+        connection, kind = self.connection, statement.kind
+        if kind is not Kind.DRIVER and self._autocommits(statement.verb):
+            self._go_ahead({statement.table: []})
+            return
+        if table := connection.table_without_transactions(statement):
+            self._go_ahead({table: []})
+        # A raw cursor leads to the driver's own commit(), which a view with a hold may not call.
+        elif kind is not Kind.WRITE or (context is None and not self.writes.hold):
+            self._go_ahead({statement.table: []})
+        if kind is Kind.DRIVER and self.writes.hold:
+            connection.note_query(is_autocommit=False)  # A read must not have to be committed.
+        else:
+            connection.note_write(statement, context)
+
+    def _before_other_write(self, statement: Statement) -> None:
+        # This is the last moment at which the database can tell their writes from the view's.
+        self.writes.catch_up_with(self.connection, ask=True)
+        self.connection.note_other_write()
+        if statement.kind is not Kind.WRITE and self.connection.has_writes:
+            self._go_ahead({})  # It may commit the view's writes.
+
+    def _before_ending(
+        self, pooled: PoolProxiedConnection, statement: Statement, *, is_views: bool
+    ) -> None:
+        connection, commits = self.connection, statement.kind is not Kind.ROLLBACK
+        self.writes.catch_up_with(connection, ask=commits or connection.transaction.is_autocommit)
+        if statement.kind is Kind.SELF_COMMITTING and is_views:
+            self._go_ahead({statement.table: []})
+        elif commits and connection.has_writes:
+            self._go_ahead({})
+        connection.note_ending_statement()
+        self._end_transaction(pooled)
+
+    def _autocommits(self, verb: str) -> bool:
+        return self.connection.dialect.commits_at_once(self.connection.raw, verb)
+
+    def _go_ahead(self, written: Written) -> None:
+        connection = self.connection
+        written = connection.named(merged(connection.transaction.written, written))
+        # Another bind may be our own SQLite file, whose lock its transaction would then hold.
+        may_hold_our_lock = connection.dialect.single_writer and not connection.is_on_main_database
+        self.writes.go_ahead(Author.VIEW, written, may_rewrite=not may_hold_our_lock)
+
+    def statement_failed(self, error: BaseException) -> None:
+        self.connection.note_error()
+        self.writes.statement_failed()
+        if self.connection.transaction.written is not None:
+            self.writes.lose(Loss.FAILED)
+        if self.writes.hold:
+            self.writes.hold.statement_failed(self.connection, error)
+
+    # The end of a transaction
+
+    def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
+        writes, connection = self.writes, self.connection
+        recorder, hold = writes.recorder, writes.hold
+        if recorder and recorder.has_written and not (hold or recorder.outcome):
+            connection.drop_doubt()  # It is not worth a question to keep a case's list complete.
+        elif not connection.transaction.has_statements and self._is_view_running():
+            connection.doubt_a_silent_transaction()
+        writes.catch_up_with(connection, ask=True)
+        if hold and hold.takes_commit(connection, pooled):
+            return
+        written = connection.transaction.written
+        if self.driver.has_failed(connection.raw):
+            # PostgreSQL turns the commit of an aborted transaction into a rollback, silently.
+            writes.lose(Loss.NONE if written is None else Loss.FAILED)
+        elif connection.has_writes:
+            self.commit_with_record(pooled, written or {}, commit)
+            return
+        else:
+            self._executor.before_commit(pooled)
+        commit()
+        self._end_transaction(pooled)
+
+    def _is_view_running(self) -> bool:
+        return self.writes.authors.of_statement() is Author.VIEW
+
+    def commit_with_record(
+        self, pooled: PoolProxiedConnection, written: Written, commit: Callable[[], None]
+    ) -> None:
+        """Commit the view's writes and the key's record together, or neither."""
+        writes, connection, recorder = self.writes, self.connection, self.writes.recorder
+        assert recorder is not None
+        written, record, is_commit_sent = connection.named(written), None, False
+        with recorder.lock:
+            try:
+                writes.fatal.check()
+                self._executor.before_commit(pooled)
+                writes.count_for_outer(written)
+                if connection.can_see_record(recorder.version):
+                    is_last = bool(recorder.outcome) and not writes.are_uncommitted(connection)
+                    record = recorder.record_to_carry(written, is_last=is_last)
+                else:
+                    recorder.open_case(written)
+                if record:
+                    is_commit_sent = recorder.can_send_with_commit(pooled, commit)
+                    recorder.join(pooled, record, and_commit=is_commit_sent)
+                is_commit_sent = True
+                commit()  # If it has gone with the record, the driver sends nothing more.
+            except BaseException as error:
+                # A refused record leaves its transaction aborted, where a failed COMMIT ends it.
+                if not is_commit_sent or self.driver.has_failed(connection.raw):
+                    self._after_refused_record(pooled)
+                    raise
+                if not connection.dialect.proves_rollback(error):
+                    recorder.may_have_committed(record)
+                self.statement_failed(error)
+                if not connection.dialect.single_writer:  # SQLite alone leaves it open.
+                    self._end_transaction(pooled)
+                raise
+            recorder.committed(written, record)
+        self._end_transaction(pooled)
+
+    def _after_refused_record(self, pooled: PoolProxiedConnection) -> None:
+        self.writes.lose(Loss.FAILED)
+        if not self.writes.is_enclosed:
+            with suppress(Exception):  # SQLAlchemy takes a failed commit to have ended it.
+                self.connection.raw.rollback()
+        self._end_transaction(pooled)
+
+    def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
+        writes, connection = self.writes, self.connection
+        # What has committed by itself will stand, so the doubt about it must not be dropped.
+        writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
+        if writes.hold and writes.hold.takes_rollback(connection, pooled):
+            return
+        written = connection.transaction.written
+        try:
+            rollback()
+            if written is not None and connection.dialect.rollback_left_writes(connection.raw):
+                writes.count_unseen_commit(connection, written)
+        finally:
+            if written is not None:
+                writes.lose(Loss.ROLLED_BACK)
+            writes.restart(connection)
+        self._executor.transaction_ended(
+            pooled, reserve_again=writes.authors.running is Author.VIEW
+        )
+
+    def _end_transaction(self, pooled: PoolProxiedConnection) -> None:
+        self.writes.restart(self.connection)
+        self._executor.transaction_ended(pooled, reserve_again=False)

@@ -1,0 +1,80 @@
+"""Watches a connection to which we send nothing. Each of its writes goes ahead."""
+
+from collections.abc import Callable
+
+import sqlalchemy as sa
+from sqlalchemy.engine.default import DefaultExecutionContext
+from sqlalchemy.pool import PoolProxiedConnection
+
+from ..storage.dialects import Dialect
+from ..storage.records import Written
+from .authors import Author
+from .statements import USE_OF_THE_DRIVER, Kind, is_plain_read, may_write, read_statement
+from .writes import Writes
+from .written import in_database
+
+
+class Unfollowed:
+    """Judges a connection's statements by their text alone.
+
+    The connection belongs to an engine that ``db`` does not own, to an async engine, to a driver
+    that we do not know, or to another thread. ``engine`` is ``None`` if it came straight from a
+    pool. On an engine that ``db`` does own, a query that calls a function goes ahead too, but only
+    if it is committed.
+    """
+
+    #: Whether the open transaction has run such a query, and whether it has gone ahead.
+    _is_in_doubt = _has_gone_ahead = False
+
+    def __init__(
+        self, writes: Writes, engine: sa.Engine | None, dialect: Dialect, *, is_owned: bool
+    ) -> None:
+        self.writes = writes
+        self.driver = dialect.driver
+        self._engine = engine
+        self._dialect = dialect
+        self._is_owned = is_owned
+
+    def before_statement(
+        self,
+        pooled: PoolProxiedConnection,
+        sql: str | None,
+        context: DefaultExecutionContext | None,
+    ) -> bool:
+        writes = self.writes
+        if (author := writes.authors.of_statement()) is Author.APP:
+            return False
+        if sql is None:
+            self._go_ahead(author, {USE_OF_THE_DRIVER.table: []})
+        elif may_write(sql):
+            if self._is_owned and self._engine:
+                writes.refuse_if_decorator(author)
+                if writes.hold and author is Author.VIEW:
+                    writes.hold.before_write_elsewhere()
+            self._go_ahead(author, {read_statement(sql, self._dialect).table: []})
+        elif self._is_owned and not is_plain_read(sql, context):
+            statement = read_statement(sql, self._dialect)
+            self._is_in_doubt |= statement.verb in ("SELECT", "WITH", "VALUES")
+            commits = statement.kind is Kind.COMMIT
+            if self._is_in_doubt and (commits or self.driver.autocommits(pooled.dbapi_connection)):
+                self._go_ahead(author, {})
+        return False
+
+    def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
+        if self._is_in_doubt:
+            self._go_ahead(self.writes.authors.of_statement(), {})
+        self._is_in_doubt = self._has_gone_ahead = False
+        commit()
+
+    def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
+        self._is_in_doubt = self._has_gone_ahead = False
+        rollback()
+
+    def statement_failed(self, error: BaseException) -> None:
+        self.writes.statement_failed()
+
+    def _go_ahead(self, author: Author, written: Written) -> None:
+        # After its first write it may hold SQLite's lock, and keep us from adding to the case.
+        may_rewrite = not self._has_gone_ahead
+        self.writes.go_ahead(author, in_database(written, self._engine), may_rewrite=may_rewrite)
+        self._has_gone_ahead = True

@@ -1,0 +1,164 @@
+"""The account of one attempt's writes, across all of its connections."""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from ..errors import UsageError
+from ..storage.failures import ConnectionLost, Failure
+from ..storage.records import Written
+from .authors import Author, Authors
+from .connection import Connection
+from .fatal import FatalError
+from .hold import Hold
+from .recorder import Recorder
+from .transaction import Transaction
+from .written import merged
+
+_DECORATOR_WROTE = (
+    "A decorator of this view writes to the database. Under protect() decorators run on replays"
+    " too, so each retry would repeat that write. Put @idempotent on the view by hand, above that"
+    " decorator, or pass repeat_decorators=True if the write is bookkeeping that may repeat."
+)
+
+
+class Loss(IntEnum):
+    """What has become of writes that the view left for a later hook to commit."""
+
+    NONE = 0
+    ROLLED_BACK = 1
+    FAILED = 2
+
+
+class Writes:
+    """Knows what the view has committed and has yet to commit, and sends writes ahead."""
+
+    loss = Loss.NONE
+    hold: Hold | None = None
+    #: ``None`` until the key is reserved. Until then nothing is the view's.
+    recorder: Recorder | None = None
+    #: Those of a keyed request whose view has made this request.
+    outer: "Writes | None" = None
+    #: Whether a test's transaction, with writes of its own, encloses the request.
+    is_enclosed = False
+    _is_keyed: Callable[[], bool] | None = None
+
+    def __init__(self) -> None:
+        self.authors = Authors()
+        self.fatal = FatalError()
+        #: The connections that we follow, by the id of the driver's connection.
+        self.connections: dict[int, Connection] = {}
+
+    def open(self, outer: "Writes | None", *, is_enclosed: bool) -> None:
+        self.outer, self.is_enclosed = outer, is_enclosed
+
+    def record_with(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def hold_with(self, hold: Hold | None) -> None:
+        self.hold = hold
+
+    def close(self) -> None:
+        self.connections.clear()
+        self.recorder = self._is_keyed = None  # They would keep the request's body alive.
+
+    # Questions. These send nothing and change nothing, so call ``catch_up`` first.
+
+    def are_uncommitted(self, besides: Connection | None = None) -> bool:
+        """Tell whether the view has writes that may yet commit. Doubt counts as a yes."""
+        for connection in self.connections.values():
+            if connection is not besides and connection.has_writes:
+                return True
+        return self.authors.has_unflushed_changes(Author.VIEW)
+
+    @property
+    def are_held(self) -> bool:
+        """Whether a commit of the view's writes is being held."""
+        return self.hold is not None and self.hold.is_holding
+
+    @property
+    def are_committed(self) -> bool:
+        """Whether the view has committed a write, be that commit real or held."""
+        return (self.recorder is not None and self.recorder.has_written) or self.are_held
+
+    # Going ahead
+
+    def go_ahead(self, author: Author, written: Written, *, may_rewrite: bool = True) -> None:
+        """Commit a case before a write that the record cannot join, and count that write as made.
+
+        Without ``may_rewrite``, a case that is already on record does not get to list the write.
+        """
+        if (recorder := self.recorder) and author in (Author.VIEW, Author.THREAD):
+            self.count_for_outer(written)
+            is_for_thread = author is Author.THREAD
+            recorder.go_ahead(written, may_rewrite=may_rewrite, is_for_thread=is_for_thread)
+
+    def count_for_outer(self, written: Written | None = None) -> None:
+        """Count what this request is about to leave as a write of the request that made it."""
+        if outer := self.outer:
+            outer.go_ahead(outer.authors.of_statement(), written or {"(inner request)": []})
+
+    # Keeping the account
+
+    def catch_up(self, *, ask: bool) -> None:
+        """Bring the account up to date. With ``ask``, have the database settle any doubt."""
+        for connection in list(self.connections.values()):
+            self.catch_up_with(connection, ask=ask or connection.transaction.is_autocommit)
+
+    def catch_up_with(self, connection: Connection, *, ask: bool) -> None:
+        """Take in what the connection's last statement did, which may have been to commit."""
+        transaction, hold = connection.transaction, self.hold
+        if transaction.last_write:
+            connection.count_last_write()
+        if ask and transaction.detector and transaction.written is None:
+            try:
+                connection.settle_doubt()
+            except Exception as error:
+                if hold and connection.dialect.failure(error) is Failure.OUTAGE:
+                    # Or the view would be blamed for a write that it may never have made.
+                    self.fatal.keep(ConnectionLost())
+        has_ended = transaction.written is not None and connection.has_ended_unseen
+        held = hold.check_transaction(connection, has_ended) if hold else None
+        if has_ended or held is not None:
+            self.count_unseen_commit(connection, merged(held, transaction.written))
+
+    def count_unseen_commit(self, connection: Connection, written: Written) -> None:
+        assert self.recorder is not None
+        self.recorder.committed(written := connection.named(written))
+        self.restart(connection)
+        self.count_for_outer(written)
+
+    def restart(self, connection: Connection) -> None:
+        """Start the account of the connection's next transaction."""
+        version = self.recorder.version if self.recorder else 0
+        connection.restart(Transaction(version, has_other_writes=self.is_enclosed))
+        if self.authors.running is Author.VIEW and not self.are_committed and connection.pooled:
+            connection.expect_unseen_writes()
+
+    def lose(self, loss: Loss) -> None:
+        if self.authors.running is not Author.VIEW:  # A view knows what becomes of its own writes.
+            self.loss = max(self.loss, loss)
+
+    def statement_failed(self) -> None:
+        if self.authors.flushing is Author.VIEW and self.authors.is_on_own_thread():
+            self.lose(Loss.FAILED)
+
+    # Who is running
+
+    def hand_over(self, author: Author) -> None:
+        """Let ``author`` run from now on."""
+        if self.authors.running is author:
+            return
+        self.authors.hand_over(author)
+        if author is Author.VIEW and self.connections and not self.are_committed:
+            for connection in self.connections.values():
+                if connection.pooled:
+                    connection.expect_unseen_writes()
+
+    def enter_decorators(self, is_keyed: Callable[[], bool]) -> None:
+        """Refuse writes from now on, unless ``is_keyed`` says that the request has no key."""
+        self._is_keyed = is_keyed
+        self.hand_over(Author.DECORATOR)
+
+    def refuse_if_decorator(self, author: Author) -> None:
+        if author is Author.DECORATOR and self._is_keyed and self._is_keyed():
+            self.fatal.throw(UsageError(_DECORATOR_WROTE))

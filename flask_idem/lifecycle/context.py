@@ -1,0 +1,69 @@
+"""Finds the attempt that the running code belongs to."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from flask import has_request_context, request
+
+from ..commits.watch import Watch
+from .attempt import Attempt
+from .state import Phase
+
+#: In the request's ``vars``. ``copy_current_request_context`` carries that, and no variable.
+ATTEMPT = "idempotency_attempt"
+
+#: It is never reset by token, since an async view sets it in a context that is then copied back.
+current: ContextVar[Attempt | None] = ContextVar("flask_idem.attempt", default=None)
+
+_request: Callable[[], Any] = request._get_current_object  # type: ignore[attr-defined]
+
+
+def find_attempt() -> Attempt | None:
+    """Return the innermost attempt, which may be waiting at its gate. A forked process has none."""
+    attempt = current.get()
+    if attempt is None and has_request_context():
+        attempt = vars(_request()).get(ATTEMPT)
+    return attempt if attempt and attempt.pid == os.getpid() else None
+
+
+def started(attempt: Attempt | None) -> Attempt | None:
+    """Return the innermost attempt, from this one outwards, that has passed its gate."""
+    while attempt and attempt.state.phase is Phase.WAITING:
+        attempt = attempt.outer
+    return attempt
+
+
+def running_attempt() -> Attempt | None:
+    """Return the attempt whose view or task is running."""
+    return started(find_attempt())
+
+
+def current_watch() -> Watch | None:
+    attempt = find_attempt()
+    return attempt.nearest_watch() if attempt else None
+
+
+@contextmanager
+def acting_for(attempt: Attempt) -> Iterator[None]:
+    """Run the block as the attempt's own code, on whichever thread this is."""
+    earlier = current.get()
+    current.set(attempt)
+    try:
+        with standing_in_for(attempt.writes.authors.threads[0], attempt):
+            yield
+    finally:
+        current.set(earlier)
+
+
+@contextmanager
+def standing_in_for(thread: int, attempt: Attempt | None) -> Iterator[None]:
+    """Let this thread act for each attempt that ``thread`` may act for."""
+    with ExitStack() as stack:
+        while attempt:
+            if thread in attempt.writes.authors.threads:
+                stack.enter_context(attempt.writes.authors.including_this_thread())
+            attempt = attempt.outer
+        yield

@@ -1,0 +1,151 @@
+"""Brings what happens on every SQLAlchemy engine and session to the attempt that it belongs to.
+
+With no attempt, each listener does little more than look for one. That is why these are dialect and
+session events: one engine event would slow down every connection and statement of the process.
+"""
+
+from functools import cache, wraps
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.pool import PoolProxiedConnection
+
+from ..commits.pin import pin_new_transaction
+from ..commits.pooled import Pooled
+from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES
+from ..commits.statements import may_write
+from ..commits.watch import Watch
+from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
+from .context import current, current_watch, find_attempt, started
+from .domain_keys import refuse_escape, running_functions
+
+
+@cache
+def listen() -> None:
+    """Listen for good, to the engines and sessions that exist and to those that are made later."""
+    _wrap_checkouts()
+    for name in ("do_execute", "do_executemany", "do_execute_no_params"):
+        # First, since a listener that runs the statement itself silences those after it.
+        sa.event.listen(sa.Engine, name, _before_statement, insert=True)
+    sa.event.listen(sa.Engine, "handle_error", _statement_failed)
+    sa.event.listen(Session, "after_transaction_create", _transaction_created)
+    sa.event.listen(Session, "after_begin", _session_began)
+    sa.event.listen(Session, "before_flush", _flush_announced)
+    sa.event.listen(Session, "after_commit", _session_committed)
+    sa.event.listen(Session, "after_soft_rollback", _session_rolled_back)
+    sa.event.listen(Session, "after_transaction_end", _transaction_ended)
+
+
+# Engines
+
+
+def _wrap_checkouts() -> None:
+    """Adopt each connection as it is handed out. The pool's own event does not name the engine."""
+    connect, raw_connection = sa.Pool.connect, sa.Engine.raw_connection
+
+    @wraps(connect)
+    def connect_watched(pool: sa.Pool) -> PoolProxiedConnection:
+        pooled = connect(pool)
+        if watch := current_watch():
+            watch.adopt(pooled, None)
+        return pooled
+
+    @wraps(raw_connection)
+    def raw_connection_watched(engine: sa.Engine) -> PoolProxiedConnection:
+        pooled = raw_connection(engine)
+        if isinstance(pooled, Pooled) and (watch := current_watch()):
+            watch.adopt(pooled, engine)
+        return pooled
+
+    sa.Pool.connect = connect_watched  # type: ignore[method-assign, assignment]
+    sa.Engine.raw_connection = raw_connection_watched  # type: ignore[method-assign, assignment]
+
+
+def _before_statement(_cursor: object, sql: str, *rest: Any) -> bool:
+    """Return whether SQLAlchemy should skip the statement."""
+    if (context := rest[-1]) is None:
+        return False
+    connection: sa.Connection = context.root_connection
+    if context.is_crud or (context.is_text and may_write(sql)):
+        if running_functions:
+            refuse_escape(connection)
+        if (databases := connection.info.get(WRITTEN_DATABASES)) is not None:
+            databases.add(connection.dialect)
+    watch = current_watch()
+    return watch is not None and watch.before_statement(connection, sql, context)
+
+
+def _statement_failed(context: ExceptionContext) -> None:
+    connection = context.connection
+    if connection and not (connection.closed or connection.invalidated):
+        pooled = connection.connection
+        if isinstance(pooled, Pooled) and pooled.listener:
+            pooled.listener.statement_failed(context.original_exception)
+
+
+# Sessions
+
+
+def _listeners(session: Session) -> tuple[Watch | None, Callbacks | None]:
+    """Return who should hear of the session. We never look at one that another thread has made."""
+    attempt = find_attempt() if current.get() else None
+    if attempt and (
+        attempt.writes.authors.is_on_own_thread() or attempt.watch.session.is_this(session)
+    ):
+        running = started(attempt)
+        callbacks = running.callbacks if running else session.info.get(CALLBACKS)
+        return attempt.nearest_watch(), callbacks
+    return None, session.info.get(CALLBACKS)
+
+
+def _transaction_created(session: Session, transaction: SessionTransaction) -> None:
+    watch, _ = _listeners(session)
+    if transaction.parent is None:
+        if watch:
+            watch.writes.authors.note_session(session)
+        pin_new_transaction(session)
+    elif watch and not transaction.nested:
+        watch.writes.authors.subtransaction_began()
+
+
+def _session_began(session: Session, _transaction: object, connection: sa.Connection) -> None:
+    connection.info[WRITTEN_DATABASES] = session.info.setdefault(WRITTEN_DATABASES, set())
+    if watch := _listeners(session)[0]:
+        watch.session_began(session, connection)
+
+
+def _flush_announced(session: Session, _context: object, _instances: object) -> None:
+    if watch := _listeners(session)[0]:
+        watch.writes.authors.flush_announced(session)
+
+
+def _session_committed(session: Session) -> None:
+    watch, callbacks = _listeners(session)
+    if not session.in_nested_transaction():
+        session.info[HAS_COMMITTED] = True
+        if watch and watch.writes.is_enclosed:
+            watch.session_committed(session)
+    if callbacks is not None:
+        callbacks.committed(session)
+
+
+def _session_rolled_back(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and (callbacks := _listeners(session)[1]) is not None:
+        callbacks.rolled_back()
+
+
+def _transaction_ended(session: Session, transaction: SessionTransaction) -> None:
+    watch, callbacks = _listeners(session)
+    if transaction.parent is None:
+        session.info.pop(WRITTEN_DATABASES, None)
+        session.info.pop(DEFERRED_TASKS, None)
+        if watch:
+            watch.session_ended(session)
+    elif not transaction.nested:
+        if watch and watch.writes.authors.flushing:
+            watch.flush_ended(session)
+        return
+    if callbacks is not None:
+        callbacks.ended(session, transaction)

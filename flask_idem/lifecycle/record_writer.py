@@ -1,0 +1,110 @@
+"""Writes one attempt's successive versions of the key's record, behind the fence."""
+
+from typing import NamedTuple
+
+from sqlalchemy.pool import PoolProxiedConnection
+
+from ..commits.executor import Executor
+from ..storage.failures import Failure
+from ..storage.fence import Overtaken
+from ..storage.records import UNSETTLED, Record
+from ..storage.store import Store
+
+
+class Revision(NamedTuple):
+    """One version of the record. Both fields are ``None`` if there is no record."""
+
+    number: int | None = None
+    state: str | None = None
+
+
+NO_RECORD = Revision()
+
+
+class RecordWriter:
+    """Replaces only the revision that this attempt last saw or wrote, or raises ``Overtaken``.
+
+    A write that joined a transaction is *unconfirmed* until we see that transaction commit. While
+    there is one, we read the revision before we rely on it.
+    """
+
+    #: Grows with each record that commits.
+    version = 0
+    is_overtaken = False
+
+    def __init__(
+        self,
+        store: Store,
+        executor: Executor,
+        record_id: bytes,
+        found: Record | None,
+        retention_ms: int | None,
+    ) -> None:
+        #: The last revision that is known to have committed.
+        self.confirmed = Revision(found.revision, found.state) if found else NO_RECORD
+        #: The state of each unconfirmed write, by its revision.
+        self.unconfirmed: dict[int | None, str] = {}
+        self._fence = store.fence
+        self._database = store.database
+        self._executor = executor
+        self._id = record_id
+        self._retention_ms = retention_ms
+
+    def write_alone(self, record: Record, *, flush: bool = True) -> None:
+        """Commit ``record`` by itself if that can be done. ``flush`` waits for the disk."""
+        if self._executor.write(lambda p, flush: self._write(p, record, flush), flush=flush):
+            self.confirm(record)
+
+    def join(self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool) -> None:
+        """Put ``record`` in the connection's transaction."""
+        database = self._database
+        try:
+            self._write(pooled, record, True, and_commit=and_commit)
+        except database.driver_error as error:
+            is_contention = database.dialect.failure(error) is Failure.CONTENTION
+            if is_contention and not self._executor.joins_the_app:
+                self.read()  # At REPEATABLE READ, this is how the fence's refusal looks.
+            raise
+
+    def confirm(self, record: Record) -> None:
+        self.confirmed = Revision(record.revision, record.state)
+        self.unconfirmed.clear()
+        self.version += 1
+
+    def read(self) -> Revision:
+        """Return the revision that stands. That takes a statement if a write is unconfirmed."""
+        return self._executor.run(self._read) if self.unconfirmed else self.confirmed
+
+    def delete(self, revision: Revision) -> None:
+        self._executor.run(lambda p: self._fence.delete(p, self._id, revision.number or 0))
+        self.confirmed = NO_RECORD
+
+    def _write(
+        self, pooled: PoolProxiedConnection, record: Record, flush: bool, and_commit: bool = False
+    ) -> None:
+        fence = self._fence
+        seen = self._read(pooled) if self.unconfirmed else self.confirmed
+        self.unconfirmed[record.revision] = record.state
+        retention_ms = None if record.state in UNSETTLED else self._retention_ms
+        try:
+            if and_commit:
+                fence.write_and_commit(pooled, record, retention_ms)
+            else:
+                fence.write(
+                    pooled, record, seen=seen.number, retention_ms=retention_ms, flush=flush
+                )
+        except Overtaken:
+            # What is in the way may be this very write, from a try that we had given up on.
+            is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
+            if not (is_alone and fence.revision(pooled, record.id) == record.revision):
+                self.is_overtaken = True
+                raise
+
+    def _read(self, pooled: PoolProxiedConnection) -> Revision:
+        number = self._fence.revision(pooled, self._id)
+        if number in self.unconfirmed:
+            return Revision(number, self.unconfirmed[number])
+        if number not in (None, self.confirmed.number):
+            self.is_overtaken = True
+            raise Overtaken
+        return self.confirmed if number else NO_RECORD

@@ -1,0 +1,29 @@
+"""Keeps an async view within its attempt, although Flask runs it on another thread."""
+
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ..lifecycle.context import current, find_attempt, standing_in_for
+
+
+def run_async(
+    async_to_sync: Callable[[Any], Callable[..., Any]],
+    function: Callable[..., Awaitable[Any]],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Run an async view or hook. Its event loop's thread stands in for the one that waits."""
+    caller, attempt = threading.get_ident(), find_attempt()
+
+    async def on_event_loop() -> Any:
+        with standing_in_for(caller, attempt):
+            return await function(*args, **kwargs)
+
+    try:
+        return async_to_sync(on_event_loop)()
+    finally:
+        # A gate that we did not know of beforehand has made its attempt on the other thread.
+        if (made := current.get()) and made is not attempt:
+            made.writes.authors.move_to_this_thread()
