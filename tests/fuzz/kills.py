@@ -10,6 +10,7 @@ import traceback
 from collections import Counter
 from dataclasses import dataclass
 
+from tests.fuzz.prepared import find_prepared
 from tests.support.processes import wait_until
 
 DRIVERS = ("sqlite3", "psycopg", "pg8000", "pymysql", "MySQLdb")
@@ -28,7 +29,7 @@ class Kill:
     "commit": the driver is about to commit, or has just done so.
     "statement": the driver is about to send something else, or has just done so.
     "guard": one of the library's functions is called.
-    "write": a call of the driver has returned, and one of the view's writes is committed.
+    "write": a call of the driver has returned, and a write of the view is committed or prepared.
     """
 
     kind: str
@@ -61,9 +62,11 @@ class Killer:
                 self._reach("write")
 
     def _has_written(self):
-        return self._stage.marks()
+        return self._stage.marks() or find_prepared(self._stage)
 
     def _reach(self, kind):
+        if self._stage.sqlite_limit.is_reached:
+            return
         self.moments[kind] += 1
         if Kill(kind, self.moments[kind]) == self._kill:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -7,6 +7,7 @@ with `n`, so a write that happens twice shows as a repeated mark. It returns wha
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 
 import sqlalchemy as sa
 from flask import after_this_request
@@ -229,3 +230,16 @@ def autocommit(stage, n):
     with stage.bank.engine.connect() as connection:
         connection.execution_options(isolation_level="AUTOCOMMIT")
         connection.execute(sa.text(INSERT.format(n)))
+
+
+@move()
+def assign(stage, n):
+    stage.shared_account().balance += BASE**n
+
+
+@move()
+def assign_twice(stage, n):
+    """The second value can take the place in memory of one that a hook had assigned."""
+    account, half = stage.shared_account(), Decimal(BASE**n // 2)
+    account.balance += half
+    account.balance += half

@@ -1,5 +1,6 @@
 """What must hold for a retry, however the attempt before it has ended."""
 
+from tests.fuzz.hooks import commit_in_teardown
 from tests.fuzz.moves import MOVES
 from tests.support.bank import UNKNOWN, is_replay, problem
 
@@ -9,6 +10,9 @@ RAN, REPLAYED, CASE = "ran", "replayed", "case"
 def may_go_ahead(stage):
     """Say whether the view makes a move whose record may commit before its write."""
     moves = stage.view.moves
+    # This hook also commits for a thread that has only read.
+    if stage.hook is commit_in_teardown and any(name.startswith("thread") for name in moves):
+        return True
     return any(stage.driver in MOVES[name].ahead_on for name in moves)
 
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.fuzz.hooks import HOOKS
+from tests.fuzz.hooks import HOOKS, charge_a_fee
 from tests.fuzz.kills import Kill, send_in_child
 from tests.fuzz.moves import MOVES
+from tests.fuzz.prepared import commit_prepared
 from tests.fuzz.retries import CASE, RAN, REPLAYED, check_retry
 from tests.fuzz.views import View, named_on_failure, random_views
 
@@ -19,6 +20,7 @@ def check_kill(stage, view, unprotected, kill):
     with named_on_failure(view, kill):
         stage.reset(view)
         was_killed = send_in_child(stage, kill) is None
+        commit_prepared(stage)
         stage.bank.lapse_reservations()
         first, second = check_retry(stage, unprotected), check_retry(stage, unprotected)
         assert first in (RAN, second), "A replay or a case has to stay what it is."
@@ -55,6 +57,13 @@ def test_each_move_killed_as_soon_as_its_write_has_committed(stage):
             except AssertionError as error:
                 failures.append(f"{name}: {error}".splitlines()[0])
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("hook", [charge_a_fee])
+@pytest.mark.parametrize("name", ["assign", "assign_twice"])
+def test_a_column_that_a_hook_has_assigned_too(stage, name):
+    view = View([name, "commit"])
+    assert check_kill(stage, view, stage.play(view, guarded=False), Kill("write")) == (True, CASE)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import random
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tests.fuzz import driver_moves, outside_moves  # noqa: F401 (They register their moves.)
+from tests.fuzz.hooks import FEE_HOOKS
 from tests.fuzz.moves import HELD, MOVES, NOT_HELD
 
 SEED = os.environ.get("FUZZ_SEED", "0")
@@ -71,11 +73,17 @@ def _possible_moves(mode, stage):
         names.remove("commit_later")
         # On PostgreSQL the guard's commit would be a rollback, so it answers 500 by design.
         names.remove("failed_statement")
+        if stage.hook in FEE_HOOKS:
+            # The guard flushes the fee and runs the view in a savepoint, to undo the view alone.
+            # Only the session's own methods know of that savepoint and of the flush's locks.
+            return [name for name in names if _is_ordinary(name)]
     return names
 
 
 def _fit_for_atomic(moves, stage):
     if stage.is_sqlite:
+        # A held commit keeps SQLite's one lock, so other writers have to come before it.
+        moves = sorted(moves, key=lambda name: MOVES[name].atomic != NOT_HELD)
         # Unprotected, SQLite would really commit a savepoint that opens its transaction.
         first = {"savepoint": ["update_nothing"], "undone_savepoint": ["update_nothing"]}
         moves = [step for name in moves for step in (*first.get(name, []), name)]
