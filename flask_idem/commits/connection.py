@@ -71,7 +71,9 @@ class Connection:
 
     def can_see_record(self, version: int) -> bool:
         """Tell whether the open transaction can replace this version of the key's record."""
-        return self._reaches_our_table and self.transaction.record_version == version
+        # The one writer of a SQLite file always sees the latest.
+        is_visible = self.transaction.record_version == version or self.dialect.single_writer
+        return self._reaches_our_table and is_visible
 
     # Keeping the account
 

@@ -83,7 +83,7 @@ class Followed:
         if author is Author.THREAD:
             # It has borrowed this connection, and may commit after we have let go of it.
             if is_write or statement.kind is Kind.DRIVER:
-                writes.go_ahead(author, self.connection.named({statement.table: []}))
+                self._go_ahead({statement.table: []}, author)
             return writes.authors.running
         if is_write and author is Author.DECORATOR:
             writes.refuse_if_decorator(author)
@@ -136,12 +136,13 @@ class Followed:
     def _autocommits(self, verb: str) -> bool:
         return self.connection.dialect.commits_at_once(self.connection.raw, verb)
 
-    def _go_ahead(self, written: Written) -> None:
+    def _go_ahead(self, written: Written, author: Author = Author.VIEW) -> None:
         connection = self.connection
         written = connection.named(merged(connection.transaction.written, written))
-        # Another bind may be our own SQLite file, whose lock its transaction would then hold.
-        may_hold_our_lock = connection.dialect.single_writer and not connection.is_on_main_database
-        self.writes.go_ahead(Author.VIEW, written, may_rewrite=not may_hold_our_lock)
+        # On SQLite its lock may keep us out, unless we can join its transaction.
+        can_join = connection.is_on_main_database and author is Author.VIEW
+        may_rewrite = can_join or not connection.dialect.single_writer
+        self.writes.go_ahead(author, written, may_rewrite=may_rewrite)
 
     def statement_failed(self, error: BaseException) -> None:
         self.connection.note_error()

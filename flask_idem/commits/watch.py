@@ -75,9 +75,12 @@ class Watch:
         outer.executor.include(self.writes.connections)
         if outer.session.context_id == self.session.context_id:
             # The two share a session, so this request may commit what the other has pending.
-            outer.writes.catch_up(ask=True)
-            if outer.writes.are_uncommitted():
-                self.writes.count_for_outer()
+            self._count_uncommitted_for_outer(outer.writes)
+
+    def _count_uncommitted_for_outer(self, writes: Writes) -> None:
+        writes.catch_up(ask=writes.are_uncommitted())
+        if writes.are_uncommitted():
+            self.writes.count_for_outer()
 
     def close(self) -> None:
         """Stop listening, and give the connections back to any outer request's watch."""
@@ -85,8 +88,8 @@ class Watch:
             return
         self.is_open, outer, writes = False, self._outer, self.writes
         try:
-            if outer and writes.are_uncommitted():
-                writes.count_for_outer()  # It may yet commit them.
+            if outer:
+                self._count_uncommitted_for_outer(writes)  # It may yet commit them.
         finally:
             for connection in writes.connections.values():
                 for pooled in connection.checkouts:

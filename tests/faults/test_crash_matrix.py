@@ -25,7 +25,7 @@ ENDINGS = {
     "default/step": SOME_CASES,
     "default/once": SOME_CASES,
     "default/other_connection": SOME_CASES,
-    "default/raw_cursor": SOME_CASES,
+    "default/raw_cursor": {CASE, REPLAYED},
     "default/later_hook": NO_CASE,
     "commit/no_commit": NO_CASE,
     "atomic/plain": NO_CASE,

@@ -313,3 +313,14 @@ def test_a_changed_form_with_a_nameless_part_is_a_mismatch(bank):
         return bank.post(data=body, content_type="multipart/form-data; boundary=x").status_code
 
     assert [send(1), send(1), send(2)] == [201, 201, 422]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_temporary_folder_that_cannot_be_used_is_the_servers_fault(bank, monkeypatch, caplog):
+    bank.route()(bank.pay)
+    with monkeypatch.context() as patch:
+        body = {"data": b"." * 2**21, "content_type": "text/plain"}
+        patch.setattr("tempfile.tempdir", "/no/such/folder")
+        assert problem(bank.post(**body)) == (503, "IDEMPOTENCY_STORE_UNAVAILABLE")
+    assert ("/no/such/folder" in caplog.text, bank.runs) == (True, 0)
+    assert bank.post(**body).status_code == 201

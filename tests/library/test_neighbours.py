@@ -4,9 +4,10 @@ import gzip
 
 import flask_jwt_extended as jwt
 import flask_login
+import flask_session
 import pytest
 import sqlalchemy as sa
-from flask import request
+from flask import request, session
 from flask_compress import Compress
 from flask_cors import CORS
 from flask_limiter import Limiter
@@ -179,3 +180,11 @@ def test_a_write_to_a_shard_cannot_be_held_and_is_not_redirected_to_the_primary(
     with pytest.raises(UsageError, match="another bind"):
         sharded.post(headers=[("Shard", "east")])
     assert amounts_in_the_east(sharded) == sharded.amounts() == []
+
+
+def test_a_session_store_in_sql_frees_the_key(bank):
+    bank.app.config.update(SESSION_TYPE="sqlalchemy", SESSION_SQLALCHEMY=bank.db)
+    flask_session.Session(bank.app)
+    bank.route()(lambda: session.update(tries=bank.runs) or ("", 400))
+    assert [bank.post().status_code for _ in range(2)] == [400, 400]
+    assert (bank.runs, bank.sql("SELECT count(*) FROM sessions")) == (2, [(2,)])
