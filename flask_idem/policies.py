@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -42,7 +43,7 @@ class Header:
     #: Whether ``"abc"``, a structured-field string, is the same key as ``abc``.
     quoted: bool = False
 
-    @property
+    @cached_property
     def source(self) -> str:
         return f"header:{self.name.lower()}"
 
@@ -56,7 +57,7 @@ class BodyField:
 
     name: str
 
-    @property
+    @cached_property
     def source(self) -> str:
         return f"field:{self.name}"
 
@@ -70,7 +71,7 @@ class FormField:
 
     name: str = "idempotency_key"
 
-    @property
+    @cached_property
     def source(self) -> str:
         return f"form:{self.name}"
 

@@ -63,6 +63,11 @@ class Connection:
         return bool(transaction.detector and self.pooled and self.driver.in_transaction(self.raw))
 
     @property
+    def is_untouched(self) -> bool:
+        """Whether there is no account to settle, since nothing has been sent or is in doubt."""
+        return not (self.transaction.has_statements or self.transaction.detector)
+
+    @property
     def has_ended_unseen(self) -> bool:
         """Whether the transaction is over, although we have heard of no commit or rollback."""
         transaction = self.transaction

@@ -25,7 +25,7 @@ class Executor:
 
     _test_transaction: sa.RootTransaction | None = None
     #: The app's connection in whose open transaction the gate has made the reservation.
-    _reserved_in: PoolProxiedConnection | None = None
+    reserved_in: PoolProxiedConnection | None = None
     _renew_lease: Callable[[Via], None] | None = None
 
     def __init__(
@@ -95,7 +95,7 @@ class Executor:
 
         def beside_or_inside(pooled: PoolProxiedConnection) -> T:
             if pooled is held:
-                self._reserved_in = held
+                self.reserved_in = held
                 connection.note_other_write()
             return work(pooled)
 
@@ -104,7 +104,7 @@ class Executor:
     # A reservation in the app's transaction, which no other connection can renew
 
     def has_uncommitted_reservation(self) -> bool:
-        pooled = self._reserved_in
+        pooled = self.reserved_in
         return pooled is not None and pooled.is_valid
 
     def renew_lease_with(self, renew: Callable[[Via], None]) -> None:
@@ -112,13 +112,13 @@ class Executor:
 
     def before_commit(self, pooled: PoolProxiedConnection) -> None:
         """Renew the lease inside that transaction, so that it does not commit lapsed."""
-        if pooled is self._reserved_in and self._renew_lease:
+        if pooled is self.reserved_in and self._renew_lease:
             self._renew_lease(pooled)
 
     def transaction_ended(self, pooled: PoolProxiedConnection, *, reserve_again: bool) -> None:
         """Put back a reservation that a rollback took. Raise ``Overtaken`` if a rival has it."""
-        if pooled is self._reserved_in:
-            self._reserved_in = None
+        if pooled is self.reserved_in:
+            self.reserved_in = None
             if reserve_again and self._renew_lease:
                 self._renew_lease(None)
 

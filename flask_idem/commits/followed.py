@@ -52,7 +52,7 @@ class Followed:
         writes, connection = self.writes, self.connection
         last_write = connection.transaction.last_write
         # SQLAlchemy sends a long insert in batches, and has its count only after the last.
-        if not (last_write and last_write[1] is context):
+        if connection.transaction.has_statements and not (last_write and last_write[1] is context):
             writes.catch_up_with(connection, ask=False)
         statement = connection.note_statement(
             USE_OF_THE_DRIVER if sql is None else read_statement(sql, connection.dialect)
@@ -168,7 +168,7 @@ class Followed:
         if self.driver.has_failed(connection.raw):
             # PostgreSQL turns the commit of an aborted transaction into a rollback, silently.
             writes.lose(Loss.NONE if written is None else Loss.FAILED)
-        elif connection.has_writes:
+        elif written is not None or connection.has_writes:
             self.commit_with_record(pooled, written or {}, commit)
             return
         else:
@@ -190,7 +190,8 @@ class Followed:
             try:
                 writes.fatal.check()
                 self._executor.before_commit(pooled)
-                writes.count_for_outer(written)
+                if writes.outer:
+                    writes.count_for_outer(written)
                 if connection.can_see_record(recorder.version):
                     is_last = bool(recorder.outcome) and not writes.are_uncommitted(connection)
                     record = recorder.record_to_carry(written, is_last=is_last)
@@ -224,6 +225,9 @@ class Followed:
 
     def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
         writes, connection = self.writes, self.connection
+        if connection.is_untouched and not (writes.hold or self._executor.reserved_in):
+            rollback()  # As the pool does with each connection that it takes back.
+            return
         # What has committed by itself will stand, so the doubt about it must not be dropped.
         writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
         if writes.hold and writes.hold.takes_rollback(connection, pooled):

@@ -15,9 +15,9 @@ from .sessions import RequestSession, current_context_id
 _STOCK_SESSIONS = frozenset({"sqlalchemy.orm.session", "flask_sqlalchemy.session"})
 
 #: By the id of the app context, which a session's successor after ``remove()`` shares.
-_pins: dict[int, "Pin"] = {}
+pins: dict[int, "Pin"] = {}
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pins.clear)
+    os.register_at_fork(after_in_child=pins.clear)
 
 
 class Pin:
@@ -41,7 +41,11 @@ class Pin:
         _wrap_session_class(cast(Any, type(session.get())))
         # A session closes a connection that it opened itself at its first commit.
         vars(connection).update(close=lambda: None, execution_options=self._set_options)
-        _pins[session.context_id] = self
+        pins[session.context_id] = self
+
+    def hand_to(self, session: Session) -> None:
+        """Give the connection to the transaction that the session has just begun."""
+        session.connection(bind_arguments={"bind": self.connection})
 
     def defer_listeners(self, on_commit: Callable[[Session], None]) -> None:
         """Call ``on_commit`` in place of the session's ``after_commit`` listeners, for now."""
@@ -56,7 +60,7 @@ class Pin:
                 self._roll_back()
         finally:
             # Only now, or the session's rollback would check the connection in with its writes.
-            del _pins[self.session.context_id]
+            del pins[self.session.context_id]
             del vars(self.connection)["close"], vars(self.connection)["execution_options"]
             self.connection.close()
             for listeners in self._deferred.values():
@@ -89,14 +93,8 @@ class Pin:
 
 def pin_of(session: Session) -> Pin | None:
     """Return the pin that holds ``session``, if there is one."""
-    pin = _pins.get(current_context_id()) if _pins else None
+    pin = pins.get(current_context_id()) if pins else None
     return pin if pin and pin.session.is_this(session) else None
-
-
-def pin_new_transaction(session: Session) -> None:
-    """Give the transaction that the session has just begun its pinned connection, if any."""
-    if _pins and (pin := pin_of(session)):
-        session.connection(bind_arguments={"bind": pin.connection})
 
 
 class DeferredListeners:

@@ -67,6 +67,7 @@ class Watch:
         session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
             # It was open before the request, or before we knew that the route is guarded.
+            self.writes.authors.note_session(session)
             self.session_began(session, connection := self._connect(session))
             if session.info.get(WRITTEN_DATABASES):
                 self._follow(connection).connection.note_other_write()
@@ -157,7 +158,6 @@ class Watch:
     # Sessions
 
     def session_began(self, session: Session, connection: sa.Connection) -> None:
-        self.writes.authors.note_session(session)
         if connection.dialect is self._database.engine.dialect and self.session.is_this(session):
             pin = pin_of(session) if self.writes.hold else None
             if pin is None or pin.connection is connection:

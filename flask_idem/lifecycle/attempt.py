@@ -71,18 +71,19 @@ class Attempt:
         self.state = State()
         self.watch = Watch(runtime.store.database, runtime.sessions, runtime.owns)
         self.writes = self.watch.writes
+        #: Who hears of this run's writes and commits. That is the outer run, until this one has a
+        #: key to watch for and a view to register callbacks.
+        self.active_watch: Watch | None = outer.active_watch if outer else None
+        self.active_callbacks: Callbacks | None = outer.active_callbacks if outer else None
 
     def open_watch(self) -> None:
-        if not self.watch.is_open:
-            self.runtime.store.database.survey_once()
-            self.watch.open(self.runtime.enclosing(), self.outer_watch())
+        self.runtime.store.database.survey_once()
+        self.watch.open(self.runtime.enclosing(), self.active_watch)
+        self.active_watch = self.watch
 
-    def nearest_watch(self) -> Watch | None:
-        """Return the watch that sees this run's writes. With no key, that is an outer run's."""
-        return self.watch if self.watch.is_open else self.outer_watch()
-
-    def outer_watch(self) -> Watch | None:
-        return self.outer.nearest_watch() if self.outer else None
+    def _close_watch(self) -> None:
+        self.active_watch = self.outer.active_watch if self.outer else None
+        self.watch.close()
 
     # Starting
 
@@ -99,9 +100,9 @@ class Attempt:
             self.operation, self._mode = reserved[0], terms.mode
             self._journal = self._open_journal(reserved)
         else:
-            watch.close()
+            self._close_watch()
         journal = self._journal
-        self.callbacks = Callbacks.for_attempt(watch.session)
+        self.callbacks = self.active_callbacks = Callbacks.for_attempt(watch.session)
         self.results = Results(terms.options.get("secrets", ()))
         self.steps = Steps(self._mode, state, watch, journal, self.callbacks, self.results)
         state.move_to(Phase.RUNNING)
@@ -188,12 +189,12 @@ class Attempt:
                 self._fail()
                 raise
         # Asking lets us conclude now. It costs a round trip, so where it can, doubt just waits.
-        is_worth_asking = state.has_succeeded and not writes.are_committed
-        writes.catch_up(ask=is_worth_asking or bool(self.callbacks))
+        has_succeeded = state.has_succeeded
+        writes.catch_up(ask=(has_succeeded and not writes.are_committed) or bool(self.callbacks))
         may_change = writes.loss is Loss.FAILED or writes.are_uncommitted()
         if not (may_change or self.watch.executor.should_wait):
             self._conclude()
-        self.callbacks.release(succeeded=state.has_succeeded)
+        self.callbacks.release(succeeded=has_succeeded)
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
         state, writes = self.state, self.writes
@@ -204,7 +205,8 @@ class Attempt:
             return
         self.steps.check_answer(status)
         state.move_to(Phase.ANSWERED, status)
-        self.undo_for(status)
+        if status >= 400 or state.is_freed:
+            self.undo_for(status)
         if self._conclusion:
             self._prepare_outcome(self._conclusion, response)
         if self.commits_with_response:
@@ -295,13 +297,13 @@ class Attempt:
         """
         state = self.state
         if state.phase is Phase.WAITING:
-            self.watch.close()
+            self._close_watch()
             return
         try:
             if state.phase is not Phase.CONCLUDED:
                 self._conclude_late(app, went_wrong=went_wrong)
         finally:
-            self.watch.close()
+            self._close_watch()
             if state.phase is Phase.CONCLUDED:
                 state.move_to(Phase.ENDED)
             if self.callbacks.has_due:

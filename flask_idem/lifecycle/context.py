@@ -10,7 +10,6 @@ from flask import has_request_context, request
 
 from ..commits.watch import Watch
 from .attempt import Attempt
-from .state import Phase
 
 #: In the request's ``vars``. ``copy_current_request_context`` carries that, and no variable.
 ATTEMPT = "idempotency_attempt"
@@ -29,21 +28,19 @@ def find_attempt() -> Attempt | None:
     return attempt if attempt and attempt.pid == os.getpid() else None
 
 
-def started(attempt: Attempt | None) -> Attempt | None:
-    """Return the innermost attempt, from this one outwards, that has passed its gate."""
-    while attempt and attempt.state.phase is Phase.WAITING:
+def running_attempt() -> Attempt | None:
+    """Return the innermost attempt that has passed its gate."""
+    attempt = find_attempt()
+    while attempt and not attempt.has_started:
         attempt = attempt.outer
     return attempt
 
 
-def running_attempt() -> Attempt | None:
-    """Return the attempt whose view or task is running."""
-    return started(find_attempt())
-
-
 def current_watch() -> Watch | None:
+    """Return the watch that should see a statement that starts now."""
     attempt = find_attempt()
-    return attempt.nearest_watch() if attempt else None
+    watch = attempt.active_watch if attempt else None
+    return watch if watch and watch.is_open else None
 
 
 @contextmanager

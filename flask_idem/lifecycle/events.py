@@ -4,6 +4,8 @@ With no attempt, each listener does little more than look for one. That is why t
 session events: one engine event would slow down every connection and statement of the process.
 """
 
+import os
+import threading
 from functools import cache, wraps
 from typing import Any
 
@@ -12,13 +14,13 @@ from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..commits.pin import pin_new_transaction
+from ..commits.pin import pin_of, pins
 from ..commits.pooled import Pooled
 from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES
 from ..commits.statements import may_write
 from ..commits.watch import Watch
 from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
-from .context import current, current_watch, find_attempt, started
+from .context import current, current_watch
 from .domain_keys import refuse_escape, running_functions
 
 
@@ -90,24 +92,25 @@ def _statement_failed(context: ExceptionContext) -> None:
 
 def _listeners(session: Session) -> tuple[Watch | None, Callbacks | None]:
     """Return who should hear of the session. We never look at one that another thread has made."""
-    attempt = find_attempt() if current.get() else None
-    if attempt and (
-        attempt.writes.authors.is_on_own_thread() or attempt.watch.session.is_this(session)
-    ):
-        running = started(attempt)
-        callbacks = running.callbacks if running else session.info.get(CALLBACKS)
-        return attempt.nearest_watch(), callbacks
+    attempt = current.get()
+    if attempt and attempt.pid == os.getpid():
+        is_own_thread = threading.get_ident() in attempt.writes.authors.threads
+        if is_own_thread or attempt.watch.session.is_this(session):
+            callbacks = attempt.active_callbacks
+            return attempt.active_watch, session.info.get(
+                CALLBACKS
+            ) if callbacks is None else callbacks
     return None, session.info.get(CALLBACKS)
 
 
 def _transaction_created(session: Session, transaction: SessionTransaction) -> None:
     watch, _ = _listeners(session)
-    if transaction.parent is None:
-        if watch:
-            watch.writes.authors.note_session(session)
-        pin_new_transaction(session)
+    if watch and transaction.parent is None:
+        watch.writes.authors.note_session(session)
     elif watch and not transaction.nested:
         watch.writes.authors.subtransaction_began()
+    if pins and transaction.parent is None and (pin := pin_of(session)):
+        pin.hand_to(session)
 
 
 def _session_began(session: Session, _transaction: object, connection: sa.Connection) -> None:

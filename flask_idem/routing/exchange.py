@@ -130,22 +130,20 @@ class Exchange:
         runtime, terms, attempt = self._runtime, self.route.terms, self.attempt
         if self.route.fault and (terms.required or key_of(self._request, terms, runtime.settings)):
             raise UsageError(self.route.fault)
-        if (operation := self._admit()) is None:
+        self._operation = operation = admit(self._request, terms, runtime.settings)
+        if operation is None:
             return None
-        attempt.open_watch()
-        attempt.watch.check_decorators()
-        outer = attempt.outer_watch()
+        if not attempt.watch.is_open:
+            attempt.open_watch()
+        if self.route.gate:
+            attempt.watch.check_decorators()
+        outer = attempt.outer.active_watch if attempt.outer else None
         if outer and outer.writes.hold and outer.session.is_this(runtime.sessions.current()):
             raise UsageError("A keyed request cannot run inside one whose commits are held.")
         finding = duplicates.reserve(runtime, attempt.watch.executor, terms, operation)
         if finding.verdict != "reserved":
             raise TurnedBack(self._answer_duplicate(operation, finding))
         return operation, finding
-
-    def _admit(self) -> Operation | None:
-        if operation := admit(self._request, self.route.terms, self._runtime.settings):
-            self._operation = operation
-        return operation
 
     def absorb(self, options: Options) -> None:
         """Take on an inner ``@idempotent``. It is too late for any option but ``secrets``."""
@@ -296,10 +294,13 @@ class Exchange:
     def _answer_if_duplicate(self) -> Response | None:
         if not self._may_be_keyed() or self._reporter.kind:
             return None
+        request, terms = self._request, self.route.terms
         try:
-            operation = self._admit() if has_caller(self._request, self.route.terms) else None
+            if has_caller(request, terms):
+                self._operation = admit(request, terms, self._runtime.settings)
         except Exception:
             return None  # ``scope`` may need what a decorator further in would have set.
+        operation = self._operation
         finding = operation and self._find(operation)
         return self._answer_duplicate(operation, finding) if operation and finding else None
 

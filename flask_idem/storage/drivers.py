@@ -88,15 +88,6 @@ class Libpq(Driver):
     def session_id(self, raw: Any) -> int:
         return int(raw.info.backend_pid)
 
-    def in_transaction(self, raw: Any) -> bool:
-        return bool(self._status(raw) != self._IDLE)
-
-    def has_failed(self, raw: Any) -> bool:
-        return bool(self._status(raw) == self._IN_ERROR)
-
-    def _status(self, raw: Any) -> Any:
-        raise NotImplementedError
-
 
 class Psycopg(Libpq):
     @cached_property
@@ -149,8 +140,11 @@ class Psycopg(Libpq):
             # A timeout has struck during the wait, and been hidden by the failure to tidy up.
             raise cause from None
 
-    def _status(self, raw: Any) -> Any:
-        return raw.pgconn.transaction_status
+    def in_transaction(self, raw: Any) -> bool:
+        return bool(raw.pgconn.transaction_status != self._IDLE)
+
+    def has_failed(self, raw: Any) -> bool:
+        return bool(raw.pgconn.transaction_status == self._IN_ERROR)
 
 
 class Psycopg2(Libpq):
@@ -170,8 +164,11 @@ class Psycopg2(Libpq):
         options = {"withhold": cursor.withhold, "scrollable": cursor.scrollable} if name else {}
         return cursor.connection.cursor(name, cursor_factory=subclass, **options)
 
-    def _status(self, raw: Any) -> Any:
-        return raw.get_transaction_status()
+    def in_transaction(self, raw: Any) -> bool:
+        return bool(raw.get_transaction_status() != self._IDLE)
+
+    def has_failed(self, raw: Any) -> bool:
+        return bool(raw.get_transaction_status() == self._IN_ERROR)
 
 
 class Pg8000(Driver):
