@@ -75,7 +75,7 @@ class Authors:
         finally:
             self._outside.remove(thread)
 
-    def hand_over(self, author: Author) -> None:
+    def set_running(self, author: Author) -> None:
         """Let ``author`` run from now on, and note whose the pending changes are."""
         earlier, self.running = self.running, author
         for session in self.sessions - self.left_by_view:

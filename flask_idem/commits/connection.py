@@ -71,8 +71,10 @@ class Connection:
     def has_ended_unseen(self) -> bool:
         """Whether the transaction is over, although we have heard of no commit or rollback."""
         transaction = self.transaction
-        is_open = transaction.has_erred or self.pooled is None
-        return transaction.is_autocommit or not (is_open or self.driver.in_transaction(self.raw))
+        cannot_tell = transaction.has_erred or self.pooled is None
+        return transaction.is_autocommit or not (
+            cannot_tell or self.driver.in_transaction(self.raw)
+        )
 
     def can_see_record(self, version: int) -> bool:
         """Tell whether the open transaction can replace this version of the key's record."""

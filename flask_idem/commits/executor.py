@@ -1,4 +1,4 @@
-"""Chooses where an attempt's own statements run. Nothing else in the core knows."""
+"""Chooses where an attempt's own statements run."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

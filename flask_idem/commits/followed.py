@@ -6,10 +6,11 @@ from contextlib import suppress
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.records import Written
+from ..storage.records import Record, Written
 from .authors import Author
 from .connection import Connection
 from .executor import Executor
+from .recorder import Recorder
 from .sessions import RequestSession
 from .statements import (
     ENDINGS,
@@ -83,9 +84,9 @@ class Followed:
         if author is Author.THREAD:
             # It has borrowed this connection, and may commit after we have let go of it.
             if is_write or statement.kind is Kind.DRIVER:
-                self._go_ahead({statement.table: []}, author)
+                self._record_ahead({statement.table: []}, author)
             return writes.authors.running
-        if is_write and author is Author.DECORATOR:
+        if is_write:
             writes.refuse_if_decorator(author)
         return author
 
@@ -102,13 +103,13 @@ class Followed:
     ) -> None:
         connection, kind = self.connection, statement.kind
         if kind is not Kind.DRIVER and self._autocommits(statement.verb):
-            self._go_ahead({statement.table: []})
+            self._record_ahead({statement.table: []})
             return
         if table := connection.table_without_transactions(statement):
-            self._go_ahead({table: []})
+            self._record_ahead({table: []})
         # A raw cursor leads to the driver's own commit(), which a view with a hold may not call.
         elif kind is not Kind.WRITE or (context is None and not self.writes.hold):
-            self._go_ahead({statement.table: []})
+            self._record_ahead({statement.table: []})
         if kind is Kind.DRIVER and self.writes.hold:
             connection.note_query(is_autocommit=False)  # A read must not have to be committed.
         else:
@@ -119,7 +120,7 @@ class Followed:
         self.writes.catch_up_with(self.connection, ask=True)
         self.connection.note_other_write()
         if statement.kind is not Kind.WRITE and self.connection.has_writes:
-            self._go_ahead({})  # It may commit the view's writes.
+            self._record_ahead({})  # It may commit the view's writes.
 
     def _before_ending(
         self, pooled: PoolProxiedConnection, statement: Statement, *, is_views: bool
@@ -127,22 +128,22 @@ class Followed:
         connection, commits = self.connection, statement.kind is not Kind.ROLLBACK
         self.writes.catch_up_with(connection, ask=commits or connection.transaction.is_autocommit)
         if statement.kind is Kind.SELF_COMMITTING and is_views:
-            self._go_ahead({statement.table: []})
+            self._record_ahead({statement.table: []})
         elif commits and connection.has_writes:
-            self._go_ahead({})
+            self._record_ahead({})
         connection.note_ending_statement()
         self._end_transaction(pooled)
 
     def _autocommits(self, verb: str) -> bool:
         return self.connection.dialect.commits_at_once(self.connection.raw, verb)
 
-    def _go_ahead(self, written: Written, author: Author = Author.VIEW) -> None:
+    def _record_ahead(self, written: Written, author: Author = Author.VIEW) -> None:
         connection = self.connection
         written = connection.named(merged(connection.transaction.written, written))
         # On SQLite its lock may keep us out, unless we can join its transaction.
         can_join = connection.is_on_main_database and author is Author.VIEW
         may_rewrite = can_join or not connection.dialect.single_writer
-        self.writes.go_ahead(author, written, may_rewrite=may_rewrite)
+        self.writes.record_ahead(author, written, may_rewrite=may_rewrite)
 
     def statement_failed(self, error: BaseException) -> None:
         self.connection.note_error()
@@ -157,9 +158,10 @@ class Followed:
     def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
         writes, connection = self.writes, self.connection
         recorder, hold = writes.recorder, writes.hold
+        has_statements = connection.transaction.has_statements
         if recorder and recorder.has_written and not (hold or recorder.outcome):
             connection.drop_doubt()  # It is not worth a question to keep a case's list complete.
-        elif not connection.transaction.has_statements and self._is_view_running():
+        elif not has_statements and writes.authors.of_statement() is Author.VIEW:
             connection.doubt_a_silent_transaction()
         writes.catch_up_with(connection, ask=True)
         if hold and hold.takes_commit(connection, pooled):
@@ -176,45 +178,63 @@ class Followed:
         commit()
         self._end_transaction(pooled)
 
-    def _is_view_running(self) -> bool:
-        return self.writes.authors.of_statement() is Author.VIEW
-
     def commit_with_record(
         self, pooled: PoolProxiedConnection, written: Written, commit: Callable[[], None]
     ) -> None:
         """Commit the view's writes and the key's record together, or neither."""
-        writes, connection, recorder = self.writes, self.connection, self.writes.recorder
+        connection, recorder = self.connection, self.writes.recorder
         assert recorder is not None
-        written, record, is_commit_sent = connection.named(written), None, False
+        written = connection.named(written)
         with recorder.lock:
             try:
-                writes.fatal.check()
-                self._executor.before_commit(pooled)
-                if writes.outer:
-                    writes.count_for_outer(written)
-                if connection.can_see_record(recorder.version):
-                    is_last = bool(recorder.outcome) and not writes.are_uncommitted(connection)
-                    record = recorder.record_to_carry(written, is_last=is_last)
-                else:
-                    recorder.open_case(written)
-                if record:
-                    is_commit_sent = recorder.can_send_with_commit(pooled, commit)
-                    recorder.join(pooled, record, and_commit=is_commit_sent)
-                is_commit_sent = True
+                record = self._choose_record(pooled, recorder, written)
+                in_one_trip = record is not None and recorder.can_send_with_commit(pooled, commit)
+                if record and not in_one_trip:
+                    recorder.join(pooled, record, and_commit=False)
+            except BaseException:
+                self._after_refused_record(pooled)
+                raise
+            try:
+                if record and in_one_trip:
+                    recorder.join(pooled, record, and_commit=True)
                 commit()  # If it has gone with the record, the driver sends nothing more.
             except BaseException as error:
-                # A refused record leaves its transaction aborted, where a failed COMMIT ends it.
-                if not is_commit_sent or self.driver.has_failed(connection.raw):
-                    self._after_refused_record(pooled)
-                    raise
-                if not connection.dialect.proves_rollback(error):
-                    recorder.may_have_committed(record)
-                self.statement_failed(error)
-                if not connection.dialect.single_writer:  # SQLite alone leaves it open.
-                    self._end_transaction(pooled)
+                self._after_failed_commit(pooled, recorder, record, error)
                 raise
             recorder.committed(written, record)
         self._end_transaction(pooled)
+
+    def _choose_record(
+        self, pooled: PoolProxiedConnection, recorder: Recorder, written: Written
+    ) -> Record | None:
+        """Return the record to join. Where none can, commit a case first and return ``None``."""
+        writes = self.writes
+        writes.fatal.check()
+        self._executor.before_commit(pooled)
+        writes.count_for_outer(written)
+        if not self.connection.can_see_record(recorder.version):
+            recorder.open_case(written)
+            return None
+        is_last = recorder.outcome is not None and not writes.are_uncommitted(self.connection)
+        return recorder.record_to_carry(written, is_last=is_last)
+
+    def _after_failed_commit(
+        self,
+        pooled: PoolProxiedConnection,
+        recorder: Recorder,
+        record: Record | None,
+        error: BaseException,
+    ) -> None:
+        dialect = self.connection.dialect
+        # A record that is refused leaves its transaction aborted, where a failed COMMIT ends it.
+        if self.driver.has_failed(self.connection.raw):
+            self._after_refused_record(pooled)
+            return
+        if not dialect.proves_rollback(error):
+            recorder.may_have_committed(record)
+        self.statement_failed(error)
+        if not dialect.single_writer:  # SQLite alone leaves it open.
+            self._end_transaction(pooled)
 
     def _after_refused_record(self, pooled: PoolProxiedConnection) -> None:
         self.writes.lose(Loss.FAILED)

@@ -22,7 +22,7 @@ class Recorder(Protocol):
     def version(self) -> int:
         """A number that grows with each record that commits."""
 
-    def go_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
+    def record_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
         """Open a case, and count ``written`` as committed."""
 
     def open_case(self, written: Written) -> None:

@@ -19,7 +19,7 @@ class Transaction:
     The transaction is then *in doubt*, and has a detector by which the database can be asked.
     """
 
-    #: ``None`` until a write is known.
+    #: ``None`` until a write is known. It is empty for a write whose table is not known.
     written: Written | None = None
     detector: Detector | None = None
     #: The view's last statement, if it is a write whose row count we have yet to read.

@@ -45,24 +45,24 @@ class Unfollowed:
         if (author := writes.authors.of_statement()) is Author.APP:
             return False
         if sql is None:
-            self._go_ahead(author, {USE_OF_THE_DRIVER.table: []})
+            self._record_ahead(author, {USE_OF_THE_DRIVER.table: []})
         elif may_write(sql):
             if self._is_owned and self._engine:
                 writes.refuse_if_decorator(author)
                 if writes.hold and author is Author.VIEW:
                     writes.hold.before_write_elsewhere()
-            self._go_ahead(author, {read_statement(sql, self._dialect).table: []})
+            self._record_ahead(author, {read_statement(sql, self._dialect).table: []})
         elif self._is_owned and not is_plain_read(sql, context):
             statement = read_statement(sql, self._dialect)
             self._is_in_doubt |= statement.verb in ("SELECT", "WITH", "VALUES")
             commits = statement.kind is Kind.COMMIT
             if self._is_in_doubt and (commits or self.driver.autocommits(pooled.dbapi_connection)):
-                self._go_ahead(author, {})
+                self._record_ahead(author, {})
         return False
 
     def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
         if self._is_in_doubt:
-            self._go_ahead(self.writes.authors.of_statement(), {})
+            self._record_ahead(self.writes.authors.of_statement(), {})
         self._is_in_doubt = self._has_gone_ahead = False
         commit()
 
@@ -73,8 +73,10 @@ class Unfollowed:
     def statement_failed(self, error: BaseException) -> None:
         self.writes.statement_failed()
 
-    def _go_ahead(self, author: Author, written: Written) -> None:
+    def _record_ahead(self, author: Author, written: Written) -> None:
         # After its first write it may hold SQLite's lock, and keep us from adding to the case.
         may_rewrite = not self._has_gone_ahead
-        self.writes.go_ahead(author, in_database(written, self._engine), may_rewrite=may_rewrite)
+        self.writes.record_ahead(
+            author, in_database(written, self._engine), may_rewrite=may_rewrite
+        )
         self._has_gone_ahead = True

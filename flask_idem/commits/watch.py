@@ -111,9 +111,7 @@ class Watch:
         if engine is not main and engine.get_execution_options().get(IGNORE):
             return report_to(pooled, None)
         tell_cursors_apart(cast(Any, engine.dialect.execution_ctx_cls))
-        is_main = engine.dialect is main.dialect
-        dialect = self._database.dialect if is_main else dialect_of(engine)
-        is_owned = is_main or self._is_owned(engine)
+        dialect, is_owned = dialect_of(engine), engine is main or self._is_owned(engine)
         if is_owned and dialect is not UNKNOWN_DIALECT and writes.authors.is_on_own_thread():
             return self._start_following(pooled, engine)
         return report_to(pooled, Unfollowed(writes, engine, dialect, is_owned=is_owned))
@@ -134,8 +132,7 @@ class Watch:
         connection = writes.connections.get(id(raw))
         if connection is None:
             is_main = engine.dialect is self._database.engine.dialect
-            dialect = self._database.dialect if is_main else dialect_of(engine)
-            connection = Connection(engine, dialect, raw, is_on_main_database=is_main)
+            connection = Connection(engine, dialect_of(engine), raw, is_on_main_database=is_main)
             writes.connections[id(raw)] = connection
         else:
             writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)

@@ -36,7 +36,7 @@ class Writes:
     hold: Hold | None = None
     #: ``None`` until the key is reserved. Until then nothing is the view's.
     recorder: Recorder | None = None
-    #: Those of a keyed request whose view has made this request.
+    #: The calling request's account, if this request is inside another.
     outer: "Writes | None" = None
     #: Whether a test's transaction, with writes of its own, encloses the request.
     is_enclosed = False
@@ -82,7 +82,7 @@ class Writes:
 
     # Going ahead
 
-    def go_ahead(self, author: Author, written: Written, *, may_rewrite: bool = True) -> None:
+    def record_ahead(self, author: Author, written: Written, *, may_rewrite: bool = True) -> None:
         """Commit a case before a write that the record cannot join, and count that write as made.
 
         Without ``may_rewrite``, a case that is already on record does not get to list the write.
@@ -90,14 +90,19 @@ class Writes:
         if (recorder := self.recorder) and author in (Author.VIEW, Author.THREAD):
             self.count_for_outer(written)
             is_for_thread = author is Author.THREAD
-            recorder.go_ahead(written, may_rewrite=may_rewrite, is_for_thread=is_for_thread)
+            recorder.record_ahead(written, may_rewrite=may_rewrite, is_for_thread=is_for_thread)
 
     def count_for_outer(self, written: Written | None = None) -> None:
         """Count what this request is about to leave as a write of the request that made it."""
         if outer := self.outer:
-            outer.go_ahead(outer.authors.of_statement(), written or {"(inner request)": []})
+            outer.record_ahead(outer.authors.of_statement(), written or {"(inner request)": []})
 
     # Keeping the account
+
+    def find_uncommitted(self) -> bool:
+        """Settle any doubt with the database, and return whether writes are uncommitted."""
+        self.catch_up(ask=True)
+        return self.are_uncommitted()
 
     def catch_up(self, *, ask: bool) -> None:
         """Bring the account up to date. With ``ask``, have the database settle any doubt."""
@@ -107,8 +112,7 @@ class Writes:
     def catch_up_with(self, connection: Connection, *, ask: bool) -> None:
         """Take in what the connection's last statement did, which may have been to commit."""
         transaction, hold = connection.transaction, self.hold
-        if transaction.last_write:
-            connection.count_last_write()
+        connection.count_last_write()
         if ask and transaction.detector and transaction.written is None:
             try:
                 connection.settle_doubt()
@@ -131,6 +135,9 @@ class Writes:
         """Start the account of the connection's next transaction."""
         version = self.recorder.version if self.recorder else 0
         connection.restart(Transaction(version, has_other_writes=self.is_enclosed))
+        self._expect_unseen_writes(connection)
+
+    def _expect_unseen_writes(self, connection: Connection) -> None:
         if self.authors.running is Author.VIEW and not self.are_committed and connection.pooled:
             connection.expect_unseen_writes()
 
@@ -144,20 +151,18 @@ class Writes:
 
     # Who is running
 
-    def hand_over(self, author: Author) -> None:
+    def set_author(self, author: Author) -> None:
         """Let ``author`` run from now on."""
         if self.authors.running is author:
             return
-        self.authors.hand_over(author)
-        if author is Author.VIEW and self.connections and not self.are_committed:
-            for connection in self.connections.values():
-                if connection.pooled:
-                    connection.expect_unseen_writes()
+        self.authors.set_running(author)
+        for connection in self.connections.values():
+            self._expect_unseen_writes(connection)
 
     def enter_decorators(self, is_keyed: Callable[[], bool]) -> None:
         """Refuse writes from now on, unless ``is_keyed`` says that the request has no key."""
         self._is_keyed = is_keyed
-        self.hand_over(Author.DECORATOR)
+        self.set_author(Author.DECORATOR)
 
     def refuse_if_decorator(self, author: Author) -> None:
         if author is Author.DECORATOR and self._is_keyed and self._is_keyed():

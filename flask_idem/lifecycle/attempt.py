@@ -23,7 +23,7 @@ from .fate import Fate
 from .journal import Journal
 from .results import Results
 from .runtime import Runtime
-from .state import AWAITING_CONCLUSION, UNDER_WAY, Phase, State
+from .state import AWAITING_CONCLUSION, AttemptState, Phase
 from .steps import Steps
 
 _UNCOMMITTED = (
@@ -39,7 +39,7 @@ class Attempt:
 
     1. ``open_watch``, if there may be a key, so that the app's earlier writes are known.
     2. ``start``, once the key is reserved.
-    3. ``finish`` with the view's answer, or ``fail`` without one.
+    3. ``finish`` with the view's answer, or ``note_exception`` without one.
     4. ``end``, when the app has done with the request and nothing more can commit.
 
     The attempt *concludes* as soon as it has answered and has no write that a later hook might yet
@@ -68,11 +68,10 @@ class Attempt:
         self.runtime = runtime
         self.outer = outer
         self.pid = os.getpid()
-        self.state = State()
+        self.state = AttemptState()
         self.watch = Watch(runtime.store.database, runtime.sessions, runtime.owns)
         self.writes = self.watch.writes
-        #: Who hears of this run's writes and commits. That is the outer run, until this one has a
-        #: key to watch for and a view to register callbacks.
+        #: The outer run's watch and callbacks, until this run has its own.
         self.active_watch: Watch | None = outer.active_watch if outer else None
         self.active_callbacks: Callbacks | None = outer.active_callbacks if outer else None
 
@@ -111,7 +110,7 @@ class Attempt:
                 runtime, terms, state, journal, self.steps, watch.executor
             )
             self._prepare_for_view(journal)
-            self.writes.hand_over(Author.VIEW)
+            self.writes.set_author(Author.VIEW)
 
     def _open_journal(self, reserved: tuple[Operation, Finding]) -> Journal:
         runtime, executor = self.runtime, self.watch.executor
@@ -131,7 +130,7 @@ class Attempt:
             self.writes.count_for_outer()
             if executor.joins_the_app:
                 watch.session.get().commit()  # Or the case would wait in its transaction.
-            journal.open_final_case()
+            journal.open_case_before_view()
         if self.terms.options.get("commit"):
             session = self.runtime.sessions.in_transaction()
             if self.writes.is_enclosed or (session and has_uncommitted_changes(session)):
@@ -147,15 +146,15 @@ class Attempt:
             self._random_id = self._random_id or os.urandom(16)
             return identity.derived_key(self._random_id, name)
         with self.state.lock:
-            if self.state.phase in UNDER_WAY or self.state.phase in AWAITING_CONCLUSION:
+            if self.state.phase is not Phase.CONCLUDED:
                 self.writes.count_for_outer()
                 journal.bind()
         return identity.derived_key(journal.operation.id, name)
 
     def enter_view(self) -> None:
         """Count statements as the view's again: for its stream, or its ``after_this_request``."""
-        if self._journal and self.state.phase in (*UNDER_WAY, Phase.FAILED):
-            self.writes.hand_over(Author.VIEW)
+        if self._journal and self.state.phase in (Phase.RUNNING, Phase.FAILED):
+            self.writes.set_author(Author.VIEW)
 
     @property
     def commits_with_response(self) -> bool:
@@ -163,50 +162,57 @@ class Attempt:
 
     def await_stream(self, status: int) -> None:
         """Wait for the stream's end to make the answer whole. Callbacks need not wait for that."""
-        self.writes.hand_over(Author.APP)
-        if self.state.phase is Phase.RUNNING:
-            self.state.move_to(Phase.STREAMING)
+        self.writes.set_author(Author.APP)
         self.callbacks.release(succeeded=status < 400)
 
     # Answering
 
     def undo_for(self, status: int) -> None:
         """Undo what an answer with ``status`` takes back, so that its error handler can write."""
-        is_freed, undoes = self.state.is_freed, self.terms.options.get("on_refusal") == "undo"
-        if status >= 500 or is_freed or (status >= 400 and undoes):
+        free_was_called, undoes = (
+            self.state.free_was_called,
+            self.terms.options.get("on_refusal") == "undo",
+        )
+        if status >= 500 or free_was_called or (status >= 400 and undoes):
             self._undo_held_commits()
-        if (status >= 400 or is_freed) and self.commits_with_response:
+        if (status >= 400 or free_was_called) and self.commits_with_response:
             self._undo_uncommitted_writes()
 
     def finish(self, status: int, response: StoredResponse | None) -> None:
         """Take the view's answer. ``response`` may be left out where it cannot be stored."""
         state, writes = self.state, self.writes
-        writes.hand_over(Author.APP)
-        if state.phase in UNDER_WAY:
+        writes.set_author(Author.APP)
+        if state.phase is Phase.RUNNING:
             try:
                 self._answer(status, response)
             except BaseException:
                 self._fail()
                 raise
-        # Asking lets us conclude now. It costs a round trip, so where it can, doubt just waits.
-        has_succeeded = state.has_succeeded
-        writes.catch_up(ask=(has_succeeded and not writes.are_committed) or bool(self.callbacks))
-        may_change = writes.loss is Loss.FAILED or writes.are_uncommitted()
-        if not (may_change or self.watch.executor.should_wait):
+        if self._can_conclude_now():
             self._conclude()
-        self.callbacks.release(succeeded=has_succeeded)
+        self.callbacks.release(succeeded=state.has_succeeded)
+
+    def _can_conclude_now(self) -> bool:
+        """Tell whether no later hook can change the attempt's fate. If one can, ``end`` decides."""
+        writes = self.writes
+        # Doubt about a transaction takes a round trip to settle, or ends by itself at the teardown.
+        # We settle it for a success that may rest on it, and for callbacks that are waiting.
+        is_needed = (self.state.has_succeeded and not writes.are_committed) or bool(self.callbacks)
+        writes.catch_up(ask=is_needed)
+        if writes.loss is Loss.FAILED:
+            return False  # The answer is untrue, and ``end`` withdraws it.
+        return not (writes.are_uncommitted() or self.watch.executor.should_wait)
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
         state, writes = self.state, self.writes
         if status < 500:
             writes.fatal.check()
-        if state.is_undone and status < 400 and not state.is_freed:
+        if state.is_undone and status < 400 and not state.free_was_called:
             self._fail()  # An error handler has made a success of writes that are gone.
             return
         self.steps.check_answer(status)
-        state.move_to(Phase.ANSWERED, status)
-        if status >= 400 or state.is_freed:
-            self.undo_for(status)
+        state.answer(status)
+        self.undo_for(status)
         if self._conclusion:
             self._prepare_outcome(self._conclusion, response)
         if self.commits_with_response:
@@ -238,9 +244,9 @@ class Attempt:
 
     # Failing
 
-    def fail(self) -> None:
-        """Hear that the view has raised, or that a hook has after the view's answer."""
-        if self.state.phase in UNDER_WAY or self.state.phase is Phase.FAILED:
+    def note_exception(self) -> None:
+        """Fail the attempt if the view has raised. If a later hook has, ``end`` decides."""
+        if self.state.phase in (Phase.RUNNING, Phase.FAILED):
             self._fail()
         elif self.state.phase is Phase.ANSWERED:
             self.writes.catch_up(ask=True)  # After the rollback the database would no longer know.
@@ -253,16 +259,14 @@ class Attempt:
         self.watch.roll_back_sessions()
 
     def _fail(self) -> None:
-        self.writes.hand_over(Author.APP)
+        self.writes.set_author(Author.APP)
         self._withdraw_answer()
-        self._undo_held_commits()
-        if self.commits_with_response:
-            self._undo_uncommitted_writes()
+        self.undo_for(500)
         self.watch.end_hold()
 
     def _withdraw_answer(self) -> None:
-        if self.state.phase in (*UNDER_WAY, Phase.ANSWERED):
-            self.state.move_to(Phase.FAILED)
+        if self.state.phase in (Phase.RUNNING, Phase.ANSWERED):
+            self.state.fail()
             if self._journal:
                 self._journal.drop_outcome()
 
@@ -273,18 +277,17 @@ class Attempt:
             hold.undo()
 
     def _undo_uncommitted_writes(self) -> None:
-        self.writes.catch_up(ask=True)
-        if self.writes.are_uncommitted():
+        if self.writes.find_uncommitted():
             self.state.note_undone()
             self.watch.roll_back_view(self._before_view)
 
     def has_left_no_write(self) -> bool:
-        """Find out whether a retry would run, reading the record if a commit is in doubt."""
+        """Find out whether a retry would run. If a commit's reply was lost, the record tells."""
         self.writes.catch_up(ask=False)
         if (journal := self._journal) is None or journal.has_written:
             return False
         try:
-            return not (journal.may_have_written and journal.look_for_a_case())
+            return not (journal.may_have_written and journal.read_case())
         except (DBAPIError, Overtaken):
             return False
 
@@ -304,8 +307,6 @@ class Attempt:
                 self._conclude_late(app, went_wrong=went_wrong)
         finally:
             self._close_watch()
-            if state.phase is Phase.CONCLUDED:
-                state.move_to(Phase.ENDED)
             if self.callbacks.has_due:
                 with app.app_context():
                     self.callbacks.release(succeeded=False)
@@ -318,8 +319,8 @@ class Attempt:
         writes.catch_up(ask=False)
         is_lost = writes.loss is Loss.ROLLED_BACK or writes.are_uncommitted()
         # A success does not stand if its writes have failed, or have gone with a later error.
-        is_false = writes.loss is Loss.FAILED or (went_wrong and is_lost)
-        if state.phase in UNDER_WAY or (state.has_succeeded and is_false):
+        is_untrue = writes.loss is Loss.FAILED or (went_wrong and is_lost)
+        if state.phase is Phase.RUNNING or (state.has_succeeded and is_untrue):
             self._withdraw_answer()
         self._conclude()
 
@@ -327,7 +328,7 @@ class Attempt:
         if self.state.phase in AWAITING_CONCLUSION:
             self.state.move_to(Phase.CONCLUDED)
             if self._conclusion:
-                self._conclusion.reach()
+                self._conclusion.settle()
 
     @property
     def fate(self) -> Fate | None:

@@ -13,7 +13,7 @@ from .fate import SEND_AGAIN, Fate, decide
 from .journal import Binding, Journal
 from .results import Results
 from .runtime import Runtime
-from .state import State
+from .state import AttemptState
 from .steps import Steps
 
 
@@ -27,7 +27,7 @@ class Conclusion:
         self,
         runtime: Runtime,
         terms: Terms,
-        state: State,
+        state: AttemptState,
         journal: Journal,
         steps: Steps,
         executor: Executor,
@@ -44,7 +44,7 @@ class Conclusion:
         return decide(
             state.status,
             self._terms,
-            is_freed=state.is_freed,
+            free_was_called=state.free_was_called,
             left_writes=assuming_writes or journal.has_written or journal.may_have_written,
             left_progress=bool(journal.steps) or journal.binding is not Binding.NONE,
             skipped_steps=bool(journal.steps) and self._steps.has_unreached,
@@ -61,7 +61,7 @@ class Conclusion:
         journal, status = self._journal, self._state.status or 0
         if self._state.is_undone:
             response = without_browser_state(response)
-        if status >= 400 and self._is_refusal_beyond_policy:
+        if self._is_refusal_beyond_policy:
             response = without_header(response, "retry-after")  # A retry would get it again.
         if results.secrets:
             response = self._redacted(response, results)
@@ -84,7 +84,7 @@ class Conclusion:
         status = self._state.status or 0
         return status >= 400 and status not in self._terms.policy.stored_refusals
 
-    def reach(self) -> None:
+    def settle(self) -> None:
         """Tell the store now if we can, and otherwise keep trying in the background.
 
         Raise ``Overtaken`` if the client should get a rival's answer in place of ours.
@@ -109,10 +109,12 @@ class Conclusion:
         journal, state, leases = self._journal, self._state, self._runtime.leases
         journal.stop_if_overtaken()
         fate = self.fate()
-        if fate is Fate.FREED and journal.look_for_a_commit():
+        # A commit that was reported as failed may have gone through all the same.
+        if fate is Fate.FREED and journal.read_landed_commit():
+            journal.may_have_committed(None)
             fate = self.fate()
         if fate is Fate.STORED:
-            if state.status and state.status >= 400 and self._is_refusal_beyond_policy:
+            if self._is_refusal_beyond_policy:
                 self._runtime.explain_stored_refusal(journal.operation.route)
             journal.store_outcome()
             leases.let_lapse(journal.operation)
@@ -122,7 +124,7 @@ class Conclusion:
         else:
             is_answer = state.status is not None and state.status < 500
             # After a failure, a provider may hold this attempt's derived key.
-            journal.withdraw(unbind=is_answer or state.is_freed)
+            journal.withdraw(unbind=is_answer or state.free_was_called)
             if self._redirect and is_answer:
                 journal.keep_redirect(self._redirect)
         leases.release(journal.operation, self._executor.run)

@@ -11,7 +11,7 @@ from flask import has_request_context, request
 from ..commits.watch import Watch
 from .attempt import Attempt
 
-#: In the request's ``vars``. ``copy_current_request_context`` carries that, and no variable.
+#: In the request's ``vars``. ``copy_current_request_context`` carries that, but no ContextVar.
 ATTEMPT = "idempotency_attempt"
 
 #: It is never reset by token, since an async view sets it in a context that is then copied back.

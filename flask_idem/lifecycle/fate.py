@@ -13,7 +13,8 @@ class Fate(Enum):
     STORED = auto()
     #: A retry runs. Finished steps and derived keys still bind the key to this request.
     FREED = auto()
-    #: No retry runs until an operator has found out what happened.
+    #: No retry runs until an operator has found out what happened. If the only commit's reply was
+    #: lost, the case went with that commit: both have landed, or neither has and a retry runs.
     CASE = auto()
 
 
@@ -21,14 +22,14 @@ def decide(
     status: int | None,
     terms: Terms,
     *,
-    is_freed: bool,
+    free_was_called: bool,
     left_writes: bool,
     left_progress: bool,
     skipped_steps: bool,
 ) -> Fate:
     """Return the fate of an attempt that answered with ``status``, which is ``None`` if it failed.
 
-    :param is_freed: The view has called ``attempt.free()``.
+    :param free_was_called: The view has called ``attempt.free()``.
     :param left_writes: A write has committed outside any step, or may have. Under
         ``atomic=False`` that is always so.
     :param left_progress: A step has finished, or a derived key has been handed out.
@@ -36,7 +37,7 @@ def decide(
         A refusal then cannot be the outcome, for it would strand that step's work.
     """
     left_something = left_writes or left_progress
-    if is_freed:
+    if free_was_called:
         return Fate.FREED
     if status is None or status >= 500 or (status >= 400 and skipped_steps):
         return Fate.CASE if left_writes else Fate.FREED
@@ -44,5 +45,5 @@ def decide(
         return Fate.STORED if left_something or status not in SEND_AGAIN else Fate.FREED
     if status in terms.policy.stored_refusals:
         return Fate.STORED
-    keeps_key = left_something and terms.options.get("on_refusal") != "keep"
-    return Fate.STORED if keeps_key else Fate.FREED
+    stores_refusal = left_something and terms.options.get("on_refusal") != "keep"
+    return Fate.STORED if stores_refusal else Fate.FREED

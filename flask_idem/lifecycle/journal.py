@@ -3,26 +3,26 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import NamedTuple
 
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.executor import Executor
 from ..commits.written import merged
 from ..signals import log
-from ..storage import records
 from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id, redirect_id
 from ..storage.payloads import seal
-from ..storage.records import Case, Finding, Operation, Record, StoredResponse, Written
+from ..storage.records import Case, Finding, Operation, Record, State, StoredResponse, Written
 from ..storage.store import Store
 from .record_writer import RecordWriter
-from .state import UNDER_WAY, State
+from .state import AttemptState, Phase
 from .task_results import progress_state
 
 #: A case lists this many commits one by one, and the rest as one.
 _LISTED_COMMITS = 20
-_CASE, _DONE = records.State.UNKNOWN, records.State.DONE
+_CASE, _DONE = State.UNKNOWN, State.DONE
 
 
 class Binding(Enum):
@@ -35,6 +35,13 @@ class Binding(Enum):
     OURS_UNCOMMITTED = auto()
 
 
+class _CommittingStep(NamedTuple):
+    #: The results so far, with this step's.
+    steps: dict[str, str]
+    #: Whether writes that are no part of it commit with it.
+    has_other_writes: bool
+
+
 class Journal:
     """Keeps the record in step with the view's commits. It is the watch's ``Recorder``.
 
@@ -42,22 +49,23 @@ class Journal:
     the worker dies. A step's commit carries the steps so far. The *outcome* replaces either.
     """
 
-    #: Whether a write has committed outside any step, and whether one may have.
-    has_written = may_have_written = False
+    #: Whether a write outside any step has committed, or has gone ahead and counts as committed.
+    has_written = False
+    #: Whether such a commit has failed in a way that does not prove a rollback.
+    may_have_written = False
     #: Whether a resumed attempt has taken another way than the recorded steps.
     has_diverged = False
     #: The response to store, once the view has answered. Any later commit carries it.
     outcome: Record | None = None
     #: Under ``atomic=False`` the case is opened before the view, and holds the key itself.
-    _is_case_final = False
-    #: While a step commits: the steps so far, and whether other writes commit with it.
-    _step: tuple[dict[str, str], bool] | None = None
+    _is_at_most_once = False
+    _step: _CommittingStep | None = None
 
     def __init__(
         self,
         store: Store,
         executor: Executor,
-        state: State,
+        state: AttemptState,
         reserved: tuple[Operation, Finding],
         retention_ms: int | None,
     ) -> None:
@@ -87,15 +95,15 @@ class Journal:
 
     # Writes that go ahead
 
-    def go_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
+    def record_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
         with self.lock:
-            if is_for_thread and self._state.phase not in UNDER_WAY:
+            if is_for_thread and self._state.phase is not Phase.RUNNING:
                 return
             is_news = not self._commits or any(self._is_unlisted(*each) for each in written.items())
             try:
                 self.open_case(written, must_list=may_rewrite and is_news)
             except Exception as error:
-                # A thread's write must not be lost to our failure. Only a kill can free the key.
+                # Let a thread write. The case is written at the end, unless the process dies first.
                 if not is_for_thread:
                     raise
                 if not self.has_written:
@@ -114,12 +122,12 @@ class Journal:
             writer = self._writer
             state = None if writer.unconfirmed else writer.confirmed.state
             is_kept = state == _DONE or (state == _CASE and not (written and must_list))
-            if not (is_kept or self._is_case_final):
+            if not (is_kept or self._is_at_most_once):
                 writer.write_alone(self._case(written))
 
-    def open_final_case(self) -> None:
+    def open_case_before_view(self) -> None:
         """Commit a case before the view runs. It stands unless this attempt lives to replace it."""
-        self._is_case_final = True
+        self._is_at_most_once = True
         self._writer.write_alone(self._case())
         self.has_written = True
 
@@ -133,7 +141,7 @@ class Journal:
             return self._case(written, steps) if is_case else self._progress(steps)
         if is_last:
             return self.outcome
-        return None if self._is_case_final else self._case(written)
+        return None if self._is_at_most_once else self._case(written)
 
     def can_send_with_commit(self, pooled: PoolProxiedConnection, commit: object) -> bool:
         # Only the insert of a first record is refused by an error, which keeps the COMMIT back.
@@ -147,13 +155,13 @@ class Journal:
     def committed(self, written: Written, carried: Record | None = None) -> None:
         if carried:
             self._writer.confirm(carried)
-        if self._step is None or self._step[1]:
+        if self._step is None or self._step.has_other_writes:
             self.has_written = True
             self._commits = _with(self._commits, written)
 
     def may_have_committed(self, carried: Record | None) -> None:
-        # If it carried an outcome or a step, that went the same way and a retry will find it.
-        is_step = self._step is not None and not self._step[1]
+        # An outcome or a step has committed with its writes, or neither has. A retry will find out.
+        is_step = self._step is not None and not self._step.has_other_writes
         self.may_have_written |= not is_step and not (carried and carried is self.outcome)
 
     # Steps and derived keys
@@ -162,7 +170,7 @@ class Journal:
     def finishing_step(self, name: str, result: str, *, has_other_writes: bool) -> Iterator[None]:
         """Have the commit in this block carry the step's result."""
         steps = self.steps | {name: result}
-        self._step = steps, has_other_writes
+        self._step = _CommittingStep(steps, has_other_writes)
         try:
             yield
         finally:
@@ -176,7 +184,7 @@ class Journal:
 
     def bind(self) -> None:
         """Tie the key to this request, unless the record already does."""
-        is_tied = self.binding is not Binding.NONE or self.steps or self._is_case_final
+        is_tied = self.binding is not Binding.NONE or self.steps or self._is_at_most_once
         if self.operation.may_change and not is_tied:
             self._write_binding()
 
@@ -190,19 +198,17 @@ class Journal:
     def drop_outcome(self) -> None:
         self.outcome = None
 
-    def look_for_a_commit(self) -> bool:
-        """Read whether a commit that was reported as failed has gone through with its case."""
+    def read_case(self) -> bool:
+        """Read whether a case stands."""
+        return self._writer.read().state == _CASE
+
+    def read_landed_commit(self) -> bool:
+        """Read whether a case stands that joined a commit which we did not see succeed."""
         writer = self._writer
-        if not self._joined.intersection(writer.unconfirmed):
+        if self._joined.isdisjoint(writer.unconfirmed):
             return False
         now = writer.read()
-        has_committed = now != writer.confirmed and now.number in self._joined
-        self.may_have_written |= has_committed and now.state == _CASE
-        return has_committed and now.state == _CASE
-
-    def look_for_a_case(self) -> bool:
-        """Read whether a case stands, as one does if a commit whose reply was lost went through."""
-        return self._writer.read().state == _CASE
+        return now != writer.confirmed and now.number in self._joined and now.state == _CASE
 
     def store_outcome(self) -> None:
         writer = self._writer
@@ -215,12 +221,10 @@ class Journal:
 
     def leave_case(self) -> None:
         """Make sure of the case, and have it list all that was written."""
-        if not self.has_written or self._is_case_final:
+        if not self.has_written or self._is_at_most_once:
             return
-        now = self._writer.read()
-        # A commit whose reply was lost has taken its own record along, and that one knows more.
-        knows_more = now != self._writer.confirmed and now.number in self._joined
-        if now.state != _DONE and not knows_more:
+        # A commit whose reply was lost has taken its own case along, and that one knows more.
+        if not self.read_landed_commit() and self._writer.read().state != _DONE:
             self._writer.write_alone(self._case())
 
     def withdraw(self, *, unbind: bool) -> None:
@@ -247,38 +251,34 @@ class Journal:
         operation = self.operation
         case = Case(
             operation.caller,
-            operation.key if self._is_case_final else None,
+            operation.key if self._is_at_most_once else None,
             self._retention_ms,
             self._commits if written is None else _with(self._commits, written),
             steps or self.steps,
             self.has_diverged,
         )
-        return self._store.fence.build(
-            operation.id, _CASE, operation.fingerprint, operation.route, case
-        )
+        return self._build(operation.id, _CASE, case)
 
     def _progress(self, steps: dict[str, str]) -> Record:
-        operation = self.operation
-        case = Case(operation.caller, None, self._retention_ms, steps=steps)
-        return self._store.fence.build(
-            operation.id, progress_state(steps), operation.fingerprint, operation.route, case
-        )
+        case = Case(self.operation.caller, None, self._retention_ms, steps=steps)
+        return self._build(self.operation.id, progress_state(steps), case)
 
     def _outcome(self, response: StoredResponse, record_id: bytes) -> Record:
-        operation = self.operation
-        sealed, status = seal(operation.secret, response), int(response.status[:3])
-        return self._store.fence.build(
-            record_id, _DONE, operation.fingerprint, operation.route, sealed, status
+        sealed = seal(self.operation.secret, response)
+        return self._build(record_id, _DONE, sealed, int(response.status[:3]))
+
+    def _build(
+        self, record_id: bytes, state: State, content: object, status: int | None = None
+    ) -> Record:
+        operation, fence = self.operation, self._store.fence
+        return fence.build(
+            record_id, state, operation.fingerprint, operation.route, content, status
         )
 
     def _write_binding(self) -> None:
-        operation, fence = self.operation, self._store.fence
-        row = fence.build(
-            binding_id(operation.id),
-            records.State.BOUND,
-            operation.fingerprint,
-            operation.route,
-            None,
+        fence, row = (
+            self._store.fence,
+            self._build(binding_id(self.operation.id), State.BOUND, None),
         )
         is_committed = self._executor.write(
             lambda pooled, _: fence.put(pooled, row, self._retention_ms), flush=True

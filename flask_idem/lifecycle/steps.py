@@ -15,7 +15,7 @@ from ..storage.fence import Overtaken
 from .callbacks import Callbacks
 from .journal import Journal
 from .results import Results
-from .state import UNDER_WAY, Phase, State
+from .state import AttemptState, Phase
 from .task_results import TaskResult, task_step
 
 
@@ -44,7 +44,7 @@ class Steps:
     def __init__(
         self,
         mode: Mode,
-        state: State,
+        state: AttemptState,
         watch: Watch,
         journal: Journal | None,
         callbacks: Callbacks,
@@ -76,15 +76,11 @@ class Steps:
         # A task has failed part way, and no later step or write has made up for it.
         if status < 500 and self._broken_off_at == len(self.reached) and not self._has_writes():
             self._state.free()
-        if status < 400 and not self._state.is_freed:
+        if status < 400 and not self._state.free_was_called:
             self._check_all_reached()
 
     def _has_writes(self) -> bool:
-        return self._has_uncommitted_writes() or self._writes.are_committed
-
-    def _has_uncommitted_writes(self) -> bool:
-        self._writes.catch_up(ask=True)
-        return self._writes.are_uncommitted()
+        return self._writes.find_uncommitted() or self._writes.are_committed
 
     def _check_all_reached(self) -> None:
         if self._journal and self.has_unreached:
@@ -108,7 +104,7 @@ class Steps:
         if name not in journal.steps:
             self._check_all_reached()
             # They will commit with the step, but a retry would not skip them as it skips the step.
-            self._record(journal, name, encoded, self._has_uncommitted_writes())
+            self._record(journal, name, encoded, self._writes.find_uncommitted())
         self.reached.append(name)
         return json.loads(journal.steps[name])
 
@@ -122,7 +118,7 @@ class Steps:
             return json.loads(result)
         self._check(name)
         if name not in journal.steps:
-            first, has_other_writes = len(self.reached), self._has_uncommitted_writes()
+            first, has_other_writes = len(self.reached), self._writes.find_uncommitted()
             if handoff:
                 self._with_next_step = handoff.arrange
             try:
@@ -136,7 +132,7 @@ class Steps:
             finally:
                 if handoff:
                     self._with_next_step = None
-            if self._state.is_freed:
+            if self._state.free_was_called:
                 return json.loads(result)
             self._check_all_reached()
             own_steps = self.reached[first:]
@@ -159,13 +155,13 @@ class Steps:
     def _fault(self, name: str) -> str | None:
         if self._mode is Mode.AT_MOST_ONCE:
             return "Steps are for attempts that are retried. Remove them, or remove atomic=False."
-        if self._state.phase not in (*UNDER_WAY, Phase.FAILED):
+        if self._state.phase not in (Phase.RUNNING, Phase.FAILED):
             return f"Step {name!r} comes after the response. Call it from the view."
         if self._is_in_step:
             return f"Step {name!r} is inside another step. Call them one after the other."
         if name in self.reached:
             return f"Step {name!r} has already run in this attempt. Give each step its own name."
-        if self._mode is Mode.ATOMIC and (self._writes.are_held or self._has_uncommitted_writes()):
+        if self._mode is Mode.ATOMIC and (self._writes.are_held or self._writes.find_uncommitted()):
             return (
                 f"The view wrote before step {name!r}, and a retry would repeat that write."
                 " Move it into a step, or after the last one."

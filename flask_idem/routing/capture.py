@@ -60,17 +60,16 @@ class Capture:
             try:
                 yield
             finally:
-                self._attempt.writes.hand_over(Author.APP)
+                self._attempt.writes.set_author(Author.APP)
 
     def has_uncommitted_writes(self) -> bool:
-        self._attempt.writes.catch_up(ask=True)
-        return self._attempt.writes.are_uncommitted()
+        return self._attempt.writes.find_uncommitted()
 
     def stream_ended(self, body: bytes | None) -> None:
         self._end_stream(lambda: self._attempt.finish(self._status, completed(self._head, body)))
 
     def stream_failed(self) -> None:
-        self._end_stream(self._attempt.fail)
+        self._end_stream(self._attempt.note_exception)
 
     def _end_stream(self, tell_attempt: Callable[[], None]) -> None:
         self.is_streaming = False

@@ -34,7 +34,7 @@ class Delivery:
             try:
                 body = wsgi_app(environ, self._start)
             except BaseException:
-                self._hand_over(None)
+                self._after_teardown(None)
                 raise
             return body if self.exchange is None else self._send(self.exchange, body)
         except (Overtaken, BaseExceptionGroup) as error:
@@ -59,7 +59,7 @@ class Delivery:
         return self._written.append  # WSGI's write(), which middleware inside ours may use.
 
     def _send(self, exchange: Exchange, body: Iterable[bytes]) -> Iterable[bytes]:
-        self._hand_over(int(self._head[0][:3]) if self._head else 200)
+        self._after_teardown(int(self._head[0][:3]) if self._head else 200)
         if self._head:
             write = self._start_response(*self._head)
             for data in self._written:
@@ -67,13 +67,13 @@ class Delivery:
         streamed = exchange.capture and exchange.capture.streamed
         return _Stream(body, streamed) if streamed else body
 
-    def _hand_over(self, status: int | None) -> None:
+    def _after_teardown(self, status: int | None) -> None:
         self._environ = None
         if exchange := self.exchange:
             # A half-read stream_with_context would leave its request on the thread, for the next.
             if status is None and exchange.capture and exchange.capture.streamed:
                 exchange.capture.streamed.close()
-            exchange.hand_over(status)
+            exchange.after_teardown(status)
 
 
 class _Stream(Iterator[bytes]):

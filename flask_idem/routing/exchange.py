@@ -61,7 +61,7 @@ class Exchange:
     3. ``pass_gate``, beneath them, where the key is reserved or the request is turned back.
     4. ``leave_view`` when the decorators have returned, or ``recover`` if they have raised.
     5. ``_take``, as the last ``after_this_request`` function, where the response is final.
-    6. ``hand_over``, after the teardown. With that, or with the end of a stream, the attempt ends.
+    6. ``after_teardown``. With that, or with the end of a stream, the attempt ends.
     """
 
     capture: Capture | None = None
@@ -159,7 +159,7 @@ class Exchange:
     # Out of the view
 
     def leave_view(self) -> None:
-        self.attempt.writes.hand_over(Author.APP)
+        self.attempt.writes.set_author(Author.APP)
 
     def recover(self, error: BaseException) -> Response:
         """Return our answer to an exception, or raise it for the app's error handling."""
@@ -173,8 +173,8 @@ class Exchange:
         if attempt.has_started:
             if isinstance(error, HTTPException) and (error.code or 0) < 500:
                 attempt.undo_for(error.code or 0)  # It is None if abort() was given a response.
-            elif is_transient or not self._is_for_its_handler_to_judge(error):
-                attempt.fail()
+            elif is_transient or not self._error_handler_decides(error):
+                attempt.note_exception()
             self._undo_session_with_the_writes()
         if isinstance(error, UsageError):
             self._reporter.note_mistake(error)
@@ -189,7 +189,7 @@ class Exchange:
         attempt = self.attempt
         return attempt.has_left_no_write() if attempt.has_started else self._may_be_keyed()
 
-    def _is_for_its_handler_to_judge(self, error: BaseException) -> bool:
+    def _error_handler_decides(self, error: BaseException) -> bool:
         """Tell whether an error handler's answer to ``error`` may stand as the view's."""
         is_apps_own = not isinstance(error, HTTPException | UsageError)
         is_at_most_once = self.route.terms.mode is Mode.AT_MOST_ONCE
@@ -198,7 +198,7 @@ class Exchange:
     def fail(self) -> None:
         """Hear that an exception has found no handler."""
         self._went_wrong = True
-        self.attempt.fail()
+        self.attempt.note_exception()
         self._undo_session_with_the_writes()
 
     def _undo_session_with_the_writes(self) -> bool:
@@ -228,7 +228,7 @@ class Exchange:
             response.close()
             self.fail()
             response = self.recover(error)
-        if self.attempt.state.is_undone and self._undo_session_with_the_writes():
+        if self._undo_session_with_the_writes():
             del response.headers["Set-Cookie"]
         self._status = response.status_code
         if not (self.capture and self.capture.is_streaming):
@@ -248,7 +248,7 @@ class Exchange:
             self.attempt.finish(response.status_code, None)
         return response
 
-    def hand_over(self, status: int | None) -> None:
+    def after_teardown(self, status: int | None) -> None:
         """Hear that the app has done with the request, and answered it with ``status``."""
         self._went_wrong |= status is None or status >= 400
         self._place = _Place.TORN_DOWN

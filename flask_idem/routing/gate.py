@@ -37,7 +37,7 @@ def _end_unserved(_app: Flask, exc: BaseException | None = None, **_: object) ->
     exchange: Exchange | None = vars(current_request()).get(EXCHANGE)
     # A copy of the request's context is torn down too, on a thread that is not the attempt's.
     if exchange and not exchange.is_served and exchange.attempt.writes.authors.is_on_own_thread():
-        exchange.hand_over(None if exc else 200)
+        exchange.after_teardown(None if exc else 200)
 
 
 def _pass(exchange: Exchange) -> None:

@@ -43,7 +43,7 @@ def running(
         attempt.abandon()
         raise
     except BaseException:
-        attempt.fail()
+        attempt.note_exception()
         raise
     finally:
         try:
@@ -119,10 +119,10 @@ class Run:
             if resumes is None:
                 attempt.steps.is_in_task = True
                 attempt.results.encode(task.call(call.arguments), f"task {task.name!r}")
-                return not attempt.state.is_freed
+                return not attempt.state.free_was_called
             attempt.steps.reached += resumes.earlier_steps
             task.run_in(attempt, call.arguments, None)
-            has_finished = not attempt.state.is_freed
+            has_finished = not attempt.state.free_was_called
             attempt.state.free()  # The request's answer is for its view to build, if a retry comes.
             return has_finished
 
