@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from . import policies
     from .decorators import exempt, idempotent
-    from .errors import IdempotencyError, UsageError
+    from .errors import GiveUp, IdempotencyError, UsageError
     from .extension import Idempotency
     from .lifecycle.domain_keys import Once
     from .lifecycle.handle import attempt
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Erased",
+    "GiveUp",
     "Idempotency",
     "IdempotencyError",
     "KeyRecord",

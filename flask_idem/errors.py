@@ -1,4 +1,4 @@
-"""The two kinds of error: one for the API's callers, one for its developers."""
+"""The errors that the API's callers get, those that its developers get, and ``GiveUp``."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,6 +25,10 @@ RETRYABLE: frozenset[Reason] = frozenset({"in_progress", "unavailable"})
 
 class UsageError(RuntimeError):
     """The app is set up or written in a way that we cannot protect. The message names the fix."""
+
+
+class GiveUp(Exception):
+    """Raised by a task that can never succeed. It becomes a case at once, with this message."""
 
 
 @dataclass(frozen=True)

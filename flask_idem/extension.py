@@ -1,7 +1,6 @@
 """The extension object, which is shared by apps and keeps none of them."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 from weakref import WeakSet
@@ -25,11 +24,22 @@ from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
 from .storage.tables import Tables, declare_tables, declare_task_table
 from .tasks.outbox import OUTBOX, Outbox, outbox_of
+from .tasks.registry import Registry
 from .tasks.task import Task
 from .wire.forms import offer_field_to_templates
 
 Target = TypeVar("Target", Flask, Blueprint)
 P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class TaskDecorator(Protocol):
+    """What ``@idem.task(...)`` returns. An async function's task gives the awaited result."""
+
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
 
 
 class SQLAlchemy(Protocol):
@@ -63,7 +73,7 @@ class Idempotency:
         self._db = db
         self._defaults = check_options({"scope": scope})
         self._tables = declare_tables(_choose_metadata(db, metadata))
-        self._tasks: dict[str, Task[Any]] = {}
+        self._tasks = Registry()
         self._outboxes: WeakSet[Outbox] = WeakSet()
         if app is not None:
             self.init_app(app)
@@ -94,25 +104,36 @@ class Idempotency:
         return target
 
     def once(
-        self, name: str, key: Scope, function: Callable[[], Any], /, **options: Unpack[OnceOptions]
-    ) -> Once:
-        """Run ``function`` once per ``name`` and ``key``, in the caller's transaction."""
+        self, name: str, key: Scope, function: Callable[[], R], /, **options: Unpack[OnceOptions]
+    ) -> Once[R]:
+        """Run ``function`` once per ``name`` and ``key``, in the caller's transaction.
+
+        :param payload: JSON that goes with the key. Another one under a known key raises the
+            policy's ``reused`` error.
+        :param retention: How long the key is kept. The default is for ever.
+        """
         return run_once(current_runtime(), name, key, function, options)
 
     @overload
-    def task(self, function: Callable[P, Any], /) -> Task[P]: ...
+    def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, R]: ...
     @overload
-    def task(self, /, **options: Unpack[TaskOptions]) -> Callable[[Callable[P, Any]], Task[P]]: ...
+    def task(self, function: Callable[P, R], /) -> Task[P, R]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
     def task(self, function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
-        """Declare a task. The first adds a table, so declare it before ``create_all()``."""
+        """Declare a task. The first adds a table, so declare it before ``create_all()``.
+
+        :param name: What a waiting task is known by. The default is the function's name.
+        :param retries: How many times it is tried again. The default is 20.
+        :param backoff: The first pause between tries, which then doubles. The default is a second.
+        :param atomic: The mode of its own commits, as for a view.
+        :param on_give_up: A task that is deferred with the same arguments when this one raises
+            ``GiveUp`` or has used up its retries. This one is then never resumed.
+        """
         if function is None:
             return partial(self.task, **options)
-        task: Task[Any] = Task(function, options)
-        known = self._tasks.get(task.name)
-        # An app factory may declare the same task for each app.
-        if known and _origin(known.function) != _origin(function):
-            raise UsageError(f"Two tasks are named {task.name!r}. Give one another name=.")
-        self._tasks[task.name] = task
+        task: Task[Any, Any] = Task(function, options)
+        self._tasks.declare(task)
         declare_task_table(self._tables.records.metadata)
         for outbox in self._outboxes:
             outbox.await_first_request()
@@ -128,7 +149,7 @@ class Idempotency:
 
     def stats(self) -> dict[str, int | None]:
         """Count records, reservations and tasks. This reads the tables in full."""
-        return stats.stats(current_runtime(), outbox_of(current_app).names)
+        return stats.stats(current_runtime(), outbox_of(current_app).tasks.names)
 
     def cases(self, **which: Unpack[Choice]) -> list[RecoveryCase]:
         """The open recovery cases, oldest first."""
@@ -157,10 +178,6 @@ class Idempotency:
         """Stop the app's background jobs and close our connections, until its next request."""
         outbox_of(app).close()
         runtime_of(app).close()
-
-
-def _origin(function: Any) -> object:
-    return inspect.unwrap(function).__code__
 
 
 def _choose_metadata(db: SQLAlchemy, given: object) -> sa.MetaData:

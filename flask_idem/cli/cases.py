@@ -43,7 +43,7 @@ def cases(runtime: Runtime, as_json: bool, **which: Any) -> None:
             "task": case.task,
             "arguments": case.arguments
             if as_json
-            else case.arguments and json.dumps(case.arguments),
+            else case.arguments and json.dumps(case.arguments, default=str),
             "error": case.error,
         }
         for case in recovery.find(runtime, cast(Choice, which))

@@ -65,4 +65,4 @@ def _mode(route: Route) -> str:
 @command
 def stats(runtime: Runtime, as_json: bool) -> None:
     """Count records, reservations and tasks. This reads the tables in full."""
-    print_fields(count_everything(runtime, outbox_of(current_app).names), as_json)
+    print_fields(count_everything(runtime, outbox_of(current_app).tasks.names), as_json)

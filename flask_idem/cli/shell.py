@@ -48,7 +48,7 @@ def timestamp(time: datetime | None) -> str | None:
 
 def print_rows(rows: Sequence[Fields], as_json: bool, if_empty: str) -> None:
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        click.echo(json.dumps(rows, indent=2, default=str))
     elif rows:
         cells = [map(printable, row.values()) for row in rows]
         click.echo(tabulate(cells, headers=list(map(_title, rows[0])), disable_numparse=True))
@@ -58,7 +58,7 @@ def print_rows(rows: Sequence[Fields], as_json: bool, if_empty: str) -> None:
 
 def print_fields(fields: Fields, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(fields, indent=2))
+        click.echo(json.dumps(fields, indent=2, default=str))
     else:
         cells = [(_title(name), printable(value)) for name, value in fields.items()]
         click.echo(tabulate(cells, tablefmt="plain", disable_numparse=True))

@@ -1,8 +1,9 @@
-"""``flask idem work``."""
+"""Defines ``flask idem work``."""
 
 import signal
 import threading
 from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
@@ -22,6 +23,8 @@ _OUTAGE_SECONDS = 1
 @command
 @click.option("--once", is_flag=True, help="Run what is due, and exit.")
 @click.option("--threads", type=click.IntRange(1, 256), default=1, show_default=True)
+@click.option("--only", multiple=True, metavar="NAME", help="Run only this task. Repeat for more.")
+@click.option("--except", "left_out", multiple=True, metavar="NAME", help="Leave this task out.")
 @click.option(
     "--interval",
     type=click.FloatRange(0.001, 3600),
@@ -29,15 +32,25 @@ _OUTAGE_SECONDS = 1
     show_default=True,
     help="Seconds between two looks at an empty queue.",
 )
-def work(runtime: Runtime, once: bool, threads: int, interval: float, as_json: bool) -> None:
+def work(
+    runtime: Runtime,
+    once: bool,
+    threads: int,
+    only: tuple[str, ...],
+    left_out: tuple[str, ...],
+    interval: float,
+    as_json: bool,
+) -> None:
     """Run tasks. SIGTERM or Ctrl-C lets those that have started finish, and leaves the rest."""
-    worker = outbox_of(current_app).worker()
-    worker.report_unknown_names()
+    outbox = outbox_of(current_app)
+    known = outbox.tasks.names
+    worker = outbox.worker(threads, _chosen(known, only, left_out) if only or left_out else None)
+    worker.report_unknown_names(known)
     if runtime.enclosing() is None:
         runtime.start()
 
     def serve() -> Counter[Ending]:
-        return worker.drain() if once else _serve(worker, interval)
+        return worker.drain_all() if once else _serve(worker, interval, known)
 
     stops = (signal.SIGTERM, signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
@@ -53,7 +66,17 @@ def work(runtime: Runtime, once: bool, threads: int, interval: float, as_json: b
     print_fields({"finished": finished, "failed": endings[Ending.FAILED]}, as_json)
 
 
-def _serve(worker: Worker, interval: float) -> Counter[Ending]:
+def _chosen(known: Collection[str], only: Collection[str], left_out: Collection[str]) -> list[str]:
+    if unknown := sorted({*only, *left_out} - {*known}):
+        raise click.UsageError(
+            f"This app has no task named {unknown[0]!r}. Its tasks are {sorted(known)}."
+        )
+    if not (names := sorted({*(only or known)} - {*left_out})):
+        raise click.UsageError("--only and --except leave no task to run.")
+    return names
+
+
+def _serve(worker: Worker, interval: float, known: Collection[str]) -> Counter[Ending]:
     endings: Counter[Ending] = Counter()
     reported = monotonic()
     while not worker.is_stopping:
@@ -62,7 +85,7 @@ def _serve(worker: Worker, interval: float) -> Counter[Ending]:
             endings += worker.drain()
             if monotonic() > reported + _REPORT_SECONDS:
                 reported = monotonic()
-                worker.report_unknown_names()
+                worker.report_unknown_names(known)
         except Exception as error:
             worker.report_outage(error)
             pause = max(interval, _OUTAGE_SECONDS)

@@ -31,7 +31,7 @@ def _flag(*, or_none: bool = False) -> Raw:
 
 def _duration(least: timedelta) -> Raw:
     return _must_be(
-        "a positive timedelta of at most 100 years",
+        "a positive timedelta of at most 100 years" if least else "a timedelta from 0 to 100 years",
         lambda value: isinstance(value, timedelta) and least <= value <= timedelta(days=36_525),
     )
 
@@ -66,6 +66,14 @@ class TaskOptions(TypedDict, total=False):
     atomic: Annotated[bool | None, _flag(or_none=True)]
     retries: Annotated[int, Integer(strict=True, validate=Range(0, 10_000))]
     backoff: Annotated[timedelta, _duration(least=timedelta(0))]
+    on_give_up: Annotated[Any, Raw()]
+
+
+class UsingOptions(TypedDict, total=False):
+    key: Annotated[Scope, Raw()]
+    retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
+    delay: Annotated[timedelta, _duration(least=timedelta(0))]
+    caller: Annotated[Scope, Raw()]
 
 
 class OnceOptions(TypedDict, total=False):

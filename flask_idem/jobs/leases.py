@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from sqlalchemy.exc import DBAPIError
 
@@ -21,10 +22,17 @@ from .scheduler import later, spawn
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 
 
+class KeepTask(Protocol):
+    def __call__(self, lease_ms: int, *, is_overdue: bool) -> None: ...
+
+
 @dataclass(slots=True)
 class _Lease:
     operation: Operation
     reserved_at: float
+    #: A task's lease has no limit, and each renewal calls this too.
+    keep_task: KeepTask | None = None
+    is_overdue: bool = False
     is_paused: Callable[[], bool] = bool
 
 
@@ -46,10 +54,15 @@ class Leases:
     def seconds(self) -> float:
         return self._renewed_seconds if self._are_renewed else self._longest
 
-    def reserve(self, operation: Operation, run: Callable[[Work[Finding]], Finding]) -> Finding:
+    def reserve(
+        self,
+        operation: Operation,
+        run: Callable[[Work[Finding]], Finding],
+        keep_task: KeepTask | None = None,
+    ) -> Finding:
         finding = run(self._reservations.reserving(operation, int(self.seconds * 1000)))
         if finding.verdict == "reserved":
-            self._running[operation.owner] = _Lease(operation, time.monotonic())
+            self._running[operation.owner] = _Lease(operation, time.monotonic(), keep_task)
         return finding
 
     def pause_while(self, operation: Operation, is_uncommitted: Callable[[], bool]) -> None:
@@ -90,6 +103,8 @@ class Leases:
     ) -> None:
         """Call ``store`` in the background until it succeeds, for as long as an attempt may run."""
         lease = self._running.get(operation.owner)
+        if lease and lease.keep_task:  # The task has ended, so the limit applies from now.
+            lease.keep_task, lease.reserved_at = None, time.monotonic()
         if self._are_renewed and lease and time.monotonic() - lease.reserved_at < self._longest:
             later(pause, partial(self._try, operation, store, pause))
         else:
@@ -108,16 +123,29 @@ class Leases:
     def renew(self) -> None:
         for lease in self._running.copy().values():
             operation, age = lease.operation, time.monotonic() - lease.reserved_at
-            if age >= self._longest:
+            if age >= self._longest and lease.keep_task is None:
                 self.let_lapse(operation)
-            elif age >= self.seconds / 3 and not lease.is_paused():
+                continue
+            if age >= self._longest and not lease.is_overdue:
+                lease.is_overdue = True
+                log.warning(
+                    "%s is overdue: record %s has been running for over %g s, and goes on.",
+                    *(operation.route, operation.id.hex(), self._longest),
+                )
+            if age >= self.seconds / 3 and not lease.is_paused():
+                seconds = (
+                    self.seconds if lease.keep_task else min(self.seconds, self._longest - age)
+                )
                 # Each on a thread of its own, so that one that is stuck delays no other.
-                spawn(partial(self._renew, operation, min(self.seconds, self._longest - age)))
+                spawn(partial(self._renew, lease, int(seconds * 1000)))
 
-    def _renew(self, operation: Operation, seconds: float) -> None:
+    def _renew(self, lease: _Lease, lease_ms: int) -> None:
+        operation, keep_task = lease.operation, lease.keep_task
         try:
-            is_ours = self._reservations.renew(operation, int(seconds * 1000))
+            is_ours = self._reservations.renew(operation, lease_ms)
             fault = "another attempt has taken it over"
+            if is_ours and keep_task and operation.owner in self._running:
+                keep_task(lease_ms, is_overdue=lease.is_overdue)
         except Exception as error:
             is_ours, fault = False, first_line(error)
         has_ended = operation.owner not in self._running

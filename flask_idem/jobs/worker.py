@@ -1,25 +1,29 @@
-"""Draining the task queue, on the scheduler's threads or in ``flask idem work``."""
+"""Drains the task queue, in the background of a web process or in ``flask idem work``."""
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
 
 from ..errors import UsageError
 from ..signals import log
 from ..storage.compiled import Row
 from ..storage.failures import first_line
 from ..storage.task_queue import TaskQueue
-from .scheduler import exiting, spawn
+from .scheduler import exiting, later, spawn
 
-#: Quick tasks are taken by the batch, which spares statements. Slow ones are left to other workers.
+#: Quick tasks are taken by the batch, which spares statements. What has not started within this
+#: time is given back, for other workers.
 _LARGEST_BATCH, _BATCH_SECONDS = 100, 0.25
-_MOST_THREADS = 4
 
 
 class Ending(Enum):
-    #: A deferred task is done, and its record may begin to expire.
+    #: A task with a key of its own is done, and its record may begin to expire.
     DONE = auto()
     #: A view's task needs nothing more from us.
     DISMISSED = auto()
@@ -28,44 +32,63 @@ class Ending(Enum):
     FAILED = auto()
 
 
+class Result(NamedTuple):
+    ending: Ending
+    #: How long the record of a task that is done is kept. ``None`` is for ever.
+    retention_ms: int | None = None
+
+
+@dataclass(slots=True)
+class _Lane:
+    """What this worker has of one task's name."""
+
+    #: Rows that we have taken, and that any of our threads may start.
+    taken: deque[Row] = field(default_factory=deque)
+    is_due: bool = False
+    running: int = 0
+    last_started: float = 0
+    batch_size: int = 1
+
+
 class Worker:
+    """Shares its threads fairly between the names. Each thread calls ``drain``.
+
+    A free thread goes to the due name with the fewest running. With several threads and several
+    names, no name gets them all, so a provider that hangs holds up only its own tasks.
+    """
+
+    is_stopping = False
+
     def __init__(
-        self, queue: TaskQueue, names: Collection[str], run: Callable[[Row], Ending], lease_ms: int
+        self,
+        queue: TaskQueue,
+        names: Collection[str],
+        run: Callable[[Row], Result],
+        *,
+        lease_ms: int,
+        threads: int,
+        may_batch: bool,
     ) -> None:
-        self.is_stopping = False
         self.queue = queue
         self._names = names
         self._run = run
         self._lease_ms = lease_ms
-        self._lock = threading.Lock()
-        self._threads, self._is_woken = 0, False
+        self._threads = threads
+        self._largest_batch = _LARGEST_BATCH if may_batch else 1
+        self._due = queue.due_tasks()
         self._reported: set[str] = set()
-
-    def wake(self) -> None:
-        with self._lock:
-            self._is_woken = True
-            if self._threads == _MOST_THREADS:
-                return
-            self._threads += 1
-        spawn(self._drain_while_woken, is_awaited=True)
-
-    def _drain_while_woken(self) -> None:
-        while True:
-            with self._lock:
-                is_woken, self._is_woken = self._is_woken, False
-                if not is_woken:
-                    self._threads -= 1
-                    return
-            try:
-                self.drain()
-            except UsageError as error:
-                log.debug("%s", error)  # The tables are gone, as they are between an app's tests.
-            except Exception as error:
-                self.report_outage(error)
+        self._lock = threading.Lock()
+        self._lanes: dict[str, _Lane] = {}
+        #: The tasks that are done, whose rows we remove together.
+        self._done: dict[bytes, int | None] = {}
 
     def stop(self) -> None:
-        """Takes no lock, so that a signal handler may call it."""
+        """Let running tasks finish, and start no more. A signal handler may call this."""
         self.is_stopping = True
+
+    @property
+    def _may_go_on(self) -> bool:
+        return not (self.is_stopping or exiting.is_set())
 
     def pause(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -75,42 +98,159 @@ class Worker:
     def report_outage(self, error: Exception) -> None:
         log.warning("Tasks cannot be run for now: %r", first_line(error))
 
-    def drain(self) -> Counter[Ending]:
-        """Run tasks until none is due. The names take turns, so that none holds up another."""
-        endings: Counter[Ending] = Counter()
-        sizes: dict[str, int] = {}
-        while self._may_go_on and (names := self.queue.due_among(tuple(self._names))):
-            batches = [self._run_batch(name, sizes, endings) for name in names if self._may_go_on]
-            if not any(batches):
-                break  # What is due is locked by someone's open transaction.
-        return endings
-
-    @property
-    def _may_go_on(self) -> bool:
-        return not (self.is_stopping or exiting.is_set())
-
-    def _run_batch(self, name: str, sizes: dict[str, int], endings: Counter[Ending]) -> bool:
-        rows = self.queue.take(name, sizes.get(name, 1), self._lease_ms)
-        if rows is None:
-            return False
-        deadline = time.monotonic() + _BATCH_SECONDS
-        ended: dict[bytes, Ending] = {}
-        try:
-            for row in rows:
-                if not ended or (self._may_go_on and time.monotonic() < deadline):
-                    ended[row.id] = self._run(row)
-                else:
-                    self.queue.put_back(row, 0, was_tried=False)
-        finally:
-            done = [id_ for id_, ending in ended.items() if ending is Ending.DONE]
-            if over := done + [id_ for id_, ending in ended.items() if ending is Ending.DISMISSED]:
-                self.queue.finish(over, with_records=done, taken_by=rows[0].owner)
-        has_room = time.monotonic() < deadline - _BATCH_SECONDS / 2
-        sizes[name] = min(2 * len(ended) if has_room else len(ended) // 2, _LARGEST_BATCH) or 1
-        endings.update(ended.values())
-        return True
-
-    def report_unknown_names(self) -> None:
-        for name in set(self.queue.names()) - set(self._names) - self._reported:
+    def report_unknown_names(self, known: Collection[str]) -> None:
+        for name in set(self.queue.names()) - set(known) - self._reported:
             self._reported.add(name)
             log.warning("Tasks named %r are waiting, and this process has no such task.", name)
+
+    def drain(self) -> Counter[Ending]:
+        """Run tasks on this thread until none is due that it may take."""
+        endings: Counter[Ending] = Counter()
+        try:
+            while self._may_go_on and (next_up := self._start_next()):
+                endings[self._finish(*next_up)] += 1
+        finally:
+            for lane in () if self._may_go_on else list(self._lanes.values()):
+                self._give_back(lane, None)
+            self._remove_done()
+        return endings
+
+    def drain_all(self) -> Counter[Ending]:
+        """Drain until a look at the whole queue finds nothing, as before an exit."""
+        endings: Counter[Ending] = Counter()
+        while True:
+            self._due.look_back()
+            if not (more := self.drain()):
+                return endings
+            endings += more
+
+    # Choosing
+
+    def _start_next(self) -> tuple[_Lane, Row] | None:
+        """Count this thread in the fairest lane, and return a row of it."""
+        has_looked = False
+        while True:
+            with self._lock:
+                name, lane = self._fairest()
+                if lane and (lane.taken or has_looked):
+                    lane.running, lane.last_started = lane.running + 1, time.monotonic()
+                    if lane.taken:
+                        return lane, lane.taken.popleft()
+            if not has_looked:
+                self._look()
+                has_looked = True
+            elif lane is None:
+                return None
+            elif row := self._take(name, lane):
+                return lane, row
+
+    def _fairest(self) -> tuple[str, _Lane | None]:
+        most = self._threads - 1 if self._threads > 1 and len(self._names) > 1 else self._threads
+        ready = [
+            (lane.running, lane.last_started, name)
+            for name, lane in self._lanes.items()
+            if (lane.taken or lane.is_due) and lane.running < most
+        ]
+        name = min(ready)[2] if ready else ""
+        return name, self._lanes.get(name)
+
+    def _look(self) -> None:
+        self._remove_done()
+        due = self._due.among(tuple(self._names))
+        with self._lock:
+            for name in {*due, *self._lanes}:
+                self._lanes.setdefault(name, _Lane()).is_due = name in due
+
+    def _take(self, name: str, lane: _Lane) -> Row | None:
+        """Take a batch, and return its first row. With none, this thread leaves the lane."""
+        rows = []
+        try:
+            rows = self.queue.take(name, self._due.floor(name), lane.batch_size, self._lease_ms)
+        finally:
+            with self._lock:
+                lane.taken.extend(rows[1:])
+                if not rows:
+                    lane.running, lane.is_due = lane.running - 1, False
+        if len(rows) > 1:
+            later(_BATCH_SECONDS, partial(self._end_batch, lane, rows[0].owner))
+        if rows:
+            self._on_work_found()
+        return rows[0] if rows else None
+
+    def _on_work_found(self) -> None:
+        """Hear that this thread is about to be busy, while more may be due."""
+
+    # Finishing
+
+    def _finish(self, lane: _Lane, row: Row) -> Ending:
+        started = time.monotonic()
+        try:
+            result = self._run(row)
+        finally:
+            room = int(_BATCH_SECONDS / 2 / max(time.monotonic() - started, 1e-6))
+            with self._lock:
+                lane.running -= 1
+                lane.batch_size = max(min(lane.batch_size + 1, room, self._largest_batch), 1)
+        if result.ending is Ending.DISMISSED:
+            self.queue.dismiss([row.id], taken_by=row.owner)
+        elif result.ending is Ending.DONE:
+            with self._lock:
+                self._done[row.id] = result.retention_ms
+        return result.ending
+
+    def _remove_done(self) -> None:
+        with self._lock:
+            done, self._done = self._done, {}
+        if done:
+            self.queue.finish(done)
+
+    def _end_batch(self, lane: _Lane, owner: int) -> None:
+        with suppress(Exception):  # Their lease then ends by itself.
+            if self._give_back(lane, owner):
+                self._remove_done()
+
+    def _give_back(self, lane: _Lane, owner: int | None) -> bool:
+        """Put back the rows of one batch, or of all, that have not started."""
+        with self._lock:
+            rows = [row for row in lane.taken if owner in (None, row.owner)]
+            lane.taken = deque(row for row in lane.taken if owner not in (None, row.owner))
+        for its_owner in {row.owner for row in rows}:
+            self.queue.put_back([r for r in rows if r.owner == its_owner], 0, was_tried=False)
+        return bool(rows)
+
+
+class BackgroundWorker(Worker):
+    """Has threads only while it has work, so that an idle web process has none."""
+
+    THREADS = 4
+
+    _busy_threads = 0
+    _is_woken = False
+
+    def wake(self, due_since_seconds: float = 0) -> None:
+        """Look for work, which may have been due for this long before it could be seen."""
+        if due_since_seconds:
+            self._due.look_back(due_since_seconds)
+        with self._lock:
+            self._is_woken = True
+            if self._busy_threads == self._threads:
+                return
+            self._busy_threads += 1
+        spawn(self._drain_while_woken, is_awaited=True)
+
+    def _on_work_found(self) -> None:
+        self.wake()
+
+    def _drain_while_woken(self) -> None:
+        while True:
+            with self._lock:
+                is_woken, self._is_woken = self._is_woken, False
+                if not is_woken:
+                    self._busy_threads -= 1
+                    return
+            try:
+                self.drain()
+            except UsageError as error:
+                log.debug("%s", error)  # The tables are gone, as they are between an app's tests.
+            except Exception as error:
+                self.report_outage(error)

@@ -3,11 +3,12 @@
 import os
 from functools import partial
 
-from flask import Flask, has_app_context
+from flask import Flask, has_app_context, has_request_context
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import SessionTransaction
 
 from ..commits.authors import Author
+from ..commits.deferred import commit_lone_tasks
 from ..commits.hold import ROLLED_BACK
 from ..commits.sessions import has_uncommitted_changes
 from ..commits.watch import Watch
@@ -16,6 +17,7 @@ from ..config.terms import Mode, Terms
 from ..errors import UsageError
 from ..storage import identity
 from ..storage.fence import Overtaken
+from ..storage.pool import Work
 from ..storage.records import Finding, Operation, StoredResponse
 from .callbacks import Callbacks
 from .conclusion import Conclusion
@@ -29,6 +31,10 @@ from .steps import Steps
 _UNCOMMITTED = (
     "The view reported success but left writes uncommitted, and with atomic=True there is no later"
     " commit to wait for. Call db.session.commit() or rollback() in it, or pass commit=True."
+)
+_NO_KEY_TO_DERIVE_FROM = (
+    "This task was called with no key, so its derived key would differ if it were called again."
+    " Call it as task.using(key=...)(...), with the id of the message or event, or defer it."
 )
 
 
@@ -60,6 +66,7 @@ class Attempt:
     _mode = Mode.DEFAULT
     #: Stands for the key in the derived keys of a run that has none.
     _random_id: bytes | None = None
+    _is_in_request = _has_given_up = False
     #: A savepoint between the writes of the app's earlier hooks and the view's.
     _before_view: SessionTransaction | None = None
 
@@ -100,6 +107,7 @@ class Attempt:
             self._journal = self._open_journal(reserved)
         else:
             self._close_watch()
+            self._is_in_request = has_request_context()
         journal = self._journal
         self.callbacks = self.active_callbacks = Callbacks.for_attempt(watch.session)
         self.results = Results(terms.options.get("secrets", ()))
@@ -143,13 +151,21 @@ class Attempt:
 
     def derived_key(self, name: str) -> str:
         if (journal := self._journal) is None:
-            self._random_id = self._random_id or os.urandom(16)
-            return identity.derived_key(self._random_id, name)
+            return self._derived_key_with_no_key(name)
         with self.state.lock:
             if self.state.phase is not Phase.CONCLUDED:
                 self.writes.count_for_outer()
                 journal.bind()
         return identity.derived_key(journal.operation.id, name)
+
+    def _derived_key_with_no_key(self, name: str) -> str:
+        if self.outer and self.outer.has_started:
+            return self.outer.derived_key(name)
+        if not self._is_in_request:
+            raise UsageError(_NO_KEY_TO_DERIVE_FROM)
+        # With no key, a client's retry is a new request, so a new derived key is right for it.
+        self._random_id = self._random_id or os.urandom(16)
+        return identity.derived_key(self._random_id, name)
 
     def enter_view(self) -> None:
         """Count statements as the view's again: for its stream, or its ``after_this_request``."""
@@ -215,6 +231,8 @@ class Attempt:
         self.undo_for(status)
         if self._conclusion:
             self._prepare_outcome(self._conclusion, response)
+        if self.callbacks.has_committed and state.has_succeeded and has_app_context():
+            commit_lone_tasks(self.runtime.sessions.existing())  # Deferred after the last commit.
         if self.commits_with_response:
             self._commit_with_response()
 
@@ -291,6 +309,38 @@ class Attempt:
         except (DBAPIError, Overtaken):
             return False
 
+    @property
+    def has_left_nothing(self) -> bool:
+        """Whether a retry would start afresh, with no step to skip and no derived key in use."""
+        journal = self._journal
+        return self.fate is Fate.FREED and journal is not None and not journal.has_progress
+
+    @property
+    def will_resume(self) -> bool:
+        """Whether a retry would go on from steps or a derived key that this attempt has left."""
+        return self.fate is Fate.FREED and not (self.has_left_nothing or self._has_given_up)
+
+    # Giving up
+
+    def undo_for_giving_up(self) -> None:
+        self._undo_held_commits()
+        self._undo_uncommitted_writes()
+
+    def has_known_outcome(self, is_deliberate: bool) -> bool:
+        """Tell whether the steps account for all that a task has done, as it gives up.
+
+        Under ``atomic=False`` only the task itself can say so, by a deliberate ``GiveUp``.
+        """
+        assert self._journal is not None
+        is_vouched_for = is_deliberate or self._mode is not Mode.AT_MOST_ONCE
+        return is_vouched_for and not self._journal.has_unaccounted_writes
+
+    def give_up(self, park: Work[None], *, is_final: bool) -> None:
+        """Have ``park`` make a task a case. With ``is_final``, no retry ever resumes it."""
+        assert self._journal is not None
+        self._journal.give_up(park, is_final=is_final)
+        self._has_given_up = True
+
     # Ending
 
     def end(self, app: Flask, *, went_wrong: bool) -> None:
@@ -327,6 +377,9 @@ class Attempt:
     def _conclude(self) -> None:
         if self.state.phase in AWAITING_CONCLUSION:
             self.state.move_to(Phase.CONCLUDED)
+            # If a crash loses this record, a task that wrote nothing only runs again.
+            if self._journal and self._journal.operation.is_task and not self.callbacks:
+                self._journal.let_outcome_skip_the_flush()
             if self._conclusion:
                 self._conclusion.settle()
 

@@ -7,6 +7,7 @@ from itertools import count
 from flask import current_app, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
+from ..commits.deferred import commit_lone_tasks
 from ..commits.sessions import RequestSession, Sessions, has_uncommitted_changes, innermost
 from ..signals import log
 
@@ -32,7 +33,7 @@ class Callbacks:
     """
 
     _last_committed: SessionTransaction | None = None
-    _has_committed = _is_holding = _is_running = _is_paused = False
+    has_committed = _is_holding = _is_running = _is_paused = False
 
     def __init__(self, session: RequestSession) -> None:
         self._session = session
@@ -47,7 +48,7 @@ class Callbacks:
         info = sessions.current().info
         if CALLBACKS not in info:
             info[CALLBACKS] = callbacks = cls(RequestSession(sessions))
-            callbacks._has_committed = HAS_COMMITTED in info
+            callbacks.has_committed = HAS_COMMITTED in info
         found: Callbacks = info[CALLBACKS]
         return found
 
@@ -57,7 +58,7 @@ class Callbacks:
         existing = session.sessions.existing()
         callbacks = existing.info.pop(CALLBACKS, None) if existing else None
         callbacks = cls(session) if callbacks is None else callbacks
-        callbacks._has_committed, callbacks._is_paused = False, True
+        callbacks.has_committed, callbacks._is_paused = False, True
         return callbacks
 
     def __len__(self) -> int:
@@ -71,7 +72,7 @@ class Callbacks:
         if is_implied and not has_uncommitted_changes(session):
             transaction = None
         callback = _Callback(function, next(_numbers), transaction)
-        if transaction is None and (self._has_committed or self._is_running):
+        if transaction is None and (self.has_committed or self._is_running):
             (self._held if self._is_holding else self._due).append(callback)
             self.run()
         else:
@@ -90,7 +91,7 @@ class Callbacks:
         has_any = transaction and self._waiting
         done = self._take(transaction, *([None] if is_own else [])) if has_any else []
         if is_own:
-            self._has_committed, self._is_holding = True, is_held
+            self.has_committed, self._is_holding = True, is_held
             self._held += done
             if not is_held:
                 self._due, self._held = self._due + self._held, []
@@ -159,6 +160,7 @@ class Callbacks:
     def _call(self, function: Callable[[], object]) -> None:
         try:
             current_app.ensure_sync(function)()
+            commit_lone_tasks(self._sessions.existing())
         except Exception:
             log.exception("An on_commit function failed. The commit stands.")
             if session := self._sessions.in_transaction():

@@ -10,7 +10,7 @@ from ..storage.records import StoredResponse
 from ..wire.redaction import redact
 from ..wire.responses import without_body, without_browser_state, without_header
 from .fate import SEND_AGAIN, Fate, decide
-from .journal import Binding, Journal
+from .journal import Journal
 from .results import Results
 from .runtime import Runtime
 from .state import AttemptState
@@ -44,9 +44,10 @@ class Conclusion:
         return decide(
             state.status,
             self._terms,
+            is_given_up=journal.is_given_up,
             free_was_called=state.free_was_called,
             left_writes=assuming_writes or journal.has_written or journal.may_have_written,
-            left_progress=bool(journal.steps) or journal.binding is not Binding.NONE,
+            left_progress=journal.has_progress,
             skipped_steps=bool(journal.steps) and self._steps.has_unreached,
         )
 

@@ -1,11 +1,10 @@
 """Runs the function of ``idem.once`` once per name and key, in the caller's transaction."""
 
-import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import flask
 import sqlalchemy as sa
@@ -20,10 +19,13 @@ from ..errors import UsageError
 from ..storage import identity
 from ..storage.records import State
 from ..wire import exact_json
+from . import values
 from .callbacks import CALLBACKS
 from .context import current_watch, running_attempt
 from .results import Results
 from .runtime import Runtime
+
+T = TypeVar("T")
 
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -43,16 +45,16 @@ class _Running(NamedTuple):
 running_functions: dict[int, _Running] = {}
 
 
-class Once(NamedTuple):
+class Once(NamedTuple, Generic[T]):
     """The function's first result, and whether this call was the one that ran it."""
 
-    value: Any
+    value: T
     ran: bool
 
 
 def run_once(
-    runtime: Runtime, name: str, key: Scope, function: Callable[[], Any], options: OnceOptions
-) -> Once:
+    runtime: Runtime, name: str, key: Scope, function: Callable[[], T], options: OnceOptions
+) -> Once[T]:
     parts = identity.as_parts(key, "A domain key")
     if not isinstance(name, str) or not parts or not all(parts):
         raise UsageError("idem.once takes a name that is a str, and a key with no empty part.")
@@ -76,13 +78,13 @@ def run_once(
                 # Written even if it is null, since that shows the transaction to be still alive.
                 if not fence.complete(connection, done, taken.revision, retention_ms):
                     raise UsageError(ROLLED_BACK)
-                return Once(json.loads(result), ran=True)
+                return Once(values.decode(result), ran=True)
     first_fingerprint, payload = earlier
     if first_fingerprint != fingerprint and record_id not in (first_fingerprint, fingerprint):
         running = running_attempt()
         policy = running.terms.policy if running else runtime.settings.policy
         raise policy.error("reused", f"This {name} is already known, with other details.")
-    return Once(json.loads(store.payloads.unpack(record_id, payload, str)), ran=False)
+    return Once(values.decode(store.payloads.unpack(record_id, payload, str)), ran=False)
 
 
 def _is_idle(runtime: Runtime, session: Session) -> bool:

@@ -16,7 +16,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.pin import pin_of, pins
 from ..commits.pooled import Pooled
-from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES
+from ..commits.sessions import WRITTEN_DATABASES
 from ..commits.statements import may_write
 from ..commits.watch import Watch
 from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
@@ -143,7 +143,6 @@ def _transaction_ended(session: Session, transaction: SessionTransaction) -> Non
     watch, callbacks = _listeners(session)
     if transaction.parent is None:
         session.info.pop(WRITTEN_DATABASES, None)
-        session.info.pop(DEFERRED_TASKS, None)
         if watch:
             watch.session_ended(session)
     elif not transaction.nested:

@@ -22,6 +22,7 @@ def decide(
     status: int | None,
     terms: Terms,
     *,
+    is_given_up: bool,
     free_was_called: bool,
     left_writes: bool,
     left_progress: bool,
@@ -29,6 +30,7 @@ def decide(
 ) -> Fate:
     """Return the fate of an attempt that answered with ``status``, which is ``None`` if it failed.
 
+    :param is_given_up: A task has given up, and its ``on_give_up`` task is deferred.
     :param free_was_called: The view has called ``attempt.free()``.
     :param left_writes: A write has committed outside any step, or may have. Under
         ``atomic=False`` that is always so.
@@ -37,6 +39,8 @@ def decide(
         A refusal then cannot be the outcome, for it would strand that step's work.
     """
     left_something = left_writes or left_progress
+    if is_given_up:
+        return Fate.CASE
     if free_was_called:
         return Fate.FREED
     if status is None or status >= 500 or (status >= 400 and skipped_steps):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from ..errors import UsageError
 from .attempt import Attempt
@@ -11,6 +11,7 @@ from .context import acting_for, current_watch, running_attempt
 from .domain_keys import outside_function
 from .runtime import current_runtime
 
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[[], object])
 
 
@@ -36,10 +37,13 @@ class CurrentAttempt:
         """Return a key for a downstream API, which is the same on every retry of this attempt."""
         return _running().derived_key(name)
 
-    def step(self, name: str, function: Callable[[], Any], /) -> Any:
-        """Really commit ``function``'s writes with its JSON result, which a retry gets back."""
+    def step(self, name: str, function: Callable[[], T], /) -> T:
+        """Really commit ``function``'s writes with its result, which a retry gets back.
+
+        The result is made of JSON, ``Decimal``, ``UUID``, ``date`` and ``datetime`` values.
+        """
         with acting_for(running := _running()):
-            return running.steps.run(name, function)
+            return cast(T, running.steps.run(name, function))
 
     def free(self) -> None:
         """Say that the answer is no outcome, whatever its status, so that a retry runs."""
@@ -61,7 +65,9 @@ class CurrentAttempt:
 def _running() -> Attempt:
     if running := running_attempt():
         return running
-    raise UsageError("`attempt` works only inside a view that @idempotent or protect() guards.")
+    raise UsageError(
+        "`attempt` works only inside a view that @idempotent or protect() guards, or a task."
+    )
 
 
 attempt = CurrentAttempt()

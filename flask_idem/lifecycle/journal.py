@@ -14,6 +14,7 @@ from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id, redirect_id
 from ..storage.payloads import seal
+from ..storage.pool import Work
 from ..storage.records import Case, Finding, Operation, Record, State, StoredResponse, Written
 from ..storage.store import Store
 from .record_writer import RecordWriter
@@ -33,6 +34,8 @@ class Binding(Enum):
     OURS = auto()
     #: It had to join the app's transaction, and goes if that is rolled back.
     OURS_UNCOMMITTED = auto()
+    #: A task needs none, since its row holds its arguments.
+    BY_THE_TASKS_ROW = auto()
 
 
 class _CommittingStep(NamedTuple):
@@ -55,6 +58,10 @@ class Journal:
     may_have_written = False
     #: Whether a resumed attempt has taken another way than the recorded steps.
     has_diverged = False
+    #: Whether a task has given up, and its ``on_give_up`` task is deferred.
+    is_given_up = False
+    #: Whether the outcome has to be on disk before the attempt ends.
+    _must_flush_outcome = True
     #: The response to store, once the view has answered. Any later commit carries it.
     outcome: Record | None = None
     #: Under ``atomic=False`` the case is opened before the view, and holds the key itself.
@@ -72,7 +79,7 @@ class Journal:
         operation, finding = reserved
         self.operation = operation
         self.lock = state.lock
-        #: By name, the JSON result of each finished step.
+        #: By name, the text of each finished step's result.
         self.steps = store.payloads.case(finding.record).steps if finding.record else {}
         self.binding = Binding.BY_AN_EARLIER_ATTEMPT if finding.is_bound else Binding.NONE
         self._store = store
@@ -88,6 +95,16 @@ class Journal:
     @property
     def version(self) -> int:
         return self._writer.version
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether a step has finished, or a derived key has been handed out."""
+        return bool(self.steps) or self.binding is not Binding.NONE
+
+    @property
+    def has_unaccounted_writes(self) -> bool:
+        """Whether anything but steps has committed, or may have."""
+        return bool(self._commits) or self.may_have_written or self.has_diverged
 
     def stop_if_overtaken(self) -> None:
         if self._writer.is_overtaken:
@@ -184,9 +201,21 @@ class Journal:
 
     def bind(self) -> None:
         """Tie the key to this request, unless the record already does."""
-        is_tied = self.binding is not Binding.NONE or self.steps or self._is_at_most_once
-        if self.operation.may_change and not is_tied:
+        if self.has_progress or self._is_at_most_once:
+            return
+        if self.operation.is_task:
+            self.binding = Binding.BY_THE_TASKS_ROW
+        else:
             self._write_binding()
+
+    def give_up(self, beside: Work[None], *, is_final: bool) -> None:
+        """Commit ``beside`` behind the fence. With ``is_final``, a case for good goes with it."""
+        self.stop_if_overtaken()
+        if is_final:
+            self._writer.write_alone(self._case(is_given_up=True), beside=beside)
+            self.has_written = self.is_given_up = True
+        else:
+            self._executor.write(lambda pooled, _: beside(pooled), flush=True)
 
     # The end of the attempt
 
@@ -194,6 +223,9 @@ class Journal:
         """Have the outcome ready for any commit to come. Return whether the server can take it."""
         self.outcome = self._outcome(response, self.operation.id)
         return self._store.fence.fits(self.outcome)
+
+    def let_outcome_skip_the_flush(self) -> None:
+        self._must_flush_outcome = False
 
     def drop_outcome(self) -> None:
         self.outcome = None
@@ -215,8 +247,9 @@ class Journal:
         assert self.outcome is not None
         if writer.confirmed.number != self.outcome.revision:
             # If a crash loses a case's replacement, the case still keeps the view from running.
-            writer.write_alone(self.outcome, flush=writer.confirmed.state != _CASE)
-        if self.binding is not Binding.NONE:
+            flush = self._must_flush_outcome and writer.confirmed.state != _CASE
+            writer.write_alone(self.outcome, flush=flush)
+        if self.binding not in (Binding.NONE, Binding.BY_THE_TASKS_ROW):
             self._unbind()
 
     def leave_case(self) -> None:
@@ -247,7 +280,13 @@ class Journal:
 
     # Building records
 
-    def _case(self, written: Written | None = None, steps: dict[str, str] | None = None) -> Record:
+    def _case(
+        self,
+        written: Written | None = None,
+        steps: dict[str, str] | None = None,
+        *,
+        is_given_up: bool = False,
+    ) -> Record:
         operation = self.operation
         case = Case(
             operation.caller,
@@ -256,6 +295,7 @@ class Journal:
             self._commits if written is None else _with(self._commits, written),
             steps or self.steps,
             self.has_diverged,
+            is_given_up or self.is_given_up,
         )
         return self._build(operation.id, _CASE, case)
 

@@ -7,6 +7,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..commits.executor import Executor
 from ..storage.failures import Failure
 from ..storage.fence import Overtaken
+from ..storage.pool import Work
 from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
 
@@ -50,9 +51,23 @@ class RecordWriter:
         self._id = record_id
         self._retention_ms = retention_ms
 
-    def write_alone(self, record: Record, *, flush: bool = True) -> None:
-        """Commit ``record`` by itself if that can be done. ``flush`` waits for the disk."""
-        if self._executor.write(lambda p, flush: self._write(p, record, flush), flush=flush):
+    def write_alone(
+        self, record: Record, *, flush: bool = True, beside: Work[None] | None = None
+    ) -> None:
+        """Commit ``record`` by itself if that can be done, or in one transaction with ``beside``.
+
+        ``flush`` waits for the disk.
+        """
+
+        def write(pooled: PoolProxiedConnection, must_flush: bool) -> None:
+            if beside is None:
+                self._write(pooled, record, must_flush)
+                return
+            with self._database.all_or_nothing(pooled):
+                self._write(pooled, record, must_flush)
+                beside(pooled)
+
+        if self._executor.write(write, flush=flush):
             self.confirm(record)
 
     def join(self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool) -> None:

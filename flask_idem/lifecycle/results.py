@@ -1,12 +1,15 @@
-"""The JSON results of steps, tasks and domain keys."""
+"""Encodes the results of steps, tasks and domain keys."""
 
+import dataclasses
 import json
 from collections.abc import Collection
+from typing import Any
 
 import flask
 
 from ..errors import UsageError
 from ..wire.redaction import refuse_secrets
+from . import values
 
 
 class Results:
@@ -21,15 +24,22 @@ class Results:
         self.secrets |= frozenset(secrets)
 
     def encode(self, value: object, what: str) -> str:
-        """The first run gets its result back from this text too, so all runs see the same."""
+        """Return the text to store. The first run gets its result from that, as later ones do."""
         try:
-            text = flask.json.dumps(value)
-        except (TypeError, ValueError) as error:
+            text = values.encode(value, _as_the_app_would)
+        except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"The result of {what} must be JSON: {error}.") from error
         return self.vetted(text, f"The result of {what}")
 
     def vetted(self, text: str, what: str) -> str:
+        """Return ``text``, or raise if it holds a field that is declared secret."""
         if self.secrets:
-            refuse_secrets(json.loads(text), self.secrets, what)
+            refuse_secrets(values.decode(text), self.secrets, what)
             self.stored.append(text)
         return text
+
+
+def _as_the_app_would(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)  # Here, so that its fields keep their types.
+    return json.loads(flask.json.dumps(value))

@@ -1,17 +1,19 @@
 """Runs steps, whose writes really commit together with a result that a retry gets back."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from werkzeug.exceptions import HTTPException
 
+from ..commits.sessions import current_context_id
 from ..commits.watch import Watch
 from ..config.terms import Mode
 from ..errors import UsageError
 from ..signals import log
 from ..storage.fence import Overtaken
+from . import values
 from .callbacks import Callbacks
 from .journal import Journal
 from .results import Results
@@ -69,6 +71,14 @@ class Steps:
     def has_diverged(self) -> bool:
         return self._journal is not None and self._journal.has_diverged
 
+    @contextmanager
+    def in_task(self) -> Iterator[None]:
+        was_in_task, self.is_in_task = self.is_in_task, True
+        try:
+            yield
+        finally:
+            self.is_in_task = was_in_task
+
     def check_answer(self, status: int) -> None:
         """Keep an answer from becoming the outcome if that would strand steps."""
         if not (self._journal and self._journal.steps):
@@ -99,14 +109,14 @@ class Steps:
             return self._results.encode(function(), f"step {name!r}")
 
         if (journal := self._journal) is None:
-            return json.loads(self._call(encoded))
+            return values.decode(self._call(encoded))
         self._check(name)
         if name not in journal.steps:
             self._check_all_reached()
             # They will commit with the step, but a retry would not skip them as it skips the step.
             self._record(journal, name, encoded, self._writes.find_uncommitted())
         self.reached.append(name)
-        return json.loads(journal.steps[name])
+        return values.decode(journal.steps[name])
 
     def run_task(self, task: str, function: Callable[[], Any], handoff: TaskHandoff | None) -> Any:
         """Run a task's steps as ours, and then commit what it leaves as one more, its result."""
@@ -115,7 +125,7 @@ class Steps:
             result = self._results.encode(function(), what)
             if not self._is_in_step:
                 self._watch.session.get().commit()
-            return json.loads(result)
+            return values.decode(result)
         self._check(name)
         if name not in journal.steps:
             first, has_other_writes = len(self.reached), self._writes.find_uncommitted()
@@ -133,7 +143,7 @@ class Steps:
                 if handoff:
                     self._with_next_step = None
             if self._state.free_was_called:
-                return json.loads(result)
+                return values.decode(result)
             self._check_all_reached()
             own_steps = self.reached[first:]
 
@@ -145,7 +155,7 @@ class Steps:
             self._record(journal, name, conclude, has_other_writes and not own_steps)
         recorded = TaskResult.decode(journal.steps[name])
         self.reached += [step for step in (*recorded.steps, name) if step not in self.reached]
-        return json.loads(recorded.result)
+        return values.decode(recorded.result)
 
     def _check(self, name: str) -> None:
         if fault := self._fault(name):
@@ -157,6 +167,11 @@ class Steps:
             return "Steps are for attempts that are retried. Remove them, or remove atomic=False."
         if self._state.phase not in (Phase.RUNNING, Phase.FAILED):
             return f"Step {name!r} comes after the response. Call it from the view."
+        if current_context_id() != self._watch.session.context_id:
+            return (
+                f"Step {name!r} is in another app context than its attempt, and so on another"
+                " session. Call a step or a task outside `with app.app_context()`."
+            )
         if self._is_in_step:
             return f"Step {name!r} is inside another step. Call them one after the other."
         if name in self.reached:

@@ -9,7 +9,7 @@ _PREFIX = "@idem.task "
 
 
 class TaskResult(NamedTuple):
-    #: As JSON.
+    #: Its text.
     result: str
     #: The steps that ran inside it, which a retry passes by skipping the task.
     steps: list[str]

@@ -1,6 +1,5 @@
 """Recovery cases: work that waits for an operator's word."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -9,7 +8,8 @@ from typing import Any, Literal, TypedDict
 import flask
 from werkzeug.wrappers import Response
 
-from ..errors import UsageError
+from ..errors import GiveUp, UsageError
+from ..lifecycle import values
 from ..lifecycle.runtime import Runtime
 from ..lifecycle.task_results import progress_state
 from ..storage.compiled import Row
@@ -18,9 +18,11 @@ from ..storage.identity import parse_id
 from ..storage.inventory import as_record
 from ..storage.records import UNSETTLED, Call, Case, Record, State, StoredResponse, Written
 from ..storage.store import Store
-from ..tasks.runs import route_of
+from ..tasks.runs import retention_of, route_of
 from ..wire.responses import completed, copy_head
 from .times import aware, from_milliseconds
+
+_HAS_CHANGED = "The case has just changed. See `flask idem show`."
 
 Kind = Literal["outcome unknown", "changed steps", "unfinished steps", "failed task"]
 
@@ -42,7 +44,8 @@ class RecoveryCase:
     #: The task that is left to finish, with its positional and keyword arguments.
     task: str | None = None
     arguments: tuple[list[Any], dict[str, Any]] | None = None
-    #: The class of the task's last exception, or why the case cannot be read.
+    #: The class of the task's last exception, with the message if that is ``GiveUp``. For a case
+    #: that cannot be read, the reason.
     error: str | None = None
 
 
@@ -80,7 +83,7 @@ def _of_record(store: Store, entry: Row) -> RecoveryCase:
         return replace(bare, error=str(error))
     return replace(
         bare,
-        kind="changed steps" if case.has_diverged else kind,
+        kind="failed task" if case.is_given_up else "changed steps" if case.has_diverged else kind,
         caller=case.caller,
         key=case.key or None,
         commits=case.commits,
@@ -97,9 +100,12 @@ def _with_task(store: Store, row: Row, case: RecoveryCase | None) -> RecoveryCas
         call = store.payloads.unpack(row.id, row.payload, Call)
     except UsageError as error:
         return replace(case, error=str(error))
+    case = replace(case, caller=call.resumes.caller if call.resumes else call.caller)
     if call.resumes:
-        case = replace(case, route=call.resumes.route, caller=call.resumes.caller)
-    return replace(case, arguments=tuple(json.loads(call.arguments)))
+        case = replace(case, route=call.resumes.route)
+    if call.reason and row.error == GiveUp.__name__:
+        case = replace(case, error=f"{row.error}: {call.reason}")
+    return replace(case, arguments=tuple(values.decode(call.arguments)))
 
 
 def outcome_of(
@@ -151,19 +157,42 @@ def _close(store: Store, case_id: bytes, outcome: StoredResponse | None) -> str 
     if entry and is_unsettled:
         if entry.running:
             return "That attempt is still running. Wait for it to end."
+        if outcome is None and store.payloads.case(as_record(entry)).is_given_up:
+            return (
+                "That task has given up, and its on_give_up task has been deferred to undo it, so"
+                " it must not run again. Close the case with a status."
+            )
         if outcome is None and entry.state == State.STEPS and row is None:
             # Dropping them would let a retry do their work a second time.
             return (
                 "A retry already resumes these steps. Give their outcome, or `flask idem forget`."
             )
         if not _replace(store, as_record(entry), outcome):
-            return "The case has just changed. See `flask idem show`."
+            return _HAS_CHANGED
     if queue and row:
         if outcome is None:
             queue.try_again(case_id)
         else:
-            is_deferred = entry is not None and entry.route == route_of(row.name)
-            queue.finish([case_id], with_records=[case_id] if is_deferred else [])
+            return _close_task(store, row, outcome, has_record=entry is not None)
+    return None
+
+
+def _close_task(store: Store, row: Row, outcome: StoredResponse, *, has_record: bool) -> str | None:
+    """Remove the row of a task that an operator has called done. Its key, if any, stays used."""
+    queue, call = store.task_queue(), store.payloads.unpack(row.id, row.payload, Call)
+    if call.resumes:
+        queue.dismiss([row.id])
+        return None
+    if call.key and not has_record:
+        status, fingerprint = int(outcome.status[:3]), call.key.fingerprint
+        done = store.fence.build(
+            row.id, State.DONE, fingerprint, route_of(row.name), outcome, status
+        )
+        try:
+            store.database.run(lambda p: store.fence.write(p, done, seen=None, retention_ms=None))
+        except Overtaken:
+            return _HAS_CHANGED
+    queue.finish({row.id: retention_of(call)})
     return None
 
 

@@ -1,6 +1,5 @@
 """What became of a caller's key, and erasing what is stored for a caller."""
 
-import json
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -9,6 +8,7 @@ from flask import Flask
 from werkzeug.wrappers import Response
 
 from ..errors import UsageError
+from ..lifecycle import values
 from ..lifecycle.runtime import Runtime, current_runtime
 from ..lifecycle.task_results import task_results
 from ..policies import BUILT_IN
@@ -109,7 +109,7 @@ def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
         expires_at=trace.written_at and trace.expires_at,
         status=trace.status,
         response=response,
-        results={name: json.loads(done.result) for name, done in results.items()},
+        results={name: values.decode(done.result) for name, done in results.items()},
     )
 
 
@@ -177,7 +177,7 @@ def erase(runtime: Runtime, caller: object) -> Erased:
     if queue := runtime.store.tasks:
         # After the records, whose new revisions have stopped whatever was running.
         for start in range(0, len(ids), BATCH):
-            queue.finish(ids[start : start + BATCH])
+            queue.dismiss(ids[start : start + BATCH])
     return Erased(records, len(unfinished))
 
 

@@ -14,6 +14,7 @@ def stats(runtime: Runtime, known_tasks: Collection[str]) -> dict[str, int | Non
         **inventory.counts(),
         "cases": count_cases(runtime),
         "waiting_tasks": sum(row.waiting for row in names),
+        "overdue_tasks": sum(row.overdue for row in names),
         "unknown_tasks": sum(row.waiting for row in names if row.name not in known_tasks),
         "oldest_unfinished_seconds": None if oldest is None else int(oldest) // 1000,
     }

@@ -22,7 +22,7 @@ from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation
 from ..wire.body import Body
 from ..wire.keys import may_have_key
-from ..wire.responses import Replay
+from ..wire.responses import Replay, invite_retry
 from . import duplicates
 from .admission import admit, has_caller, key_of
 from .capture import Capture
@@ -231,6 +231,8 @@ class Exchange:
         if self._undo_session_with_the_writes():
             del response.headers["Set-Cookie"]
         self._status = response.status_code
+        if self._status >= 500 and self.attempt.will_resume:
+            invite_retry(response, self.route.terms.policy)
         if not (self.capture and self.capture.is_streaming):
             self._announce()
         return response

@@ -135,6 +135,22 @@ class Database:
         deadlines = _SCAN if scans else self._for_batches
         return self.run(partial(self.compile(query).fetch, {}), deadlines)[1]
 
+    @contextmanager
+    def all_or_nothing(self, pooled: PoolProxiedConnection) -> Iterator[None]:
+        """Make one transaction of the block's statements, if each would commit by itself."""
+        raw, send = pooled.dbapi_connection, self.dialect.send
+        if not self.dialect.commits_at_once(raw, "INSERT"):
+            yield
+            return
+        send(raw, "BEGIN")
+        try:
+            yield
+            send(raw, "COMMIT")
+        except BaseException as error:
+            if pooled.is_valid:
+                pooled.invalidate(error)  # The server rolls back what a closed connection leaves.
+            raise
+
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         # A pipeline's last message gets no answer, and a pooler might keep a session waiting on it.
         return not self.is_behind_pooler and self.dialect.driver.can_share_a_trip(raw, commit)

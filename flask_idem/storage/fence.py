@@ -38,7 +38,8 @@ class Fence:
         this_key = records.c.id == row["id"]
         as_seen = sa.and_(this_key, records.c.revision == sa.bindparam("seen", None, sa.BigInteger))
 
-        self._insert = compile_(sa.insert(records).values(values).inline())
+        insert = sa.insert(records).values(values).inline()
+        self._insert = self._insert_unflushed = compile_(insert)
         self._insert_if_absent = compile_(dialect.insert_if_absent(records).values(values).inline())
         self._replace = self._replace_unflushed = compile_(
             dialect.replace(records, values, as_seen)
@@ -48,6 +49,7 @@ class Fence:
         if dialect.skip_flush is not None:
             update = sa.update(records).where(as_seen).values(values)
             self._replace_unflushed = compile_(update.returning(dialect.skip_flush))
+            self._insert_unflushed = compile_(insert.returning(dialect.skip_flush))
         is_spare = (records.c.fingerprint == row["fingerprint"]) | (
             records.c.expires_at <= dialect.now
         )
@@ -91,9 +93,11 @@ class Fence:
         retention_ms: int | None,
         flush: bool = True,
     ) -> None:
-        """Only on our own pool may a replacement skip the flush."""
-        replace = self._replace if flush else self._replace_unflushed
-        statement = self._insert if seen is None else replace
+        """Write the record, or raise ``Overtaken``. Only on our own pool may it skip the flush."""
+        if seen is None:
+            statement = self._insert if flush else self._insert_unflushed
+        else:
+            statement = self._replace if flush else self._replace_unflushed
         try:
             if not statement.run(pooled, _values(record, seen, retention_ms)).rowcount:
                 raise Overtaken
@@ -151,6 +155,12 @@ class Fence:
         except Unavailable:
             return None  # It is only a shortcut, and the caller's own connection may well work.
         return (bytes(found[0][0]), bytes(found[0][1])) if found and not found[0][2] else None
+
+    def read_fingerprint(self, connection: sa.Connection, record_id: bytes) -> bytes | None:
+        """Read, in the app's transaction, the fingerprint of a record that has not expired."""
+        with self._database.translating(pooled := connection.connection):
+            found = self._peek.run(pooled, {"id": record_id}).fetchall()
+        return bytes(found[0][0]) if found and not found[0][2] else None
 
     def complete(
         self, connection: sa.Connection, record: Record, taken: int, retention_ms: int | None

@@ -71,6 +71,10 @@ def domain_id(name: str, key: tuple[str, ...]) -> bytes:
     return digest(("domain", name, *key))
 
 
+def task_id(name: str, key: tuple[str, ...]) -> bytes:
+    return digest(("task", name, *key))
+
+
 def derived_key(record_id: bytes, name: str) -> str:
     # Shaped as a version 4 UUID, the one format that nearly every provider accepts.
     return str(UUID(bytes=digest(("derived", record_id, name))[:16], version=4))

@@ -13,9 +13,9 @@ from .records import Case, Record, StoredResponse
 
 T = TypeVar("T")
 
-_PLAIN, _ENCRYPTED = b"\x03", b"\x04"
-#: By first byte, whether a payload is encrypted. The first two are format 1's.
-_IS_ENCRYPTED = {b"\x01": False, b"\x02": True, _PLAIN: False, _ENCRYPTED: True}
+_PLAIN, _ENCRYPTED = b"\x05", b"\x06"
+#: By first byte, whether a payload is encrypted. Each format has two, and these are format 3's.
+_IS_ENCRYPTED = {bytes([first]): first % 2 == 0 for first in range(1, _ENCRYPTED[0] + 1)}
 EMPTY = _PLAIN + msgpack.encode(None)
 _NONCE_BYTES = 12
 _OUTCOME: Any = bytes | StoredResponse

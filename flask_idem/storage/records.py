@@ -69,10 +69,12 @@ class Case(Struct, frozen=True, array_like=True):
     key: str | None
     retention_ms: int | None
     commits: list[Written] = []
-    #: By name, each finished step's JSON result.
+    #: By name, the text of each finished step's result.
     steps: dict[str, str] = {}
     #: Whether a resumed attempt took another way than these steps.
     has_diverged: bool = False
+    #: Whether its task has given up and been undone by another, so that it must never resume.
+    is_given_up: bool = False
 
 
 class Resumption(Struct, frozen=True, array_like=True):
@@ -86,12 +88,26 @@ class Resumption(Struct, frozen=True, array_like=True):
     earlier_steps: list[str]
 
 
+class TaskKey(Struct, frozen=True, array_like=True):
+    """What ``using(key=...)`` adds to a task. The key itself is in the task's id."""
+
+    #: Of the arguments.
+    fingerprint: bytes
+    retention_ms: int | None
+    #: Whether it was called, and not deferred, so that its result is wanted.
+    is_called: bool
+
+
 class Call(Struct, frozen=True, array_like=True):
     """The payload of a waiting task."""
 
-    #: The JSON of the positional and the keyword arguments.
+    #: The text of the positional and the keyword arguments.
     arguments: str
     resumes: Resumption | None = None
+    caller: tuple[str, ...] = ()
+    key: TaskKey | None = None
+    #: The message of the ``GiveUp`` that made it a case.
+    reason: str | None = None
 
 
 class Operation(Struct, frozen=True):
@@ -107,8 +123,8 @@ class Operation(Struct, frozen=True):
     route: str
     #: Computes the fingerprint as format 1 did.
     first_fingerprint: Callable[[], bytes] = bytes
-    #: Whether a retry could bring another request under the same key. A task's cannot.
-    may_change: bool = True
+    #: A task's row ties its key to its arguments, and outlasts its record's wait for the disk.
+    is_task: bool = False
 
     def matches(self, fingerprint: bytes | memoryview) -> bool:
         stored = bytes(fingerprint)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import sqlalchemy as sa
 
 from ..config.settings import Settings
+from ..errors import UsageError
 from .database import Database, Deadlines
 from .expiry import Expiry
 from .fence import Fence
@@ -43,6 +44,11 @@ class Store:
             table = find_table(self.database.tables.records.metadata, "tasks")
             self._tasks = None if table is None else TaskQueue(self.database, table)
         return self._tasks
+
+    def task_queue(self) -> TaskQueue:
+        if (queue := self.tasks) is None:
+            raise UsageError("This task belongs to the Idempotency of another app's database.")
+        return queue
 
 
 def _deadlines(settings: Settings) -> Deadlines:

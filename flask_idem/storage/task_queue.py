@@ -1,18 +1,28 @@
 """The tasks that wait. A row only says when to try: the task's record is what makes it run once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from secrets import randbits
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.pool import PoolProxiedConnection
 
-from .compiled import Compiled, Row
+from .compiled import Row
 from .database import Database
+from .due_tasks import DueTasks
 from .records import State
 from .tables import ROUTE_LENGTH
 
-#: How long a finished task's record stays, to stop a frozen worker that took the task before.
-_RETENTION_MS = 24 * 60 * 60 * 1000
+#: The ``owner`` of a row that a keyed call has added, in case it does not finish. No worker has it.
+_CALL = -1
+#: The ``error`` of a task that has run for longer than an attempt should.
+_OVERDUE = "overdue"
+
+
+class Waiting(NamedTuple):
+    payload: bytes
+    is_for_a_call: bool
 
 
 class TaskQueue:
@@ -20,101 +30,174 @@ class TaskQueue:
         self.table = table
         self._database = database
         self._now = now = database.dialect.now
-        columns = table.c
-        row = {n: sa.bindparam(n, None, columns[n].type) for n in ("id", "name", "payload")}
+        columns, compile_ = table.c, database.compile
+        # SQLAlchemy keeps the columns' own names for itself in an UPDATE.
+        given = {n: sa.bindparam(f"its_{n}", None, columns[n].type) for n in columns.keys()}  # noqa: SIM118
+        this_task = columns.id == given["id"]
         due_at = now + sa.bindparam("delay_ms", None, sa.BigInteger)
-        insert = database.dialect.insert_if_absent(table).inline()
+        row = {name: given[name] for name in ("id", "name", "payload", "owner", "error")}
         zero = sa.literal_column("0", sa.Integer)
-        self._add = database.compile(
-            insert.values(**row, created_at=now, due_at=due_at, tries=zero)
+        insert = database.dialect.insert_if_absent(table).inline()
+        self._add = compile_(insert.values(**row, created_at=now, due_at=due_at, tries=zero))
+        self._remove = compile_(sa.delete(table).where(this_task))
+        read = sa.select(columns.payload, columns.owner).where(this_task)
+        self._peek = compile_(read)
+        self._read = compile_(
+            read.with_for_update(read=True) if database.dialect.stale_reads else read
         )
-        self._remove = database.compile(sa.delete(table).where(columns.id == row["id"]))
-        self._are_due: dict[tuple[str, ...], Compiled] = {}
+        is_calls = sa.and_(this_task, columns.owner == _CALL, columns.due_at.is_not(None))
+        self._withdraw = compile_(sa.delete(table).where(is_calls))
+        sooner = sa.case((columns.due_at > due_at, due_at), else_=columns.due_at)
+        self._adopt = compile_(sa.update(table).where(is_calls).values(owner=None, due_at=sooner))
+        parked = {name: given[name] for name in ("name", "payload", "error")}
+        self._park = compile_(
+            sa.update(table).where(this_task).values(**parked, due_at=None, owner=None)
+        )
+        later = sa.case((columns.due_at < due_at, due_at), else_=columns.due_at)
+        self._keep = compile_(
+            sa.update(table)
+            .where(this_task, columns.due_at.is_not(None))
+            .values(due_at=later, error=sa.func.coalesce(given["error"], columns.error))
+        )
 
-    # In the app's transaction
+    # In the app's transaction, as one of its writes
 
     def add(
         self, connection: sa.Connection, task_id: bytes, name: str, payload: bytes, delay_ms: int
-    ) -> None:
-        values = {"id": task_id, "name": name, "payload": payload, "delay_ms": delay_ms}
+    ) -> bool:
+        """Add a row, and return whether there was none."""
         with self._database.translating(connection.connection):
-            self._add.execute(connection, values)
+            return bool(self._add.execute(connection, _row(task_id, name, payload, delay_ms)))
 
     def remove(self, connection: sa.Connection, task_id: bytes) -> None:
-        self._remove.execute(connection, {"id": task_id})
+        self._remove.execute(connection, {"its_id": task_id})
+
+    def read(self, connection: sa.Connection, task_id: bytes, *, is_known: bool) -> Waiting | None:
+        """Read a row. ``is_known`` says that an insert has met it, so no snapshot may hide it."""
+        with self._database.translating(pooled := connection.connection):
+            rows = (self._read if is_known else self._peek).run(pooled, {"its_id": task_id})
+            found = rows.fetchall()
+        return Waiting(bytes(found[0][0]), found[0][1] == _CALL) if found else None
+
+    def adopt(self, connection: sa.Connection, task_id: bytes, delay_ms: int) -> bool:
+        """Make a call's row a deferred task's, and return whether it was still the call's."""
+        return bool(self._adopt.execute(connection, {"its_id": task_id, "delay_ms": delay_ms}))
+
+    # For the attempt that holds the task's key
+
+    def add_alone(
+        self, pooled: PoolProxiedConnection, task_id: bytes, name: str, payload: bytes
+    ) -> None:
+        self._add.run(pooled, _row(task_id, name, payload, 0))
+
+    def add_for_call(
+        self,
+        pooled: PoolProxiedConnection,
+        task_id: bytes,
+        name: str,
+        payload: bytes,
+        delay_ms: int,
+    ) -> bytes | None:
+        """Add a call's row, or return the payload of the row that is there."""
+        values = _row(task_id, name, payload, delay_ms) | {"its_owner": _CALL}
+        while not self._add.run(pooled, values).rowcount:
+            if found := self._read.run(pooled, values).fetchall():
+                return bytes(found[0][0])
+        return None
+
+    def withdraw_call(self, pooled: PoolProxiedConnection, task_id: bytes) -> None:
+        self._withdraw.run(pooled, {"its_id": task_id})
+
+    def park(
+        self, pooled: PoolProxiedConnection, task_id: bytes, name: str, payload: bytes, error: str
+    ) -> None:
+        """Make the task a case, whether or not it has a row yet."""
+        values = _row(task_id, name, payload, 0) | {"its_error": error[:ROUTE_LENGTH]}
+        while not self._park.run(pooled, values).rowcount:
+            self._add.run(pooled, values)
+
+    def keep(self, task_id: bytes, lease_ms: int, *, is_overdue: bool) -> None:
+        """Keep other workers from a task that is running, for one more lease."""
+        values = {
+            "its_id": task_id,
+            "delay_ms": lease_ms,
+            "its_error": _OVERDUE if is_overdue else None,
+        }
+        self._database.run(lambda pooled: self._keep.run(pooled, values))
 
     # For workers
 
-    def due_among(self, names: tuple[str, ...]) -> list[str]:
-        if names not in self._are_due:  # Asked many times a second, so compiled once.
-            columns = self.table.c
-            first = sa.select(sa.func.min(columns.due_at))
-            tests = (first.where(columns.name == n).scalar_subquery() <= self._now for n in names)
-            self._are_due[names] = self._database.compile(sa.select(*tests))
-        (row,) = self._database.rows(self._are_due[names])
-        return [name for name, is_due in zip(names, row, strict=True) if is_due]
+    def due_tasks(self) -> DueTasks:
+        return DueTasks(self._database, self.table)
 
-    def take(self, name: str, most: int, lease_ms: int) -> list[Row] | None:
-        """Put due tasks off for a lease, as ours to try. ``None`` if none is due."""
+    def take(self, name: str, floor: int, most: int, lease_ms: int) -> list[Row]:
+        """Put tasks that are due since ``floor`` off for a lease, as ours to try."""
         columns, database, owner = self.table.c, self._database, randbits(63)
         is_due = columns.due_at <= self._now
-        query = sa.select(columns.id, columns.tries).where(columns.name == name, is_due)
-        due = database.rows(
-            query.order_by(columns.due_at).limit(most).with_for_update(skip_locked=True)
-        )
-        if not due:
-            return None
-        # One that has been tried before goes alone, in case it is what kills its worker.
-        ids = [row.id for row in takewhile(lambda row: not row.tries, due)] or [due[0].id]
-        chosen = database.dialect.among(columns.id, ids)
-        values = {"due_at": self._now + lease_ms, "tries": columns.tries + 1, "owner": owner}
-        database.execute(sa.update(self.table).where(chosen, is_due).values(values))
-        taken = database.rows(sa.select(self.table).where(chosen, columns.owner == owner))
-        return sorted(taken, key=lambda row: row.created_at)
+        query = sa.select(columns.id, columns.tries)
+        query = query.where(columns.name == name, columns.due_at >= floor, is_due)
+        query = query.order_by(columns.due_at).limit(most).with_for_update(skip_locked=True)
+        while due := database.rows(query):
+            # One that has been tried before goes alone, in case it is what kills its worker.
+            ids = [row.id for row in takewhile(lambda row: not row.tries, due)] or [due[0].id]
+            chosen = database.dialect.among(columns.id, ids)
+            values = {
+                "due_at": self._now + lease_ms,
+                "tries": columns.tries + 1,
+                "owner": owner,
+                "error": sa.func.nullif(columns.error, _OVERDUE),
+            }
+            database.execute(sa.update(self.table).where(chosen, is_due).values(values))
+            if taken := database.rows(sa.select(self.table).where(chosen, columns.owner == owner)):
+                return sorted(taken, key=lambda row: row.created_at)
+        return []
 
     def put_back(
-        self, row: Row, delay_ms: int | None, *, was_tried: bool, error: str | None = None
+        self,
+        rows: Sequence[Row],
+        delay_ms: int | None,
+        *,
+        was_tried: bool,
+        error: str | None = None,
     ) -> None:
-        """With no delay it becomes a case."""
+        """Give up rows that were taken together. With no delay they become cases."""
         columns = self.table.c
+        chosen = self._database.dialect.among(columns.id, [row.id for row in rows])
         self._database.execute(
             sa.update(self.table)
-            .where(columns.id == row.id, columns.owner == row.owner)
+            .where(chosen, columns.owner == rows[0].owner)
             .values(
                 due_at=None if delay_ms is None else self._now + delay_ms,
-                tries=row.tries - (not was_tried),
-                error=error[:ROUTE_LENGTH] if error else row.error,
+                tries=rows[0].tries - (not was_tried),
+                error=error[:ROUTE_LENGTH] if error else rows[0].error,
             )
         )
 
-    def finish(
-        self,
-        ids: Sequence[bytes],
-        *,
-        with_records: Sequence[bytes] = (),
-        taken_by: int | None = None,
-    ) -> int:
-        """A deferred task's record may start to expire only once its row is gone."""
+    def finish(self, retentions: Mapping[bytes, int | None]) -> None:
+        """Remove finished tasks' rows, and only then let their records start to expire.
+
+        Each has how long its record is kept, where ``None`` is for ever.
+        """
         database, records = self._database, self._database.tables.records
         among = database.dialect.among
-        delete = sa.delete(self.table).where(among(self.table.c.id, ids))
-        if taken_by is not None:
-            # A retry may since have put its view's next task under the same id.
-            is_done = among(self.table.c.id, with_records) if with_records else sa.false()
-            delete = delete.where((self.table.c.owner == taken_by) | is_done)
-        finished = database.execute(delete)
-        if with_records:
-            database.execute(
-                sa.update(records)
-                .where(among(records.c.id, with_records), records.c.state == State.DONE.value)
-                .values(expires_at=self._now + _RETENTION_MS)
-            )
-        return finished
+        database.execute(sa.delete(self.table).where(among(self.table.c.id, [*retentions])))
+        is_done = sa.and_(records.c.state == State.DONE.value, records.c.expires_at.is_(None))
+        for retention_ms in {*retentions.values()} - {None}:
+            ids = [id_ for id_, its in retentions.items() if its == retention_ms]
+            update = sa.update(records).where(among(records.c.id, ids), is_done)
+            database.execute(update.values(expires_at=self._now + retention_ms))
+
+    def dismiss(self, ids: Sequence[bytes], *, taken_by: int | None = None) -> None:
+        """Remove rows that nothing more is to come of."""
+        delete = sa.delete(self.table).where(self._database.dialect.among(self.table.c.id, ids))
+        if taken_by is not None:  # A retry may since have put its view's next task under this id.
+            delete = delete.where(self.table.c.owner == taken_by)
+        self._database.execute(delete)
 
     # For operators
 
     def names(self) -> Iterator[str]:
-        """One look in the index for each, however many rows there are."""
+        """Yield each name that has a row, by one look in the index for each."""
         column, name = self.table.c.name, ""
         first = sa.select(sa.func.min(column))
         while name := self._database.rows(first.where(column > name))[0][0]:
@@ -130,11 +213,14 @@ class TaskQueue:
         return self._database.rows(sa.select(self.table).where(parked))
 
     def census(self) -> list[Row]:
-        """For each name, how many tasks are waiting, and the age of its oldest row."""
-        columns = self.table.c
+        """Count each name's waiting and overdue tasks, and give the age of its oldest row."""
+        columns, reservations = self.table.c, self._database.tables.reservations.c
         age = (self._now - sa.func.min(columns.created_at)).label("age_ms")
         waiting = sa.func.count(columns.due_at).label("waiting")
-        query = sa.select(columns.name, waiting, age).group_by(columns.name)
+        running = sa.select(reservations.id).where(reservations.expires_at > self._now)
+        is_overdue = sa.and_(columns.error == _OVERDUE, columns.id.in_(running))
+        overdue = sa.func.count(sa.case((is_overdue, 1))).label("overdue")
+        query = sa.select(columns.name, waiting, overdue, age).group_by(columns.name)
         return self._database.rows(query, scans=True)
 
     def try_again(self, task_id: bytes) -> bool:
@@ -144,3 +230,8 @@ class TaskQueue:
     def make_all_due(self) -> None:
         waiting = sa.update(self.table).where(self.table.c.due_at.is_not(None))
         self._database.execute(waiting.values(due_at=self._now))
+
+
+def _row(task_id: bytes, name: str, payload: bytes, delay_ms: int) -> dict[str, Any]:
+    values = {"id": task_id, "name": name, "payload": payload, "owner": None, "error": None}
+    return {f"its_{column}": value for column, value in values.items()} | {"delay_ms": delay_ms}

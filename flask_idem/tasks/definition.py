@@ -1,20 +1,18 @@
-"""A task's function and options, as a worker needs them."""
+"""A task's function and options, and the arguments of a call of it."""
 
 import inspect
-import json
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from flask import current_app
 
 from ..config.options import Options, TaskOptions, check_against
-from ..config.terms import Terms
 from ..errors import UsageError
-from ..lifecycle.attempt import Attempt
-from ..lifecycle.runtime import Runtime
-from ..lifecycle.steps import TaskHandoff
+from ..lifecycle import values
+from ..storage import identity
+
+MAX_ARGUMENT_BYTES = 1024 * 1024
 
 
 class Definition:
@@ -26,22 +24,53 @@ class Definition:
         self.name = options.get("name", function.__name__)
         self.retries = options.get("retries", 20)
         self.backoff = options.get("backoff", timedelta(seconds=1))
-        self._options = Options(commit=True)
+        self.on_give_up: Definition | None = options.get("on_give_up")
+        if not isinstance(self.on_give_up, Definition | None):
+            raise UsageError("on_give_up takes another task. Declare that one with @idem.task.")
+        #: Those of each attempt that runs it.
+        self.attempt_options = Options(commit=True)
         if "atomic" in options:
-            self._options["atomic"] = options["atomic"]
+            self.attempt_options["atomic"] = options["atomic"]
+        self._signature = inspect.signature(function)
 
-    def terms(self, runtime: Runtime) -> Terms:
-        return Terms(self._options, runtime.settings)
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """Return the arguments as they are stored, or raise if they do not fit or cannot be."""
+        what = f"The arguments of task {self.name!r}"
+        self._signature.bind(*args, **kwargs)
+        try:
+            text = values.encode([args, kwargs], allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(
+                f"{what} must be JSON, Decimal, UUID, date or datetime values: {error}. Pass ids,"
+                " not objects."
+            ) from None
+        if len(text) > MAX_ARGUMENT_BYTES:
+            raise UsageError(f"{what} are over {MAX_ARGUMENT_BYTES} bytes. Pass ids, not content.")
+        if other := self.on_give_up:
+            try:
+                other._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise UsageError(
+                    f"{what} do not fit its on_give_up task {other.name!r}: {error}."
+                ) from None
+        return text
+
+    def fingerprint(self, task_id: bytes, arguments: str) -> bytes:
+        """Hash what the function would get. Stored keys depend on every byte of this.
+
+        It does not matter whether an argument is passed by position, by name or by its default. So
+        a key outlives the renaming of a positional parameter, and the addition of an optional one.
+        """
+        args, kwargs = values.decode(arguments)
+        given = self._signature.bind(*args, **kwargs).arguments
+        by_place = {
+            name if parameter.kind is parameter.KEYWORD_ONLY else str(position): given[name]
+            for position, (name, parameter) in enumerate(self._signature.parameters.items())
+            if name in given and repr(given[name]) != repr(parameter.default)
+        }
+        return identity.digest((task_id, values.encode(by_place, sort_keys=True)))
 
     def call(self, arguments: str) -> Any:
-        """The first run gets its arguments back from their JSON too, so all runs see the same."""
-        args, kwargs = json.loads(arguments)
+        """Call the function. The first run gets its arguments from their text, as later ones do."""
+        args, kwargs = values.decode(arguments)
         return current_app.ensure_sync(self.function)(*args, **kwargs)
-
-    def run_in(self, attempt: Attempt, arguments: str, handoff: TaskHandoff | None) -> Any:
-        steps = attempt.steps
-        was_in_task, steps.is_in_task = steps.is_in_task, True
-        try:
-            return steps.run_task(self.name, partial(self.call, arguments), handoff)
-        finally:
-            steps.is_in_task = was_in_task

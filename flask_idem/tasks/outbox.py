@@ -1,97 +1,97 @@
-"""One app's tasks, and when this process looks for work."""
+"""Holds one app's tasks, and decides when this process looks for work."""
 
 import os
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache, partial
+from time import monotonic
+from typing import TypeVar
 
 import click
 import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context, request_started
 from sqlalchemy.orm import Session
 
-from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES
 from ..errors import UsageError
 from ..jobs.scheduler import Job
-from ..jobs.worker import Ending, Worker
+from ..jobs.worker import BackgroundWorker, Ending, Result, Worker
 from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
 from ..storage.compiled import Row
-from ..storage.task_queue import TaskQueue
-from .definition import Definition
-from .runs import Run
+from .deferral import COMMITTED_SINCE, follow_deferred_tasks
+from .registry import AppTasks, Registry
+from .tries import Try
+
+W = TypeVar("W", bound=Worker)
 
 OUTBOX = "idempotency.outbox"
 _REPORT_SECONDS = 60
-_APART = (
-    "Task {!r} is deferred in a transaction that writes only to another bind, so the two could not"
-    " commit together. Defer it beside a write to the main database, or in a transaction of its"
-    " own. Idempotency(db, metadata=...) makes another bind the main one."
-)
 
 
 class Outbox:
     """Like the runtime, it does not keep its app alive."""
 
-    def __init__(self, app: Flask, tasks: Mapping[str, Definition]) -> None:
+    def __init__(self, app: Flask, registry: Registry) -> None:
+        self.tasks = AppTasks(registry)
         self._app = weakref.ref(app)
-        self._tasks = tasks
         #: By process id, since threads do not survive a fork.
-        self._background: dict[int, tuple[Worker, list[Job]]] = {}
+        self._background: dict[int, tuple[BackgroundWorker, list[Job]]] = {}
         self.await_first_request()
 
-    @property
-    def _runtime(self) -> Runtime:
-        app = self._app()
-        assert app is not None
-        return runtime_of(app)
+    def worker(self, threads: int = 1, names: Collection[str] | None = None) -> Worker:
+        """Return a worker on which ``threads`` threads will drain the tasks of these names."""
+        return self._new_worker(Worker, threads, self.tasks.names if names is None else names)
 
-    @property
-    def names(self) -> Collection[str]:
-        return self._tasks.keys()
-
-    def worker(self) -> Worker:
-        if (queue := self._runtime.store.tasks) is None or not self._tasks:
+    def _new_worker(self, kind: type[W], threads: int, names: Collection[str]) -> W:
+        runtime = current_runtime()
+        if not self.tasks.names:
             raise UsageError("This app has no tasks. Import the module that declares them.")
-        lease_ms = int(self._runtime.leases.seconds * 1000)
-        return Worker(queue, self.names, partial(self._run, queue), lease_ms)
+        return kind(
+            runtime.store.task_queue(),
+            names,
+            partial(self._try, runtime),
+            lease_ms=int(runtime.leases.seconds * 1000),
+            threads=threads,
+            # A batch needs a timer, to give back what waits behind a slow task.
+            may_batch=runtime.may_run_jobs and runtime.enclosing() is None,
+        )
 
-    def _run(self, queue: TaskQueue, row: Row) -> Ending:
+    def _try(self, runtime: Runtime, row: Row) -> Result:
         # MySQL may compare names without regard to case.
-        app, task = self._app(), self._tasks.get(row.name)
-        return Run(app, queue, task, row)() if app and task else Ending.POSTPONED
+        app, task = self._app(), self.tasks.get(row.name)
+        return Try(app, runtime, task, row)() if app and task else Result(Ending.POSTPONED)
 
     def await_first_request(self) -> None:
-        """An app with no tasks pays nothing, and one that has some pays for one request."""
-        if self._tasks and (app := self._app()):
-            _listen_for_commits()
+        """Start at the app's next request, if it has tasks. One with none pays nothing."""
+        if self.tasks.names and (app := self._app()):
+            follow_deferred_tasks()
+            _wake_after_commits()
             request_started.connect(self._start_once, app)
 
     def _start_once(self, _app: Flask, **_: object) -> None:
         request_started.disconnect(self._start_once)
         self.start()
 
-    def start(self) -> Worker | None:
+    def start(self) -> BackgroundWorker | None:
         """Run tasks in the background from now on, unless that is left to others."""
         runtime, pid = current_runtime(), os.getpid()
         if pid in self._background and self._background[pid][0].queue is not runtime.store.tasks:
             self.close()  # The app has replaced its engine.
         if pid not in self._background:
-            seconds = runtime.settings.poll_seconds
-            if not (self._tasks and seconds) or runtime.enclosing() or not runtime.may_run_jobs:
+            seconds, names = runtime.settings.poll_seconds, self.tasks.names
+            if not (names and seconds) or runtime.enclosing() or not runtime.may_run_jobs:
                 return None
-            worker, jobs = started = self.worker(), list[Job]()
+            worker = self._new_worker(BackgroundWorker, BackgroundWorker.THREADS, names)
+            started = worker, list[Job]()
             if self._background.setdefault(pid, started) is started:
                 runtime.start()
-                jobs += (
-                    Job(worker.wake, seconds, "poll"),
-                    Job(self._report, _REPORT_SECONDS, "poll"),
-                )
+                started[1].append(Job(worker.wake, seconds, "poll"))
+                started[1].append(Job(self._report, _REPORT_SECONDS, "poll"))
         return self._background[pid][0]
 
     def _report(self) -> None:
         with suppress(KeyError, UsageError):  # Closed, or the tables are gone, as between tests.
-            self._background[os.getpid()][0].report_unknown_names()
+            self._background[os.getpid()][0].report_unknown_names(self.tasks.names)
 
     def close(self) -> None:
         if background := self._background.pop(os.getpid(), None):
@@ -108,20 +108,13 @@ def outbox_of(app: Flask) -> Outbox:
 
 
 @cache
-def _listen_for_commits() -> None:
-    @sa.event.listens_for(Session, "before_commit")
-    def check(session: Session) -> None:
-        if DEFERRED_TASKS in session.info and not session.in_nested_transaction():
-            session.flush()
-            databases = session.info.get(WRITTEN_DATABASES)
-            if databases and current_runtime().store.database.engine.dialect not in databases:
-                raise UsageError(_APART.format(session.info[DEFERRED_TASKS][0]))
-
+def _wake_after_commits() -> None:
     @sa.event.listens_for(Session, "after_commit")
     def wake(session: Session) -> None:
-        if DEFERRED_TASKS not in session.info or session.in_nested_transaction():
+        if COMMITTED_SINCE not in session.info or session.in_nested_transaction():
             return
+        since = session.info.pop(COMMITTED_SINCE)
         # A command would exit in the middle of the task, or wait for it.
         is_command = click.get_current_context(silent=True) is not None
         if has_app_context() and not is_command and (worker := outbox_of(current_app).start()):
-            worker.wake()
+            worker.wake(due_since_seconds=monotonic() - since)

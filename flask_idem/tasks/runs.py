@@ -1,46 +1,65 @@
-"""One run of a waiting task, as an attempt."""
+"""Runs a task as an attempt: the same one that a view has, with the task's key or a request's."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from functools import partial
 from secrets import randbits
 
-from flask import Flask, current_app
+from flask import current_app
+from msgspec.structs import replace
+from sqlalchemy.pool import PoolProxiedConnection
 
 from ..config.terms import Terms
-from ..jobs.worker import Ending
+from ..errors import GiveUp
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import current, find_attempt
-from ..lifecycle.fate import Fate
-from ..lifecycle.runtime import Runtime, runtime_of
+from ..lifecycle.runtime import Runtime
+from ..lifecycle.steps import TaskHandoff
 from ..signals import log
-from ..storage.compiled import Row
 from ..storage.fence import Overtaken
+from ..storage.identity import digest
 from ..storage.records import Call, Finding, Operation, StoredResponse
-from ..storage.task_queue import TaskQueue
 from .definition import Definition
 
-_LONGEST_BACKOFF = timedelta(hours=1)
-#: Nobody asks for a deferred task's result, so all that is stored is that it succeeded.
-_SUCCESS = StoredResponse("200 OK", [], b"")
+#: How long a task's record stays if it has no key, to stop a frozen worker that took it before.
+_UNKEYED_RETENTION_MS = 24 * 60 * 60 * 1000
+
+
+def route_of(task_name: str) -> str:
+    return f"task {task_name}"
+
+
+def retention_of(call: Call) -> int | None:
+    """Return how long the record of a finished task is kept. ``None`` is for ever."""
+    return call.key.retention_ms if call.key else _UNKEYED_RETENTION_MS
+
+
+def operation_of(name: str, task_id: bytes, call: Call) -> Operation:
+    """Return the task's own operation, or that of the request in whose place it is finished."""
+    request = call.resumes
+    fingerprint = request.fingerprint if request else call.key.fingerprint if call.key else task_id
+    return Operation(
+        id=task_id,
+        secret=task_id,
+        fingerprint=fingerprint,
+        owner=randbits(63),
+        caller=request.caller if request else call.caller,
+        key="",
+        route=request.route if request else route_of(name),
+        is_task=True,
+    )
 
 
 @contextmanager
-def running(
-    runtime: Runtime, terms: Terms, reserved: tuple[Operation, Finding] | None
-) -> Iterator[Attempt]:
-    """Drives an attempt whose answer is to return or to raise."""
+def new_attempt(runtime: Runtime) -> Iterator[Attempt]:
+    """Make an attempt the current one for the block, and then end it."""
     attempt, earlier = Attempt(runtime, find_attempt()), current.get()
     current.set(attempt)
     try:
-        if reserved:
-            attempt.open_watch()
-        attempt.start(terms, reserved)
         yield attempt
-        attempt.finish(200, _SUCCESS)
     except Overtaken:
-        attempt.abandon()
+        if attempt.has_started:
+            attempt.abandon()
         raise
     except BaseException:
         attempt.note_exception()
@@ -52,98 +71,64 @@ def running(
             current.set(earlier)
 
 
-def route_of(task_name: str) -> str:
-    return f"task {task_name}"
+def reserve(attempt: Attempt, operation: Operation) -> Finding:
+    """Reserve the key for as long as this process lives, and keep other workers from the row."""
+    runtime = attempt.runtime
+    keep_row = partial(runtime.store.task_queue().keep, operation.id)
+    attempt.open_watch()
+    return runtime.leases.reserve(operation, attempt.watch.executor.run_at_gate, keep_row)
 
 
-class Run:
-    """A deferred task has a key of its own. One that a view called runs under that view's key."""
+def start(
+    attempt: Attempt, task: Definition, call: Call, reserved: tuple[Operation, Finding] | None
+) -> None:
+    terms = Terms(task.attempt_options, attempt.runtime.settings)
+    # A task's own record starts to expire only once its row has gone.
+    terms.retention_ms = call.resumes.retention_ms if call.resumes else None
+    attempt.start(terms, reserved)
 
-    def __init__(self, app: Flask, queue: TaskQueue, task: Definition, row: Row) -> None:
-        self._app = app
-        self._runtime = runtime_of(app)
-        self._queue = queue
-        self._task = task
-        self._row = row
-        self._id = row.id
-        self._attempt: Attempt | None = None
 
-    def __call__(self) -> Ending:
-        try:
-            call = self._runtime.store.payloads.unpack(self._id, self._row.payload, Call)
-            with self._app.app_context():
-                return self._reserve_and_run(call)
-        except Overtaken:
-            if self._attempt and self._attempt.steps.has_diverged:
-                return self._give_up(None)
-            return self._postpone()
-        # A task that calls sys.exit() has failed, and is no reason for its worker to go.
-        except (Exception, SystemExit) as error:
-            log.exception("Task %r failed on try %d.", self._task.name, self._row.tries)
-            return self._fail(type(error).__name__)
+def run_to_the_end(attempt: Attempt, task: Definition, call: Call) -> str | None:
+    """Run a task under its own key. Return its result's text, unless nobody wants that."""
+    with attempt.steps.in_task():
+        value = task.call(call.arguments)
+    is_wanted = call.key is not None and call.key.is_called
+    text = attempt.results.encode(value, f"task {task.name!r}") if is_wanted else None
+    attempt.finish(200, StoredResponse("200 OK", [], (text or "").encode()))
+    return text
 
-    def _reserve_and_run(self, call: Call) -> Ending:
-        runtime, resumes = self._runtime, call.resumes
-        operation = Operation(
-            id=self._id,
-            secret=self._id,
-            fingerprint=resumes.fingerprint if resumes else self._id,
-            owner=randbits(63),
-            caller=resumes.caller if resumes else (),
-            key="",
-            route=resumes.route if resumes else route_of(self._task.name),
-            may_change=False,
-        )
-        finding = runtime.leases.reserve(operation, runtime.store.database.run)
-        over = Ending.DISMISSED if resumes else Ending.DONE
-        if finding.verdict in ("in_progress", "unavailable"):
-            return self._postpone()
-        if finding.verdict == "outcome_unknown":
-            return self._give_up(None)
-        if finding.verdict != "reserved":
-            return over
-        is_forgotten = resumes is not None and finding.record is None
-        # One try is spare, since a worker's death is charged to all of its batch.
-        if is_forgotten or self._row.tries > self._task.retries + 2:
-            runtime.leases.release(operation, runtime.store.database.run)
-            return over if is_forgotten else self._give_up("its worker died")
-        return over if self._run(call, operation, finding) else self._fail("attempt.free()")
 
-    def _run(self, call: Call, operation: Operation, finding: Finding) -> bool:
-        """Returns whether it has finished."""
-        task, resumes = self._task, call.resumes
-        terms = task.terms(self._runtime)
-        terms.retention_ms = resumes.retention_ms if resumes else None
-        with running(self._runtime, terms, (operation, finding)) as attempt:
-            self._attempt = attempt
-            if resumes is None:
-                attempt.steps.is_in_task = True
-                attempt.results.encode(task.call(call.arguments), f"task {task.name!r}")
-                return not attempt.state.free_was_called
-            attempt.steps.reached += resumes.earlier_steps
-            task.run_in(attempt, call.arguments, None)
-            has_finished = not attempt.state.free_was_called
-            attempt.state.free()  # The request's answer is for its view to build, if a retry comes.
-            return has_finished
+def run_as_a_step(
+    attempt: Attempt, task: Definition, arguments: str, handoff: TaskHandoff | None
+) -> object:
+    """Run a task inside an attempt that has another key, or none."""
+    with attempt.steps.in_task():
+        return attempt.steps.run_task(task.name, partial(task.call, arguments), handoff)
 
-    def _fail(self, error: str) -> Ending:
-        attempt, task, tries = self._attempt, self._task, self._row.tries
-        is_case = attempt and attempt.fate is Fate.CASE and not attempt.has_left_no_write()
-        if is_case or tries > task.retries:
-            return self._give_up(error)
-        # Doubling from the task's own backoff, and spread so that failures do not stay in step.
-        longest = max(task.backoff, _LONGEST_BACKOFF).total_seconds()
-        seconds = min(task.backoff.total_seconds() * 2 ** min(tries - 1, 40), longest)
-        delay_ms = int(seconds * random.uniform(750, 1000))
-        self._queue.put_back(self._row, delay_ms, was_tried=True, error=error)
-        return Ending.FAILED
 
-    def _give_up(self, error: str | None) -> Ending:
-        log.error("Task %r has become the case %s.", self._task.name, self._id.hex())
-        self._queue.put_back(self._row, None, was_tried=self._attempt is not None, error=error)
-        return Ending.FAILED
+def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException) -> None:
+    """Make the task a case, and defer its ``on_give_up`` task in the same transaction.
 
-    def _postpone(self) -> Ending:
-        """Someone else has the key. We look again in case they do not finish."""
-        self._queue.put_back(self._row, int(self._runtime.leases.seconds * 500), was_tried=False)
-        return Ending.POSTPONED
+    That task undoes this one, so it is deferred only if we know how far this one got. The record
+    then keeps every retry out. The attempt still holds the key, so none can be running.
+    """
+    store, operation = attempt.runtime.store, attempt.operation
+    queue = store.task_queue()
+    attempt.undo_for_giving_up()
+    assert operation is not None
+    is_deliberate = isinstance(error, GiveUp)
+    # After an outage, the try may have done its work and failed only to record that.
+    is_known = attempt.has_known_outcome(is_deliberate) and not store.database.is_transient(error)
+    compensation = task.on_give_up if is_known else None
+    reason = str(error) if is_deliberate else None
+    parked = store.payloads.pack(operation.id, replace(call, reason=reason))
+
+    def park(pooled: PoolProxiedConnection) -> None:
+        queue.park(pooled, operation.id, task.name, parked, type(error).__name__)
+        if compensation:
+            its_id = digest(("on_give_up", operation.id, str(operation.owner)))
+            payload = store.payloads.pack(its_id, Call(call.arguments, caller=operation.caller))
+            queue.add_alone(pooled, its_id, compensation.name, payload)
+
+    attempt.give_up(park, is_final=compensation is not None)
+    log.error("Task %r has become the case %s.", task.name, operation.id.hex())

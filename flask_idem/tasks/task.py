@@ -1,102 +1,114 @@
-"""``@idem.task``: a function that is seen through to its end."""
+"""Defines ``Task``, a function that is seen through to its end."""
 
-import inspect
-import json
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from functools import update_wrapper
-from typing import Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
-from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES
-from ..config.options import TaskOptions
+from flask import current_app
+
+from ..config.options import TaskOptions, UsingOptions, check_against
 from ..errors import UsageError
-from ..lifecycle.attempt import Attempt
-from ..lifecycle.context import acting_for, running_attempt
-from ..lifecycle.runtime import Runtime, current_runtime
-from ..lifecycle.steps import TaskHandoff
-from ..storage.identity import ID_BYTES
-from ..storage.records import Call, Resumption
-from ..storage.task_queue import TaskQueue
+from ..lifecycle.context import running_attempt
+from ..lifecycle.runtime import current_runtime
+from ..storage import identity
+from ..storage.records import Call, TaskKey
+from .calls import call_with_key, call_without_key
+from .deferral import defer
 from .definition import Definition
-from .runs import running
+from .outbox import outbox_of
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
-MAX_ARGUMENT_BYTES = 1024 * 1024
+_MILLISECOND = timedelta(milliseconds=1)
 
 
-class Task(Definition, Generic[P]):
-    """A function whose arguments and result are JSON. Each run of it is an attempt."""
+class Task(Definition, Generic[P, R]):
+    """A function that is seen through to its end, whatever crashes. Each run is an attempt.
 
-    def __init__(self, function: Callable[P, Any], options: TaskOptions) -> None:
+    Its arguments and its result are JSON, ``Decimal``, ``UUID``, ``date`` and ``datetime`` values.
+    """
+
+    def __init__(self, function: Callable[P, R], options: TaskOptions) -> None:
         update_wrapper(self, function)
         super().__init__(function, options)
-        self._signature = inspect.signature(function)
 
     def defer(self, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Have it run after the current transaction commits, and not at all unless it does."""
-        runtime = current_runtime()
-        call, info = Call(self._encode(args, kwargs)), runtime.sessions.current().info
-        written = {*info.get(WRITTEN_DATABASES, ())}
-        self._enqueue(runtime, os.urandom(ID_BYTES), call, 0)
-        info[WRITTEN_DATABASES] &= written  # The task's row is not one of the writes that it needs.
-        info.setdefault(DEFERRED_TASKS, []).append(self.name)
+        """Have the task run after the current transaction commits, and only if it does."""
+        self.using().defer(*args, **kwargs)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Run it now, and commit what it leaves. In a keyed view, we finish it if nobody does."""
-        runtime, arguments = current_runtime(), self._encode(args, kwargs)
-        if attempt := running_attempt():
-            with acting_for(attempt):
-                return self.run_in(attempt, arguments, self._handoff(runtime, attempt, arguments))
-        with running(runtime, self.terms(runtime), None) as attempt:
-            return self.run_in(attempt, arguments, None)
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run the task now, and commit what it leaves. In a keyed view a worker may finish it."""
+        return cast(R, self.using()(*args, **kwargs))
 
-    def _handoff(self, runtime: Runtime, attempt: Attempt, arguments: str) -> TaskHandoff | None:
-        if (operation := attempt.operation) is None or attempt.steps.is_in_task:
-            return None
-        request = operation.fingerprint, operation.caller, operation.route
-        resumes = Resumption(*request, attempt.terms.retention_ms, [*attempt.steps.reached])
-        delay_ms = int(runtime.settings.resume_seconds * 1000)
+    def using(self, **options: Unpack[UsingOptions]) -> "PreparedTask[P, R]":
+        """Return the task with options, to defer or to call.
 
-        def call_off() -> None:
-            _queue(runtime).remove(runtime.main_connection(), operation.id)
-
-        def arrange() -> None:
-            if resumes.earlier_steps:
-                call_off()  # A worker that finished an earlier task may not have removed its row.
-            self._enqueue(runtime, operation.id, Call(arguments, resumes), delay_ms)
-
-        return TaskHandoff(arrange, call_off)
-
-    def _enqueue(self, runtime: Runtime, task_id: bytes, call: Call, delay_ms: int) -> None:
-        payload = runtime.store.payloads.pack(task_id, call)
-        _queue(runtime).add(runtime.main_connection(), task_id, self.name, payload, delay_ms)
-
-    def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        what = f"The arguments of task {self.name!r}"
-        self._signature.bind(*args, **kwargs)
-        try:
-            text = json.dumps([args, kwargs], allow_nan=False)
-            _refuse_other_keys([args, kwargs])
-        except (TypeError, ValueError, RecursionError) as error:
-            raise UsageError(f"{what} must be JSON: {error}. Pass ids, not objects.") from None
-        if len(text) > MAX_ARGUMENT_BYTES:
-            raise UsageError(f"{what} are over {MAX_ARGUMENT_BYTES} bytes. Pass ids, not content.")
-        attempt = running_attempt()
-        return attempt.results.vetted(text, f"The call of task {self.name!r}") if attempt else text
+        :param key: The task takes effect once for its name and this key, whoever asks. Other
+            arguments under a known key raise the policy's ``reused`` error.
+        :param retention: How long the key is kept once the task has finished. The default is for
+            ever.
+        :param delay: A deferred task does not start before this has passed.
+        :param caller: Whose the task is, for its case. The default is the current attempt's caller.
+            It is no part of the key.
+        """
+        return PreparedTask(self, options)
 
 
-def _refuse_other_keys(node: object) -> None:
-    """JSON would turn them into strings without a word."""
-    if isinstance(node, dict):
-        if not all(isinstance(key, str) for key in node):
-            raise TypeError("the keys of a dict must be strings")
-        node = list(node.values())
-    for item in node if isinstance(node, list | tuple) else ():
-        _refuse_other_keys(item)
+class PreparedTask(Generic[P, R]):
+    """A task with the options of ``using``."""
+
+    def __init__(self, task: Definition, options: UsingOptions) -> None:
+        check_against(UsingOptions, options)
+        if "retention" in options and "key" not in options:
+            raise UsageError("retention= says how long a key is kept, so it needs key=.")
+        self._task = task
+        self._options = options
+        self._key = _parts(options["key"], "A task's key") if "key" in options else None
+        self._caller = _parts(options["caller"], "A caller") if "caller" in options else None
+
+    def defer(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Have the task run after the current transaction commits, unless its key is known."""
+        task_id, call = self._prepare(args, kwargs, is_called=False)
+        delay = self._options.get("delay", timedelta(0))
+        defer(current_runtime(), self._task.name, task_id, call, -(-delay // _MILLISECOND))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        """Run the task now. A repeat of a key resumes it, returns its result or raises.
+
+        The result is ``None`` if a deferred run has finished the task.
+        """
+        if "delay" in self._options:
+            raise UsageError(f"A call runs at once. To delay task {self._task.name!r}, defer it.")
+        task_id, call = self._prepare(args, kwargs, is_called=True)
+        if call.key:
+            return cast(R | None, call_with_key(current_runtime(), self._task, task_id, call))
+        return cast(R, call_without_key(current_runtime(), self._task, call))
+
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_called: bool
+    ) -> tuple[bytes, Call]:
+        task, attempt, caller = self._task, running_attempt(), self._caller
+        arguments = task.encode(args, kwargs)
+        tasks = outbox_of(current_app).tasks
+        for each in filter(None, (task, task.on_give_up)):
+            tasks.use(each)
+        if attempt:
+            attempt.results.vetted(arguments, f"The call of task {task.name!r}")
+        if caller is None:
+            caller = attempt.operation.caller if attempt and attempt.operation else ()
+        if self._key is None:
+            return os.urandom(identity.ID_BYTES), Call(arguments, caller=caller)
+        task_id, retention = identity.task_id(task.name, self._key), self._options.get("retention")
+        retention_ms = None if retention is None else retention // _MILLISECOND
+        key = TaskKey(task.fingerprint(task_id, arguments), retention_ms, is_called)
+        return task_id, Call(arguments, caller=caller, key=key)
 
 
-def _queue(runtime: Runtime) -> TaskQueue:
-    if runtime.store.tasks is None:
-        raise UsageError("This task belongs to the Idempotency of another app's database.")
-    return runtime.store.tasks
+def _parts(value: object, what: str) -> tuple[str, ...]:
+    parts = identity.as_parts(value, what)
+    if not (parts and all(parts)):
+        raise UsageError(f"{what} must not be empty, or have an empty part.")
+    return parts

@@ -35,7 +35,7 @@ def run_tasks(app: Flask) -> int:
         return 0
     with _session_of(app):
         queue.make_all_due()
-        endings = outbox_of(app).worker().drain()
+        endings = outbox_of(app).worker().drain_all()
     return endings[Ending.DONE] + endings[Ending.DISMISSED]
 
 

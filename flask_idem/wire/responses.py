@@ -61,6 +61,13 @@ def with_body(stored: StoredResponse, body: bytes) -> StoredResponse:
     return replace(stored, headers=_without(stored.headers, _DESCRIBE_THE_BYTES), body=body)
 
 
+def invite_retry(response: BaseResponse, policy: Policy) -> None:
+    """Tell the client of a 5xx that a retry with the same key goes on from where this stopped."""
+    response.headers.setdefault("Retry-After", "1")
+    if header := policy.error_format.retry_header:
+        response.headers.setdefault(header, "true")
+
+
 class Replay:
     def __init__(self, app: Flask, stored: StoredResponse, policy: Policy) -> None:
         if stored.body is None:

@@ -91,7 +91,7 @@ def test_derived_keys_stay_the_same(bank, pinned):
 
 @pytest.mark.databases("sqlite")
 def test_a_newer_format_is_a_retryable_503_whatever_its_fingerprint(bank):
-    bank.sql("UPDATE idempotency_records SET payload = x'05', fingerprint = x'00'")
+    bank.sql("UPDATE idempotency_records SET payload = x'07', fingerprint = x'00'")
     answer = bank.post(key="json", **COMPLETED["json"])
     assert (answer.status_code, answer.json["retryable"], bank.runs) == (503, True, 0)
 

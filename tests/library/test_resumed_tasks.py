@@ -131,10 +131,10 @@ def test_it_is_not_started_afresh_once_its_steps_are_gone(bank, payouts, how):
 
 
 @pytest.mark.databases("memory")
-def test_with_no_key_or_no_request_it_just_runs_and_commits(bank, payouts):
+def test_with_no_key_it_just_runs_and_commits(bank, payouts):
     payouts.is_down = False
     assert bank.post(key=None).json == {"transfer": 1}
-    with bank.app.app_context():
+    with bank.app.test_request_context():
         assert payouts.task(6) == {"transfer": 2}
     assert (bank.amounts(), bank.count("tasks"), bank.count("records")) == ([-5, 7, -6, 7], 0, 0)
 
@@ -171,17 +171,17 @@ def test_a_second_task_is_finished_although_the_first_is_dismissed_late(bank, mo
             abort(502)
         bank.add(amount)
 
-    def retry_and_then_finish(*arguments, **options):
+    def retry_and_then_dismiss(*arguments, **options):
         monkeypatch.undo()
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(bank.post).result().status_code == 502
-        return queue().finish(*arguments, **options)
+        return queue().dismiss(*arguments, **options)
 
     first = bank.task(lambda: work("first", 1), name="first")
     second = bank.task(lambda: work("second", 2), name="second")
     bank.route()(lambda: [first(), second()])
     bank.post()
-    monkeypatch.setattr(queue(), "finish", retry_and_then_finish)
+    monkeypatch.setattr(queue(), "dismiss", retry_and_then_dismiss)
     assert [run_tasks(bank.app) for _ in range(2)] == [1, 1]
     assert bank.amounts() == [-1, 1, -2, 2]
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from datetime import timedelta
-from decimal import Decimal
 
 import pytest
 from flask import abort, has_request_context, request
@@ -49,8 +48,6 @@ def test_a_task_exists_if_and_only_if_its_transaction_commits(bank, options):
             raise LookupError
         credit.defer(amount=3)
         bank.session.commit()
-        if not options:
-            credit.defer(4)
         return {}
 
     bank.post(key=None if "required" in options else "key")
@@ -78,7 +75,7 @@ def test_an_app_with_no_tasks_has_no_table_for_them(bank):
 
 @pytest.mark.databases("memory")
 @pytest.mark.parametrize(
-    "argument", [Decimal(1), float("nan"), b"", {1: "a"}, [{"a": {2}}], "x" * 2**20], ids=type
+    "argument", [object(), float("nan"), b"", {1: "a"}, [{"a": {2}}], "x" * 2**20], ids=type
 )
 def test_arguments_that_are_not_json_fail_before_anything_commits(bank, argument):
     credit = crediting(bank)

@@ -1,0 +1,174 @@
+"""Runs a task that is called directly: in a view, in a consumer or in a command."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+from sqlalchemy.exc import DBAPIError
+
+from ..commits.sessions import current_context_id
+from ..errors import GiveUp, UsageError
+from ..lifecycle import values
+from ..lifecycle.attempt import Attempt
+from ..lifecycle.context import acting_for, running_attempt
+from ..lifecycle.runtime import Runtime
+from ..lifecycle.state import Phase
+from ..lifecycle.steps import TaskHandoff
+from ..signals import log
+from ..storage.failures import first_line
+from ..storage.fence import Overtaken
+from ..storage.identity import ID_BYTES
+from ..storage.records import Call, Finding, Operation, Resumption
+from . import runs
+from .deferral import check_same_arguments, defer, reused
+from .definition import Definition
+
+_DETAILS = {
+    "in_progress": "Task {} is already running with this key. Try again shortly.",
+    "outcome_unknown": "Task {} is a recovery case under this key, and will not be run again.",
+    "not_stored": "Task {} has run with this key, but its result is not stored.",
+    "unavailable": "A newer version has run task {} with this key. Try again shortly.",
+}
+
+
+def call_without_key(runtime: Runtime, task: Definition, call: Call) -> object:
+    """Run the task as part of the current attempt, or by itself if there is none."""
+    if attempt := _attempt_to_join():
+        with acting_for(attempt):
+            return _run_within(attempt, task, call)
+    with runs.new_attempt(runtime) as attempt:
+        runs.start(attempt, task, call, None)
+        result = _run_within(attempt, task, call)
+        attempt.finish(200, None)
+        return result
+
+
+def _attempt_to_join() -> Attempt | None:
+    """Return the running attempt, unless this is a thread with a session of its own."""
+    attempt = running_attempt()
+    if attempt is None or attempt.writes.authors.is_on_own_thread():
+        return attempt
+    shares_session = attempt.watch.session.context_id == current_context_id()
+    return attempt if shares_session and attempt.state.phase is Phase.RUNNING else None
+
+
+def _run_within(attempt: Attempt, task: Definition, call: Call) -> object:
+    operation = attempt.operation
+    if attempt.steps.is_in_task:  # The task that has called it answers for it.
+        return runs.run_as_a_step(attempt, task, call.arguments, None)
+    if operation is None:
+        with _compensating(attempt.runtime, task, call):
+            return runs.run_as_a_step(attempt, task, call.arguments, None)
+    request = operation.fingerprint, operation.caller, operation.route
+    resumes = Resumption(*request, attempt.terms.retention_ms, [*attempt.steps.reached])
+    call = replace(call, resumes=resumes)
+    try:
+        handoff = _handoff(attempt.runtime, task, operation.id, call)
+        return runs.run_as_a_step(attempt, task, call.arguments, handoff)
+    except GiveUp as error:
+        runs.give_up(attempt, task, call, error)
+        raise
+
+
+def _handoff(runtime: Runtime, task: Definition, request_id: bytes, call: Call) -> TaskHandoff:
+    queue = runtime.store.task_queue()
+
+    def call_off() -> None:
+        queue.remove(runtime.main_connection(), request_id)
+
+    def arrange() -> None:
+        if call.resumes and call.resumes.earlier_steps:
+            call_off()  # A worker that finished an earlier task may not have removed its row.
+        payload = runtime.store.payloads.pack(request_id, call)
+        delay_ms = int(runtime.settings.resume_seconds * 1000)
+        queue.add(runtime.main_connection(), request_id, task.name, payload, delay_ms)
+
+    return TaskHandoff(arrange, call_off)
+
+
+@contextmanager
+def _compensating(runtime: Runtime, task: Definition, call: Call) -> Iterator[None]:
+    """With no key there is no case to open, but the task that undoes this one is still due."""
+    try:
+        yield
+    except GiveUp:
+        if task.on_give_up:
+            session = runtime.sessions.current()
+            session.rollback()
+            defer(runtime, task.on_give_up.name, os.urandom(ID_BYTES), call, 0)
+            session.commit()
+        raise
+
+
+def call_with_key(runtime: Runtime, task: Definition, task_id: bytes, call: Call) -> object:
+    """Run the task as an attempt of its own, or return what an earlier one has left."""
+    if running_attempt():
+        raise UsageError(
+            f"Task {task.name!r} cannot be called with a key inside a guarded view or another task,"
+            " which have keys of their own. Defer it, or call it with no key."
+        )
+    if runtime.enclosing() is None:
+        runtime.start()
+    operation = runs.operation_of(task.name, task_id, call)
+    try:
+        with runs.new_attempt(runtime) as attempt:
+            finding = runs.reserve(attempt, operation)
+            if finding.verdict != "reserved":
+                return _earlier_result(runtime, task, finding)
+            text = _run_reserved(attempt, task, call, (operation, finding))
+    except Overtaken:
+        has_diverged = attempt.has_started and attempt.steps.has_diverged
+        finding = Finding("outcome_unknown" if has_diverged else "in_progress")
+        return _earlier_result(runtime, task, finding)
+    if not attempt.state.free_was_called:
+        _remove_row(runtime, task_id, call)
+    return values.decode(text or "null")
+
+
+def _run_reserved(
+    attempt: Attempt, task: Definition, call: Call, reserved: tuple[Operation, Finding]
+) -> str | None:
+    """Defer the task with a delay, so that a worker finishes it if we do not, and then run it."""
+    runtime, executor, task_id = attempt.runtime, attempt.watch.executor, reserved[0].id
+    queue, payloads = runtime.store.task_queue(), runtime.store.payloads
+    payload, delay_ms = payloads.pack(task_id, call), int(runtime.settings.resume_seconds * 1000)
+    try:
+        waiting = executor.run_at_gate(
+            lambda pooled: queue.add_for_call(pooled, task_id, task.name, payload, delay_ms)
+        )
+        if waiting and call.key and (known := payloads.unpack(task_id, waiting, Call).key):
+            check_same_arguments(runtime, task.name, call.key, known.fingerprint)
+    except BaseException:
+        runtime.leases.release(reserved[0], executor.run)
+        raise
+    runs.start(attempt, task, call, reserved)
+    try:
+        return runs.run_to_the_end(attempt, task, call)
+    except GiveUp as error:
+        runs.give_up(attempt, task, call, error)
+        raise
+    except Exception:
+        attempt.note_exception()
+        if waiting is None and attempt.has_left_nothing:  # The caller hears of it, and decides.
+            executor.run(lambda pooled: queue.withdraw_call(pooled, task_id))
+        raise
+
+
+def _earlier_result(runtime: Runtime, task: Definition, finding: Finding) -> object:
+    if finding.verdict == "reused":
+        raise reused(runtime, task.name)
+    verdict = finding.verdict
+    if verdict == "done" and finding.record:
+        stored = runtime.store.payloads.response(finding.record, finding.record.id)
+        if stored and stored.body is not None:
+            return values.decode(stored.body.decode() or "null")
+    reason = "not_stored" if verdict in ("done", "reserved") else verdict
+    raise runtime.settings.policy.error(reason, _DETAILS[reason].format(task.name))
+
+
+def _remove_row(runtime: Runtime, task_id: bytes, call: Call) -> None:
+    try:
+        runtime.store.task_queue().finish({task_id: runs.retention_of(call)})
+    except DBAPIError as error:
+        log.warning("A worker will remove the row of a finished task: %r", first_line(error))

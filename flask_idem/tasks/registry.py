@@ -1,0 +1,90 @@
+"""Makes sure that a task's name stands for one function in each app."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..errors import UsageError
+from .definition import Definition
+
+_TWO_TASKS = "Two tasks are named {!r}. Give each its own name=, as a factory of tasks must."
+
+
+class Registry:
+    """The tasks that have been declared on one extension.
+
+    An app factory declares its tasks again for each app, in new closures. So does a factory of
+    tasks, whose closures are different tasks. They differ in that the first sets up an app between
+    two declarations.
+    """
+
+    def __init__(self) -> None:
+        self.latest: dict[str, Definition] = {}
+        #: How many apps have been set up, and how many had been at each name's last declaration.
+        self.apps = 0
+        self._apps_at: dict[str, int] = {}
+
+    def declare(self, task: Definition) -> None:
+        if known := self.latest.get(task.name):
+            is_for_another_app = self._apps_at[task.name] < self.apps
+            is_repeated = is_for_another_app and _code(known.function) == _code(task.function)
+            if not (is_repeated or _are_alike(known.function, task.function, set())):
+                raise UsageError(_TWO_TASKS.format(task.name))
+        self.latest[task.name], self._apps_at[task.name] = task, self.apps
+
+    def count_app(self) -> int:
+        self.apps += 1
+        return self.apps
+
+
+class AppTasks:
+    """One app's tasks: those that it has used, and for any other name the latest declaration."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.names = registry.latest.keys()
+        self._registry = registry
+        self._number = registry.count_app()
+        self._used: dict[str, Definition] = {}
+
+    def get(self, name: str) -> Definition | None:
+        return self._used.get(name) or self._registry.latest.get(name)
+
+    def use(self, task: Definition) -> None:
+        """Have this app run ``task`` for its name, or raise if a worker would run another."""
+        if self._used.get(task.name) is task:
+            return
+        if task.name not in self.names:
+            raise UsageError(f"Task {task.name!r} belongs to the Idempotency of another app.")
+        # A later declaration may be a later app's. With no later app, it is this one's.
+        is_newest_app = self._number == self._registry.apps
+        rival = self.get(task.name) if is_newest_app else self._used.get(task.name)
+        if rival and not _are_alike(rival.function, task.function, set()):
+            raise UsageError(_TWO_TASKS.format(task.name))
+        self._used[task.name] = task
+
+
+def _code(function: Callable[..., Any]) -> object:
+    return inspect.unwrap(function).__code__
+
+
+def _are_alike(one: Any, other: Any, seen: set[int]) -> bool:
+    """Tell whether two functions have the same code, defaults and closed-over values."""
+    if one is other or id(one) in seen:
+        return True
+    if not (inspect.isfunction(one) and inspect.isfunction(other)):
+        with suppress(Exception):
+            return type(one) is type(other) and bool(one == other)
+        return False
+    seen.add(id(one))
+    ours, theirs = _captured(one), _captured(other)
+    is_same_code = one.__code__ == other.__code__ and len(ours) == len(theirs)
+    return is_same_code and all(_are_alike(a, b, seen) for a, b in zip(ours, theirs, strict=True))
+
+
+def _captured(function: Any) -> list[object]:
+    captured = [*(function.__defaults__ or ()), function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is the task's own name, which is not yet assigned.
+            captured.append(cell.cell_contents)
+    return captured

@@ -1,0 +1,139 @@
+"""One try of a waiting task, by a worker."""
+
+import random
+import threading
+from datetime import timedelta
+
+from flask import Flask
+
+from ..errors import GiveUp
+from ..jobs.worker import Ending, Result
+from ..lifecycle.attempt import Attempt
+from ..lifecycle.runtime import Runtime
+from ..signals import log
+from ..storage.compiled import Row
+from ..storage.fence import Overtaken
+from ..storage.payloads import is_known_format
+from ..storage.records import Call, Finding, Operation
+from . import runs
+from .definition import Definition
+
+_LONGEST_BACKOFF = timedelta(hours=1)
+
+
+class Try:
+    """A deferred task has a key of its own. One that a view called runs under that view's key."""
+
+    _attempt: Attempt | None = None
+    _has_given_up = False
+
+    def __init__(self, app: Flask, runtime: Runtime, task: Definition, row: Row) -> None:
+        self._app = app
+        self._runtime = runtime
+        self._queue = runtime.store.task_queue()
+        self._task = task
+        self._row = row
+
+    def __call__(self) -> Result:
+        row = self._row
+        if not is_known_format(row.payload):
+            return self._postpone()  # It waits for a worker of the version that deferred it.
+        try:
+            call = self._runtime.store.payloads.unpack(row.id, row.payload, Call)
+            with self._app.app_context(), runs.new_attempt(self._runtime) as attempt:
+                return self._reserve_and_run(attempt, call)
+        except Overtaken:
+            has_diverged = self._attempt is not None and self._attempt.steps.has_diverged
+            return self._park(None) if has_diverged else self._postpone()
+        # Even CancelledError or SystemExit is only a failed try, and must not end the thread.
+        except BaseException as error:
+            if not isinstance(error, GiveUp):
+                log.exception("Task %r failed on try %d.", self._task.name, row.tries)
+            result = self._fail(type(error).__name__)
+            is_main_thread = threading.current_thread() is threading.main_thread()
+            if isinstance(error, KeyboardInterrupt) and is_main_thread:
+                raise
+            return result
+
+    def _reserve_and_run(self, attempt: Attempt, call: Call) -> Result:
+        operation = runs.operation_of(self._task.name, self._row.id, call)
+        finding = runs.reserve(attempt, operation)
+        if finding.verdict in ("in_progress", "unavailable"):
+            return self._postpone()
+        if finding.verdict == "outcome_unknown":
+            return self._park(None)
+        if finding.verdict == "reused" and call.key:
+            log.error("Task %r is dropped: its key has run with other arguments.", self._task.name)
+            return Result(Ending.DISMISSED)
+        if finding.verdict != "reserved":
+            return _finished(call)
+        is_forgotten = call.resumes is not None and finding.record is None
+        # One try is spare, since a worker's death is charged to all of its batch.
+        if is_forgotten or self._row.tries > self._task.retries + 2:
+            self._runtime.leases.release(operation, attempt.watch.executor.run)
+            return _finished(call) if is_forgotten else self._park("its worker died")
+        return self._run(attempt, call, (operation, finding))
+
+    def _run(self, attempt: Attempt, call: Call, reserved: tuple[Operation, Finding]) -> Result:
+        task = self._task
+        runs.start(attempt, task, call, reserved)
+        self._attempt = attempt
+        try:
+            if call.resumes is None:
+                runs.run_to_the_end(attempt, task, call)
+                if attempt.state.free_was_called:
+                    raise Freed
+            else:
+                self._finish_for_request(attempt, call, call.resumes.earlier_steps)
+        except Overtaken:
+            raise
+        except BaseException as error:
+            if isinstance(error, GiveUp) or self._row.tries > task.retries:
+                runs.give_up(attempt, task, call, error)
+                self._has_given_up = True
+            raise
+        return _finished(call)
+
+    def _finish_for_request(self, attempt: Attempt, call: Call, earlier_steps: list[str]) -> None:
+        attempt.steps.reached += earlier_steps
+        runs.run_as_a_step(attempt, self._task, call.arguments, None)
+        if attempt.state.free_was_called:
+            raise Freed
+        attempt.state.free()  # The request's answer is for its view to build, if a retry comes.
+        attempt.finish(200, None)
+
+    def _fail(self, error: str) -> Result:
+        attempt, task, tries = self._attempt, self._task, self._row.tries
+        if self._has_given_up:
+            return Result(Ending.FAILED)
+        is_case = attempt and not (attempt.state.free_was_called or attempt.has_left_no_write())
+        # With no retries left, a try that could not give up is followed by the spare one.
+        if is_case or tries > task.retries + 1 or (attempt is None and tries > task.retries):
+            return self._park(error)
+        # Doubling from the task's own backoff, and spread so that failures do not stay in step.
+        longest = max(task.backoff, _LONGEST_BACKOFF).total_seconds()
+        seconds = min(task.backoff.total_seconds() * 2 ** min(tries - 1, 40), longest)
+        delay_ms = int(seconds * random.uniform(750, 1000))
+        self._queue.put_back([self._row], delay_ms, was_tried=True, error=error)
+        return Result(Ending.FAILED)
+
+    def _park(self, error: str | None) -> Result:
+        """Make the task a case, with no ``on_give_up``: we do not know what it has done."""
+        log.error("Task %r has become the case %s.", self._task.name, self._row.id.hex())
+        self._queue.put_back([self._row], None, was_tried=self._attempt is not None, error=error)
+        return Result(Ending.FAILED)
+
+    def _postpone(self) -> Result:
+        """Look again later, in case whoever has the key does not finish. That costs no try."""
+        self._queue.put_back([self._row], int(self._runtime.leases.seconds * 500), was_tried=False)
+        return Result(Ending.POSTPONED)
+
+
+class Freed(Exception):
+    """The task has called ``attempt.free()``, so this try is no outcome."""
+
+
+def _finished(call: Call) -> Result:
+    if call.resumes:
+        return Result(Ending.DISMISSED)
+    return Result(Ending.DONE, runs.retention_of(call))
