@@ -3,11 +3,15 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum, auto
 
 from sqlalchemy.orm import Session
 
 from .sessions import Changes, has_unflushed_changes, unflushed_changes
+
+#: Those for whom the running code is inside ``attempt.outside_transaction()``.
+_leaving_out: ContextVar[tuple["Authors", ...]] = ContextVar("flask_idem.outside", default=())
 
 
 class Author(Enum):
@@ -36,8 +40,6 @@ class Authors:
         #: The request's own thread, and the one on which its async view runs.
         self.threads = [threading.get_ident()]
         self.sessions: set[Session] = set()
-        #: The threads that are inside ``attempt.outside_transaction()``.
-        self._outside: list[int] = []
         #: The pending changes that were the app's when it last handed over.
         self._apps_changes: dict[Session, Changes] = {}
         #: The sessions that hold pending changes of a view that has stopped running.
@@ -48,7 +50,7 @@ class Authors:
         thread = threading.get_ident()
         author = (self.flushing or self.running) if thread in self.threads else Author.THREAD
         # The session's main connection is the transaction, so it cannot be outside it.
-        if thread in self._outside and (author is Author.DECORATOR or not is_on_main_connection):
+        if self in _leaving_out.get() and (author is Author.DECORATOR or not is_on_main_connection):
             return Author.APP
         return author
 
@@ -68,12 +70,14 @@ class Authors:
             self.threads.remove(thread)
 
     @contextmanager
-    def leaving_out_this_thread(self) -> Iterator[None]:
-        self._outside.append(thread := threading.get_ident())
+    def leaving_out(self) -> Iterator[None]:
+        """Count the block's statements as the app's, with those of threads that carry it."""
+        earlier = _leaving_out.get()
+        _leaving_out.set((*earlier, self))
         try:
             yield
         finally:
-            self._outside.remove(thread)
+            _leaving_out.set(earlier)
 
     def set_running(self, author: Author) -> None:
         """Let ``author`` run from now on, and note whose the pending changes are."""

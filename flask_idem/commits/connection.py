@@ -1,6 +1,7 @@
 """What is known of one connection that we follow."""
 
 import re
+import weakref
 from typing import Any
 
 import sqlalchemy as sa
@@ -32,19 +33,23 @@ class Connection:
         self.raw = raw
         self.is_on_main_database = self._reaches_our_table = is_on_main_database
         #: The pool's proxies of it. SQLite in memory has one connection and several of these.
-        self.checkouts: list[PoolProxiedConnection] = []
+        #: They are held weakly, so that one that the app drops goes back to its pool.
+        self._checkouts: list[weakref.ref[PoolProxiedConnection]] = []
 
     def check_out(self, pooled: PoolProxiedConnection) -> bool:
         """Note a new proxy, and return whether it is the only one, and so starts a transaction."""
-        others = self.checkouts and [each for each in self.checkouts if each.is_valid]
-        self.checkouts = others if pooled in others else [*others, pooled]
-        return not others
+        earlier = self.checkouts() if self._checkouts else []
+        self._checkouts = [*map(weakref.ref, {*earlier, pooled})]
+        return not earlier
+
+    def checkouts(self) -> list[PoolProxiedConnection]:
+        return [each for held in self._checkouts if (each := held()) and each.is_valid]
 
     @property
     def pooled(self) -> PoolProxiedConnection | None:
         """``None`` once it is back in the pool, where it is some other thread's to use."""
-        for pooled in self.checkouts:
-            if pooled.dbapi_connection is not None:
+        for held in self._checkouts:
+            if (pooled := held()) and pooled.dbapi_connection is not None:
                 return pooled
         return None
 

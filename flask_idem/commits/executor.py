@@ -63,6 +63,15 @@ class Executor:
         is_short_of_sessions = self.database.is_behind_pooler and self._open_transaction()
         return bool(is_short_of_sessions or self._via())
 
+    @property
+    def is_locked_out(self) -> bool:
+        """Whether this thread would have to wait for the request's own lock on a SQLite file."""
+        return (
+            self.database.dialect.single_writer
+            and bool(self._open_transaction())
+            and not self._via()
+        )
+
     def run(self, work: Work[T]) -> T:
         """Run ``work``, which must be safe to repeat."""
         via = self._via()

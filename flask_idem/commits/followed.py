@@ -261,10 +261,14 @@ class Followed:
             if written is not None:
                 writes.lose(Loss.ROLLED_BACK)
             writes.restart(connection)
-        self._executor.transaction_ended(
-            pooled, reserve_again=writes.authors.running is Author.VIEW
-        )
+        self._after_transaction(pooled, reserve_again=writes.authors.running is Author.VIEW)
 
     def _end_transaction(self, pooled: PoolProxiedConnection) -> None:
         self.writes.restart(self.connection)
-        self._executor.transaction_ended(pooled, reserve_again=False)
+        self._after_transaction(pooled, reserve_again=False)
+
+    def _after_transaction(self, pooled: PoolProxiedConnection, *, reserve_again: bool) -> None:
+        self._executor.transaction_ended(pooled, reserve_again=reserve_again)
+        recorder = self.writes.recorder
+        if self.connection.dialect.single_writer and recorder and self.writes.counts_threads:
+            recorder.restore_case()

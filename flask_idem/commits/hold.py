@@ -89,7 +89,7 @@ class Hold:
         return self._pin is not None
 
     def _holds(self, connection: Connection) -> bool:
-        return self._pin is not None and self._pin.pooled in connection.checkouts
+        return self._pin is not None and self._pin.raw is connection.raw
 
     # What the view does
 

@@ -36,6 +36,7 @@ class Pin:
         self.session = session
         self.connection = connection
         self.pooled = connection.connection
+        self.raw = self.pooled.dbapi_connection
         self._refuse_to_end = refuse_to_end
         self._deferred: dict[Session, DeferredListeners] = {}
         _wrap_session_class(cast(Any, type(session.get())))
@@ -149,7 +150,7 @@ def _pass_on_execution_options(session_class: type[Session]) -> None:
             if (arguments.get("bind") or session.get_bind(**arguments)) is pin.connection.engine:
                 pin.connection.execution_options(**execution_options)
                 execution_options = None
-        return connect(session, bind_arguments, execution_options)
+        return connect(session, bind_arguments=bind_arguments, execution_options=execution_options)
 
     session_class.connection = connection  # type: ignore[method-assign, assignment]
 

@@ -5,6 +5,7 @@ connection. While a watch is open, each pooled connection is given a subclass th
 The pool makes a new proxy for each checkout, so the subclass never reaches another request.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any, Protocol, cast
@@ -18,6 +19,8 @@ from ..storage.drivers import Driver
 #: A cursor's methods that take a statement, and those that run something without one.
 _TAKE_A_STATEMENT = ("execute", "executemany", "copy", "copy_expert", "stream")
 _TAKE_NO_STATEMENT = ("callproc", "copy_from", "executescript")
+#: How the names of a connection's methods begin that neither write nor commit.
+_HARMLESS = ("get_", "create_", "_")
 
 _pooled_of_cursor: WeakKeyDictionary[Any, "Pooled"] = WeakKeyDictionary()
 
@@ -55,27 +58,34 @@ class Pooled(PoolProxiedConnection):
     __slots__ = ()
 
     listener: Listener | None
+    #: The process whose listener it is. A forked child inherits the connection and no attempt.
+    pid: int
     #: Set while SQLAlchemy takes a cursor for itself. Its events will announce that statement.
     is_serving_sqlalchemy = False
 
     def commit(self) -> None:
         commit = self.dbapi_connection.commit  # type: ignore[union-attr]
-        self.listener.commit(self, commit) if self.listener else commit()
+        listener = listener_of(self)
+        listener.commit(self, commit) if listener else commit()
 
     def rollback(self) -> None:
         rollback = self.dbapi_connection.rollback  # type: ignore[union-attr]
-        self.listener.rollback(self, rollback) if self.listener else rollback()
+        listener = listener_of(self)
+        listener.rollback(self, rollback) if listener else rollback()
 
     def cursor(self, *args: Any, **options: Any) -> Any:
         cursor = super().cursor(*args, **options)
         if self.is_serving_sqlalchemy or not self.listener:
             return cursor
+        if type(cursor) is not cursor.__class__ or not hasattr(type(cursor), "execute"):
+            self._report(None)  # A tracer's proxy passes its statements on, out of our sight.
+            return cursor
         try:
             # A subclass and not a proxy, since the drivers' helpers insist on a real cursor.
-            cursor = self.listener.driver.recast(cursor, _reporting(cursor.__class__))
+            cursor = self.listener.driver.recast(cursor, _reporting(type(cursor)))
             _pooled_of_cursor[cursor] = self
         except TypeError:
-            self._report(None)  # We cannot see what this cursor will run.
+            self._report(None)  # Nor can we see those of a driver that we do not know.
         return cursor
 
     @property
@@ -86,7 +96,7 @@ class Pooled(PoolProxiedConnection):
     def __getattr__(self, name: str) -> Any:
         """The pool's proxy passes on what it lacks, such as ``execute`` or ``tpc_prepare``."""
         attribute = getattr(self.dbapi_connection, name)
-        if not callable(attribute) or isinstance(attribute, type) or name.startswith(("get_", "_")):
+        if not callable(attribute) or isinstance(attribute, type) or name.startswith(_HARMLESS):
             return attribute
         return partial(self._call_the_driver, attribute)
 
@@ -96,13 +106,13 @@ class Pooled(PoolProxiedConnection):
 
     def _report(self, sql: str | None) -> bool:
         """Return whether to skip the statement. ``None`` stands for a use of the driver."""
-        listener = self.listener if self.is_valid else None
+        listener = listener_of(self) if self.is_valid else None
         return listener is not None and listener.before_statement(self, sql, None)
 
 
 def report_to(pooled: PoolProxiedConnection, listener: Listener | None) -> Listener | None:
     """Have ``pooled`` report to ``listener`` from now on, or to nobody. Return ``listener``."""
-    vars(pooled)["listener"] = listener
+    vars(pooled).update(listener=listener, pid=os.getpid())
     if listener and not isinstance(pooled, Pooled):
         pooled.__class__ = _reporting_proxy(cast(Any, type(pooled)))
     return listener
@@ -113,7 +123,7 @@ def can_report(pooled: PoolProxiedConnection) -> bool:
 
 
 def listener_of(pooled: PoolProxiedConnection) -> Listener | None:
-    return pooled.listener if isinstance(pooled, Pooled) else None
+    return pooled.listener if isinstance(pooled, Pooled) and pooled.pid == os.getpid() else None
 
 
 @cache

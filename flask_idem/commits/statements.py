@@ -80,6 +80,15 @@ _READ = re.compile(
     # Other words after BEGIN open a block of code.
     r"|BEGIN\s*+(?:$|WORK|TRAN|DEFERR|IMMEDIATE|EXCLUSIVE|ISOLATION|READ))"
 )
+_BEFORE_BRACKET = re.compile(r"(?<![\w$])([\w$]++)[\"`]?\s*+\(")
+_NO_CALLS = frozenset(
+    """
+    ALL AND ANY AS BETWEEN BY CASE DISTINCT ELSE EXCEPT EXISTS FILTER FROM HAVING IN INTERSECT JOIN
+    LATERAL LIKE LIMIT NOT ON OR OVER SELECT THEN UNION USING VALUES WHEN WHERE
+    ABS AVG CAST COALESCE CONCAT COUNT DATE DATE_TRUNC EXTRACT GREATEST LEAST LENGTH LOWER MAX MIN
+    NOW NULLIF NUMERIC ROUND ROW_NUMBER SUM UPPER VARCHAR
+    """.split()  # noqa: SIM905
+)
 _INTO = re.compile(r"\bINTO\b")
 _MORE_THAN_A_SELECT = re.compile(";|into|pg_notify", re.I)
 
@@ -91,6 +100,11 @@ def may_write(sql: str) -> bool:
     code = _code(sql)
     is_read = all(map(_READ.match, code.split(";")))
     return not is_read or bool(_INNER_WRITE.search(code) or _INTO.search(code))
+
+
+def calls_a_function(sql: str) -> bool:
+    """Tell whether the text calls anything but the commonest built-in functions."""
+    return not _NO_CALLS.issuperset(_BEFORE_BRACKET.findall(_code(sql)))
 
 
 def read_statement(sql: str, dialect: Dialect) -> Statement:

@@ -9,7 +9,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..storage.dialects import Dialect
 from ..storage.records import Written
 from .authors import Author
-from .statements import USE_OF_THE_DRIVER, Kind, is_plain_read, may_write, read_statement
+from .statements import USE_OF_THE_DRIVER, Kind, calls_a_function, may_write, read_statement
 from .writes import Writes
 from .written import in_database
 
@@ -19,12 +19,12 @@ class Unfollowed:
 
     The connection belongs to an engine that ``db`` does not own, to an async engine, to a driver
     that we do not know, or to another thread. ``engine`` is ``None`` if it came straight from a
-    pool. On an engine that ``db`` does own, a query that calls a function goes ahead too, but only
-    if it is committed.
+    pool. On an engine that ``db`` does own, a query that calls a function goes ahead too, unless it
+    is rolled back before the view answers.
     """
 
-    #: Whether the open transaction has run such a query, and whether it has gone ahead.
-    _is_in_doubt = _has_gone_ahead = False
+    #: Whether a write of the open transaction has gone ahead.
+    _has_gone_ahead = False
 
     def __init__(
         self, writes: Writes, engine: sa.Engine | None, dialect: Dialect, *, is_owned: bool
@@ -34,6 +34,8 @@ class Unfollowed:
         self._engine = engine
         self._dialect = dialect
         self._is_owned = is_owned
+        # SQLite has no stored functions.
+        self._may_call_the_apps_functions = is_owned and not (engine and engine.name == "sqlite")
 
     def before_statement(
         self,
@@ -52,23 +54,30 @@ class Unfollowed:
                 if writes.hold and author is Author.VIEW:
                     writes.hold.before_write_elsewhere()
             self._record_ahead(author, {read_statement(sql, self._dialect).table: []})
-        elif self._is_owned and not is_plain_read(sql, context):
-            statement = read_statement(sql, self._dialect)
-            self._is_in_doubt |= statement.verb in ("SELECT", "WITH", "VALUES")
-            commits = statement.kind is Kind.COMMIT
-            if self._is_in_doubt and (commits or self.driver.autocommits(pooled.dbapi_connection)):
-                self._record_ahead(author, {})
+        elif self._may_call_the_apps_functions and calls_a_function(sql):
+            writes.open_doubts[self] = in_database({}, self._engine)
+            if self.driver.autocommits(pooled.dbapi_connection):
+                self._before_commit()
+        elif self in writes.open_doubts and read_statement(sql, self._dialect).kind is Kind.COMMIT:
+            self._before_commit()
         return False
 
     def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
-        if self._is_in_doubt:
-            self._record_ahead(self.writes.authors.of_statement(), {})
-        self._is_in_doubt = self._has_gone_ahead = False
+        self._before_commit()
         commit()
 
     def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
-        self._is_in_doubt = self._has_gone_ahead = False
+        self._end_transaction()
         rollback()
+
+    def _before_commit(self) -> None:
+        if self in self.writes.open_doubts:
+            self._record_ahead(self.writes.authors.of_statement(), {})
+        self._end_transaction()
+
+    def _end_transaction(self) -> None:
+        self.writes.open_doubts.pop(self, None)
+        self._has_gone_ahead = False
 
     def statement_failed(self, error: BaseException) -> None:
         self.writes.statement_failed()

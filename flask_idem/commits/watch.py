@@ -19,7 +19,7 @@ from .followed import Followed
 from .hold import Hold
 from .pin import pin_of
 from .pooled import Listener, can_report, listener_of, report_to, tell_cursors_apart
-from .sessions import WRITTEN_DATABASES, RequestSession, Sessions
+from .sessions import WRITTEN_DATABASES, RequestSession, Sessions, current_context_id
 from .unfollowed import Unfollowed
 from .writes import Loss, Writes
 
@@ -64,12 +64,15 @@ class Watch:
             self.executor.enclose_in(enclosing)
         if outer:
             self._nest_in(outer)
+        self._take_up_open_session(has_only_other_writes=True)
+
+    def _take_up_open_session(self, *, has_only_other_writes: bool) -> None:
+        """Follow a transaction that the request's session began while we were not listening."""
         session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
-            # It was open before the request, or before we knew that the route is guarded.
             self.writes.authors.note_session(session)
             self.session_began(session, connection := self._connect(session))
-            if session.info.get(WRITTEN_DATABASES):
+            if has_only_other_writes and session.info.get(WRITTEN_DATABASES):
                 self._follow(connection).connection.note_other_write()
 
     def _nest_in(self, outer: "Watch") -> None:
@@ -92,14 +95,16 @@ class Watch:
             if outer:
                 self._count_uncommitted_for_outer(writes)  # It may yet commit them.
         finally:
-            for connection in writes.connections.values():
-                for pooled in connection.checkouts:
+            for connection in list(writes.connections.values()):
+                for pooled in connection.checkouts():
                     report_to(pooled, None)
-                    if outer and outer.is_open and pooled.is_valid:
+                    if outer and outer.is_open:
                         outer.adopt(pooled, connection.engine)
             if outer:
                 outer.executor.exclude(writes.connections)
             writes.close()
+        if outer and outer.is_open and outer.session.context_id == current_context_id():
+            outer._take_up_open_session(has_only_other_writes=False)
 
     # Connections
 
@@ -150,7 +155,9 @@ class Watch:
         return self._start_following(connection.connection, connection.engine)
 
     def _connect(self, session: Session) -> sa.Connection:
-        return session.connection({"bind": self.executor.enclosing or self._database.engine})
+        return session.connection(
+            bind_arguments={"bind": self.executor.enclosing or self._database.engine}
+        )
 
     # Sessions
 

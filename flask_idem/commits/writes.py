@@ -40,6 +40,8 @@ class Writes:
     outer: "Writes | None" = None
     #: Whether a test's transaction, with writes of its own, encloses the request.
     is_enclosed = False
+    #: Until the view's answer, the writes of threads that carry the request count as its own.
+    counts_threads = True
     _is_keyed: Callable[[], bool] | None = None
 
     def __init__(self) -> None:
@@ -47,6 +49,8 @@ class Writes:
         self.fatal = FatalError()
         #: The connections that we follow, by the id of the driver's connection.
         self.connections: dict[int, Connection] = {}
+        #: By its listener, what each other connection may have written and has yet to commit.
+        self.open_doubts: dict[object, Written] = {}
 
     def open(self, outer: "Writes | None", *, is_enclosed: bool) -> None:
         self.outer, self.is_enclosed = outer, is_enclosed
@@ -59,13 +63,14 @@ class Writes:
 
     def close(self) -> None:
         self.connections.clear()
+        self.open_doubts.clear()
         self.recorder = self._is_keyed = None  # They would keep the request's body alive.
 
     # Questions. These send nothing and change nothing, so call ``catch_up`` first.
 
     def are_uncommitted(self, besides: Connection | None = None) -> bool:
         """Tell whether the view has writes that may yet commit. Doubt counts as a yes."""
-        for connection in self.connections.values():
+        for connection in list(self.connections.values()):
             if connection is not besides and connection.has_writes:
                 return True
         return self.authors.has_unflushed_changes(Author.VIEW)
@@ -87,10 +92,21 @@ class Writes:
 
         Without ``may_rewrite``, a case that is already on record does not get to list the write.
         """
-        if (recorder := self.recorder) and author in (Author.VIEW, Author.THREAD):
-            self.count_for_outer(written)
-            is_for_thread = author is Author.THREAD
-            recorder.record_ahead(written, may_rewrite=may_rewrite, is_for_thread=is_for_thread)
+        recorder, is_for_thread = self.recorder, author is Author.THREAD
+        if recorder is None or not (is_for_thread or author is Author.VIEW):
+            return
+        with recorder.lock:
+            if self.counts_threads or not is_for_thread:
+                self.count_for_outer(written)
+                recorder.record_ahead(written, may_rewrite=may_rewrite, is_for_thread=is_for_thread)
+
+    def stop_counting_threads(self) -> None:
+        """Ignore what threads start from now on, and count what they may be about to commit."""
+        if (recorder := self.recorder) and self.counts_threads:
+            with recorder.lock:  # A thread that is going ahead gets to finish that.
+                self.counts_threads = False
+                for written in list(self.open_doubts.values()):
+                    recorder.committed(written)
 
     def count_for_outer(self, written: Written | None = None) -> None:
         """Count what this request is about to leave as a write of the request that made it."""
@@ -156,7 +172,7 @@ class Writes:
         if self.authors.running is author:
             return
         self.authors.set_running(author)
-        for connection in self.connections.values():
+        for connection in list(self.connections.values()):
             self._expect_unseen_writes(connection)
 
     def enter_decorators(self, is_keyed: Callable[[], bool]) -> None:

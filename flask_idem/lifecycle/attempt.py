@@ -10,7 +10,7 @@ from sqlalchemy.orm import SessionTransaction
 from ..commits.authors import Author
 from ..commits.deferred import commit_lone_tasks
 from ..commits.hold import ROLLED_BACK
-from ..commits.sessions import has_uncommitted_changes
+from ..commits.sessions import current_context_id, has_uncommitted_changes
 from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
@@ -82,7 +82,15 @@ class Attempt:
         self.active_watch: Watch | None = outer.active_watch if outer else None
         self.active_callbacks: Callbacks | None = outer.active_callbacks if outer else None
 
+    def is_inside_held_commits(self) -> bool:
+        """Tell whether an outer attempt is holding the commits of the session that this one has."""
+        outer = self.outer.active_watch if self.outer else None
+        is_shared = outer and outer.session.context_id == self.watch.session.context_id
+        return bool(outer and is_shared and outer.writes.hold)
+
     def open_watch(self) -> None:
+        if self.outer and self.is_inside_held_commits():
+            raise UsageError("A keyed request cannot run inside one whose commits are held.")
         self.runtime.store.database.survey_once()
         self.watch.open(self.runtime.enclosing(), self.active_watch)
         self.active_watch = self.watch
@@ -123,7 +131,7 @@ class Attempt:
     def _open_journal(self, reserved: tuple[Operation, Finding]) -> Journal:
         runtime, executor = self.runtime, self.watch.executor
         try:
-            return Journal(runtime.store, executor, self.state, reserved, self.terms.retention_ms)
+            return Journal(runtime.store, executor, reserved, self.terms.retention_ms)
         except UsageError:  # Its steps cannot be decrypted.
             runtime.leases.release(reserved[0], executor.run)
             raise
@@ -152,7 +160,7 @@ class Attempt:
     def derived_key(self, name: str) -> str:
         if (journal := self._journal) is None:
             return self._derived_key_with_no_key(name)
-        with self.state.lock:
+        with journal.lock:
             if self.state.phase is not Phase.CONCLUDED:
                 self.writes.count_for_outer()
                 journal.bind()
@@ -166,6 +174,12 @@ class Attempt:
         # With no key, a client's retry is a new request, so a new derived key is right for it.
         self._random_id = self._random_id or os.urandom(16)
         return identity.derived_key(self._random_id, name)
+
+    def can_be_joined(self) -> bool:
+        """Tell whether this thread may run steps: it is the view's, or has the view's session."""
+        shares_session = self.watch.session.context_id == current_context_id()
+        is_lent = shares_session and self.state.phase is Phase.RUNNING
+        return is_lent or self.writes.authors.is_on_own_thread()
 
     def enter_view(self) -> None:
         """Count statements as the view's again: for its stream, or its ``after_this_request``."""
@@ -198,6 +212,7 @@ class Attempt:
         """Take the view's answer. ``response`` may be left out where it cannot be stored."""
         state, writes = self.state, self.writes
         writes.set_author(Author.APP)
+        writes.stop_counting_threads()
         if state.phase is Phase.RUNNING:
             try:
                 self._answer(status, response)
@@ -215,7 +230,7 @@ class Attempt:
         # We settle it for a success that may rest on it, and for callbacks that are waiting.
         is_needed = (self.state.has_succeeded and not writes.are_committed) or bool(self.callbacks)
         writes.catch_up(ask=is_needed)
-        if writes.loss is Loss.FAILED:
+        if writes.loss is Loss.FAILED or writes.hold:
             return False  # The answer is untrue, and ``end`` withdraws it.
         return not (writes.are_uncommitted() or self.watch.executor.should_wait)
 
@@ -363,6 +378,7 @@ class Attempt:
 
     def _conclude_late(self, app: Flask, *, went_wrong: bool) -> None:
         state, writes = self.state, self.writes
+        writes.stop_counting_threads()
         if writes.hold:
             with app.app_context():
                 self._fail()

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.pin import pin_of, pins
-from ..commits.pooled import Pooled
+from ..commits.pooled import listener_of
 from ..commits.sessions import WRITTEN_DATABASES
 from ..commits.statements import may_write
 from ..commits.watch import Watch
@@ -57,7 +57,7 @@ def _wrap_checkouts() -> None:
     @wraps(raw_connection)
     def raw_connection_watched(engine: sa.Engine) -> PoolProxiedConnection:
         pooled = raw_connection(engine)
-        if isinstance(pooled, Pooled) and (watch := current_watch()):
+        if watch := current_watch():
             watch.adopt(pooled, engine)
         return pooled
 
@@ -82,9 +82,9 @@ def _before_statement(_cursor: object, sql: str, *rest: Any) -> bool:
 def _statement_failed(context: ExceptionContext) -> None:
     connection = context.connection
     if connection and not (connection.closed or connection.invalidated):
-        pooled = connection.connection
-        if isinstance(pooled, Pooled) and pooled.listener:
-            pooled.listener.statement_failed(context.original_exception)
+        listener = listener_of(connection.connection)
+        if listener:
+            listener.statement_failed(context.original_exception)
 
 
 # Sessions
@@ -92,15 +92,15 @@ def _statement_failed(context: ExceptionContext) -> None:
 
 def _listeners(session: Session) -> tuple[Watch | None, Callbacks | None]:
     """Return who should hear of the session. We never look at one that another thread has made."""
-    attempt = current.get()
-    if attempt and attempt.pid == os.getpid():
-        is_own_thread = threading.get_ident() in attempt.writes.authors.threads
-        if is_own_thread or attempt.watch.session.is_this(session):
-            callbacks = attempt.active_callbacks
-            return attempt.active_watch, session.info.get(
-                CALLBACKS
-            ) if callbacks is None else callbacks
-    return None, session.info.get(CALLBACKS)
+    attempt, callbacks = current.get(), session.info.get(CALLBACKS)
+    if attempt is None or attempt.pid != os.getpid():
+        return None, callbacks
+    thread, watch = threading.get_ident(), attempt.active_watch
+    if watch and not (thread in watch.writes.authors.threads or watch.session.is_this(session)):
+        watch = None
+    is_own = thread in attempt.writes.authors.threads or attempt.watch.session.is_this(session)
+    has_callbacks = is_own and attempt.active_callbacks is not None
+    return watch, attempt.active_callbacks if has_callbacks else callbacks
 
 
 def _transaction_created(session: Session, transaction: SessionTransaction) -> None:

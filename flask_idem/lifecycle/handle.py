@@ -42,7 +42,12 @@ class CurrentAttempt:
 
         The result is made of JSON, ``Decimal``, ``UUID``, ``date`` and ``datetime`` values.
         """
-        with acting_for(running := _running()):
+        running = _running()
+        if not running.can_be_joined():
+            raise UsageError(
+                f"Step {name!r} is on another thread's session. Call it from the view."
+            )
+        with acting_for(running):
             return cast(T, running.steps.run(name, function))
 
     def free(self) -> None:
@@ -57,7 +62,7 @@ class CurrentAttempt:
         runs anywhere, such as a log handler, may use this.
         """
         watch = current_watch()
-        leaving_out = watch.writes.authors.leaving_out_this_thread() if watch else nullcontext()
+        leaving_out = watch.writes.authors.leaving_out() if watch else nullcontext()
         with leaving_out, outside_function():
             yield
 

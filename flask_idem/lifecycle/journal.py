@@ -1,10 +1,12 @@
 """Decides what the key's record says at each point of an attempt."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
+from threading import RLock
 from typing import NamedTuple
 
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.executor import Executor
@@ -18,7 +20,6 @@ from ..storage.pool import Work
 from ..storage.records import Case, Finding, Operation, Record, State, StoredResponse, Written
 from ..storage.store import Store
 from .record_writer import RecordWriter
-from .state import AttemptState, Phase
 from .task_results import progress_state
 
 #: A case lists this many commits one by one, and the rest as one.
@@ -72,19 +73,17 @@ class Journal:
         self,
         store: Store,
         executor: Executor,
-        state: AttemptState,
         reserved: tuple[Operation, Finding],
         retention_ms: int | None,
     ) -> None:
         operation, finding = reserved
         self.operation = operation
-        self.lock = state.lock
+        self.lock = RLock()
         #: By name, the text of each finished step's result.
         self.steps = store.payloads.case(finding.record).steps if finding.record else {}
         self.binding = Binding.BY_AN_EARLIER_ATTEMPT if finding.is_bound else Binding.NONE
         self._store = store
         self._executor = executor
-        self._state = state
         self._retention_ms = retention_ms
         self._writer = RecordWriter(store, executor, operation.id, finding.record, retention_ms)
         #: What each commit has written, for the operator who has to settle a case.
@@ -114,26 +113,36 @@ class Journal:
 
     def record_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
         with self.lock:
-            if is_for_thread and self._state.phase is not Phase.RUNNING:
-                return
             is_news = not self._commits or any(self._is_unlisted(*each) for each in written.items())
-            try:
+            if is_for_thread:
+                self._open_case_for_thread(written, must_list=may_rewrite and is_news)
+            else:
                 self.open_case(written, must_list=may_rewrite and is_news)
-            except Exception as error:
-                # Let a thread write. The case is written at the end, unless the process dies first.
-                if not is_for_thread:
-                    raise
-                if not self.has_written:
-                    self.has_written = True  # First, since a log handler may write too.
-                    log.warning("A thread is writing with no case on record: %r", first_line(error))
             self.has_written = True
             if is_news:
                 self._commits = _with(self._commits, written)
 
+    def _open_case_for_thread(self, written: Written, *, must_list: bool) -> None:
+        """Let the thread write even if that cannot be done now. The view's thread does it later."""
+        self.stop_if_overtaken()
+        if self._executor.is_locked_out:
+            return
+        try:
+            self.open_case(written, must_list=must_list)
+        except Exception as error:
+            if not self.has_written:
+                self.has_written = True  # First, since a log handler may write too.
+                log.warning("A thread is writing with no case on record: %r", first_line(error))
+
+    def restore_case(self) -> None:
+        if self.has_written and self._writer.confirmed.state not in (_CASE, _DONE):
+            with suppress(DBAPIError):  # The conclusion tries again.
+                self.open_case(None)
+
     def _is_unlisted(self, table: str, keys: list[str]) -> bool:
         return not any(table in each and {*keys} <= {*each[table]} for each in self._commits)
 
-    def open_case(self, written: Written, *, must_list: bool = True) -> None:
+    def open_case(self, written: Written | None, *, must_list: bool = True) -> None:
         with self.lock:
             self.stop_if_overtaken()
             writer = self._writer
@@ -193,8 +202,9 @@ class Journal:
         finally:
             self._step = None
         self.steps = steps
-        if not self.has_written and self._writer.confirmed.state in (None, _CASE):
-            self._writer.write_alone(self._progress(steps))  # It could not join that commit.
+        with self.lock:
+            if not self.has_written and self._writer.confirmed.state in (None, _CASE):
+                self._writer.write_alone(self._progress(steps))  # It could not join that commit.
 
     def note_divergence(self) -> None:
         self.has_written = self.has_diverged = True

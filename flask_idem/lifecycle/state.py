@@ -1,7 +1,6 @@
 """The phases of an attempt, and the moves between them."""
 
 from enum import Enum, auto
-from threading import RLock
 
 
 class Phase(Enum):
@@ -29,7 +28,7 @@ AWAITING_CONCLUSION = Phase.ANSWERED, Phase.FAILED
 
 
 class AttemptState:
-    """Where one attempt stands. Its journal and its steps read this too."""
+    """Where one attempt stands. Its steps and its conclusion read this too."""
 
     phase = Phase.WAITING
     #: The status of the view's answer. ``None`` until there is one, and if it does not stand.
@@ -39,14 +38,9 @@ class AttemptState:
     #: Whether we have rolled back writes that the view made.
     is_undone = False
 
-    def __init__(self) -> None:
-        #: A thread that goes ahead holds this, so the attempt cannot end in the middle of that.
-        self.lock = RLock()
-
     def move_to(self, phase: Phase) -> None:
         assert phase in TRANSITIONS[self.phase], f"No move leads from {self.phase} to {phase}."
-        with self.lock:
-            self.phase = phase
+        self.phase = phase
 
     def answer(self, status: int) -> None:
         self.move_to(Phase.ANSWERED)

@@ -97,11 +97,14 @@ class Exchange:
         if self._may_be_keyed():
             # Before the app's own hooks, since reading request.form would use the body up.
             Body.of(self._request, self.route.terms.policy, self._runtime.settings.max_json_bytes)
-            self.attempt.open_watch()
+            if not (self.attempt.outer and self.attempt.is_inside_held_commits()):
+                self.attempt.open_watch()  # Otherwise the gate refuses, if there is a key.
 
     def approach(self) -> None:
         route, terms = self.route, self.route.terms
-        if route.gate is None:
+        if self.attempt.has_started:
+            self.attempt.enter_view()  # An error handler is dispatching the request again.
+        elif route.gate is None:
             if not route.decorations:
                 self.pass_gate()
         elif self.attempt.watch.is_open and not terms.options.get("repeat_decorators"):
@@ -137,9 +140,6 @@ class Exchange:
             attempt.open_watch()
         if self.route.gate:
             attempt.watch.check_decorators()
-        outer = attempt.outer.active_watch if attempt.outer else None
-        if outer and outer.writes.hold and outer.session.is_this(runtime.sessions.current()):
-            raise UsageError("A keyed request cannot run inside one whose commits are held.")
         finding = duplicates.reserve(runtime, attempt.watch.executor, terms, operation)
         if finding.verdict != "reserved":
             raise TurnedBack(self._answer_duplicate(operation, finding))

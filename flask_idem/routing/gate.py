@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flask import Flask, Request, has_request_context, request_tearing_down
+from flask import Flask, Request, has_request_context
 from flask.globals import current_app, request
 
 from .delivery import DELIVERY, Delivery
@@ -26,18 +26,8 @@ def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
     exchange = vars(request)[EXCHANGE] = Exchange(app, request, route, is_served=is_served)
     if delivery and is_served:
         delivery.exchange = exchange
-    else:
-        # A read, or a request that the app has dispatched by itself.
-        request_tearing_down.connect(_end_unserved)
     exchange.begin()
     return exchange
-
-
-def _end_unserved(_app: Flask, exc: BaseException | None = None, **_: object) -> None:
-    exchange: Exchange | None = vars(current_request()).get(EXCHANGE)
-    # A copy of the request's context is torn down too, on a thread that is not the attempt's.
-    if exchange and not exchange.is_served and exchange.attempt.writes.authors.is_on_own_thread():
-        exchange.after_teardown(None if exc else 200)
 
 
 def _pass(exchange: Exchange) -> None:

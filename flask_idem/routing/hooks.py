@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import Any
 
-from flask import Blueprint, Flask
+from flask import Blueprint, Flask, has_request_context
 from flask.blueprints import BlueprintSetupState
 
+from ..lifecycle.context import current, find_attempt
 from .async_views import run_async
 from .delivery import Delivery
 from .exchange import EXCHANGE
@@ -77,6 +78,7 @@ def install_hooks(app: Flask) -> None:
             preprocess_request=_beginning(app, app.preprocess_request),
             dispatch_request=_dispatching(app.dispatch_request),
             handle_exception=_failing(app.handle_exception),
+            do_teardown_request=_tearing_down(app.do_teardown_request),
             async_to_sync=_following_async(app.async_to_sync),
         )
 
@@ -87,6 +89,13 @@ def install_hooks(app: Flask) -> None:
 def _delivering(wsgi_app: Method) -> Method:
     @wraps(wsgi_app, updated=())
     def deliver(environ: dict[str, Any], start_response: Method) -> Iterable[bytes]:
+        if has_request_context() and current.get() is None and (carried := find_attempt()):
+            # A thread that carries a request is making another, whose context would hide that one.
+            current.set(carried)
+            try:
+                return deliver(environ, start_response)
+            finally:
+                current.set(None)
         if environ.get("REQUEST_METHOD") not in GUARDED_METHODS:
             return wsgi_app(environ, start_response)  # type: ignore[no-any-return]
         return Delivery().run(wsgi_app, environ, start_response)
@@ -144,6 +153,24 @@ def _failing(handle_exception: Method) -> Method:
         return handle_exception(*arguments)
 
     return fail
+
+
+def _tearing_down(do_teardown_request: Method) -> Method:
+    def tear_down(*arguments: Any) -> Any:
+        exchange = vars(current_request()).get(EXCHANGE) if current.get() else None
+        # A copy of the request's context is torn down too, on a thread that is not the attempt's.
+        if exchange is None or not exchange.attempt.writes.authors.is_on_own_thread():
+            return do_teardown_request(*arguments)
+        exchange.leave_view()  # With ``stream_with_context``, this runs inside the view's stream.
+        status = None
+        try:
+            do_teardown_request(*arguments)
+            status = None if any(isinstance(each, BaseException) for each in arguments) else 200
+        finally:
+            if not exchange.is_served:  # A read, or a request that the app has dispatched itself.
+                exchange.after_teardown(status)
+
+    return tear_down
 
 
 def _following_async(async_to_sync: Method) -> Method:

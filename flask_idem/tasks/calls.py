@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 
-from ..commits.sessions import current_context_id
 from ..errors import GiveUp, UsageError
 from ..lifecycle import values
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import acting_for, running_attempt
 from ..lifecycle.runtime import Runtime
-from ..lifecycle.state import Phase
 from ..lifecycle.steps import TaskHandoff
 from ..signals import log
 from ..storage.failures import first_line
@@ -34,7 +32,8 @@ _DETAILS = {
 
 def call_without_key(runtime: Runtime, task: Definition, call: Call) -> object:
     """Run the task as part of the current attempt, or by itself if there is none."""
-    if attempt := _attempt_to_join():
+    attempt = running_attempt()
+    if attempt and attempt.can_be_joined():
         with acting_for(attempt):
             return _run_within(attempt, task, call)
     with runs.new_attempt(runtime) as attempt:
@@ -42,15 +41,6 @@ def call_without_key(runtime: Runtime, task: Definition, call: Call) -> object:
         result = _run_within(attempt, task, call)
         attempt.finish(200, None)
         return result
-
-
-def _attempt_to_join() -> Attempt | None:
-    """Return the running attempt, unless this is a thread with a session of its own."""
-    attempt = running_attempt()
-    if attempt is None or attempt.writes.authors.is_on_own_thread():
-        return attempt
-    shares_session = attempt.watch.session.context_id == current_context_id()
-    return attempt if shares_session and attempt.state.phase is Phase.RUNNING else None
 
 
 def _run_within(attempt: Attempt, task: Definition, call: Call) -> object:

@@ -1,6 +1,7 @@
 """Every engine is watched, whoever made it and whenever."""
 
 import logging
+import sqlite3
 from contextlib import closing, nullcontext
 
 import pytest
@@ -257,3 +258,45 @@ def test_a_rollback_on_dbapi_connection_does_not_pass_for_held_commits(make_bank
         return answer
 
     assert (bank.post().status_code, bank.amounts()) == (500, [])
+
+
+class TracedCursor:
+    def __init__(self, cursor):
+        self._cursor = cursor
+
+    def __getattr__(self, name):
+        return getattr(self._cursor, name)
+
+
+class TracedConnection(sqlite3.Connection):
+    def cursor(self, *arguments):
+        return TracedCursor(super().cursor(*arguments))
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize(
+    "options",
+    [{"poolclass": sa.SingletonThreadPool}, {"connect_args": {"factory": TracedConnection}}],
+    ids=["a pool with its own connect", "a tracer's cursor"],
+)
+def test_a_raw_cursor_that_is_hard_to_see(bank, options):
+    engine = sa.create_engine(bank.engine.url, **options)
+    bank.route()(lambda: on_a_raw_connection(engine.raw_connection, INSERT) or ("", 500))
+    assert ([bank.post().status_code for _ in range(2)], bank.amounts()) == ([500, 409], [5])
+    engine.dispose()
+
+
+def test_raw_connections_that_the_view_drops_go_back_to_the_pool(bank):
+    @bank.route()
+    def view():
+        bank.engine.raw_connection().cursor().execute("SELECT 1")
+        return [bank.engine.pool.checkedout()]
+
+    assert bank.post().json == [0]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_listener_that_creates_a_function_frees_the_key(bank):
+    sa.event.listen(bank.engine, "begin", lambda c: c.connection.create_function("f", 0, int))
+    bank.route()(lambda: ([bank.Payment.query.count()], 503))
+    assert [bank.post().status_code for _ in range(2)] == [503, 503]

@@ -76,3 +76,50 @@ def test_an_inner_request_with_no_key_is_part_of_the_view(bank):
     bank.route("/inner", required=False)(bank.pay)
     bank.route()(lambda: bank.post("/inner", key=None) and ("", 500))
     assert (bank.post().status_code, problem(bank.post()), bank.amounts()) == (500, UNKNOWN, [5])
+
+
+@pytest.mark.parametrize("status", [201, 500])
+def test_the_outer_request_takes_its_session_back(make_bank, status):
+    """A later hook commits its row. With a 201 that row is one that cannot be inserted."""
+    bank = make_bank(TESTING=False)
+    bank.app.after_request(lambda r: (request.path == "/pay" and bank.session.commit()) or r)
+    bank.route("/inner")(lambda: ([bank.Payment.query.count()], 404))
+
+    @bank.route()
+    def outer():
+        bank.post("/inner", key=str(uuid4()))
+        bank.add(None if status == 201 else 5)
+        return "", status
+
+    assert [bank.post().status_code for _ in range(2)] == [500, 500 if status == 201 else 409]
+    assert bank.amounts() == ([] if status == 201 else [5])
+
+
+def test_an_inner_hook_does_not_commit_what_the_outer_view_holds(make_bank):
+    bank = make_bank(TESTING=False)
+
+    @bank.app.before_request
+    def turn_away():
+        if request.path == "/inner":
+            bank.pay(0)
+            return "", 403
+        return None
+
+    bank.route("/inner")(dict)
+    bank.route(atomic=True)(lambda: bank.pay() and bank.post("/inner", key="inner") and ("", 500))
+    assert ([bank.post().status_code for _ in range(2)], bank.amounts()) == ([500, 500], [])
+
+
+@pytest.mark.parametrize("key", ["key", None])
+def test_an_error_handler_that_dispatches_the_request_again(bank, key):
+    failures = [LookupError()]
+    bank.idem.protect(bank.app, required=False)
+    bank.app.errorhandler(LookupError)(lambda _: bank.app.dispatch_request())
+
+    @bank.app.post("/pay")
+    def view():
+        if failures:
+            raise failures.pop()
+        return bank.pay()[0], 500
+
+    assert [bank.post(key=key).status_code for _ in range(2)] == [500, 409 if key else 500]

@@ -4,11 +4,13 @@ import asyncio
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from contextvars import copy_context
 from functools import partial
 
 import pytest
-from flask import copy_current_request_context, request
+import sqlalchemy as sa
+from flask import abort, copy_current_request_context, request
 
 from flask_idem import UsageError, attempt, idempotent
 from tests.support.bank import THREE, UNKNOWN, Gate, in_parallel, is_replay, problem
@@ -114,6 +116,109 @@ def test_threads_that_race_the_answer_open_no_case_and_lose_no_write(bank, pool,
     assert [job.result()[1] for job in jobs] == [201] * 60
     assert sorted(bank.amounts()) == [1] * 60 + [2] * 60
     assert bank.sql("SELECT DISTINCT state FROM idempotency_records") == [("done",)]
+
+
+@pytest.mark.databases("postgresql")
+def test_a_function_that_a_thread_calls_before_a_timeout_and_commits_after_it(bank, pool):
+    insert = "INSERT INTO payment (amount) VALUES (5)"
+    bank.sql(f"CREATE FUNCTION debit() RETURNS void LANGUAGE sql AS '{insert}'")
+    gate = Gate()
+
+    def work():
+        bank.run("SELECT debit()")
+        gate.wait()
+        bank.session.commit()
+
+    with ExitStack() as stack:
+        bank.route()(
+            lambda: stack.enter_context(gate.holding(with_request(bank, work))) and abort(504)
+        )
+        assert bank.post().status_code == 504
+    assert (problem(bank.post()), bank.amounts()) == (UNKNOWN, [5])
+
+
+def test_a_thread_that_reads_and_commits_frees_the_key(bank, pool):
+    def count():
+        with bank.session.begin():
+            return bank.Payment.query.filter(bank.Payment.id.in_([1, 2])).count()
+
+    bank.route()(lambda: ([pool.submit(with_request(bank, count)).result()], 503))
+    assert [bank.post().status_code for _ in range(2)] == [503, 503]
+
+
+def test_a_thread_counts_until_the_error_handler_has_answered(bank, pool):
+    later = []
+    bank.app.errorhandler(504)(lambda _: pool.submit(later.pop()).result() and ("", 504))
+    bank.route()(lambda: later.append(with_request(bank, bank.pay)) or abort(504))
+    assert (bank.post().status_code, problem(bank.post()), bank.amounts()) == (504, UNKNOWN, [5])
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_request_that_a_thread_makes(bank, pool, is_guarded):
+    (bank.route if is_guarded else bank.plain_route)("/inner")(lambda: bank.pay())
+    send = lambda: bank.post("/inner", key=str(bank.runs))  # noqa: E731
+    bank.route()(lambda: pool.submit(with_request(bank, send)).result() and ("", 500))
+    assert (bank.post().status_code, problem(bank.post()), bank.amounts()) == (500, UNKNOWN, [5])
+
+
+@carriers
+@pytest.mark.databases("postgresql")
+def test_a_task_in_a_thread_does_not_hold_the_views_commit(bank, carry):
+    gate = Gate()
+    notify = bank.task(lambda: attempt.step("send", gate.wait), name="notify")
+
+    with ExitStack() as stack:
+        bank.route()(lambda: stack.enter_context(gate.holding(carry(bank, notify))) and bank.pay())
+        assert (bank.post().status_code, bank.amounts()) == (201, [5])
+    assert is_replay(bank.post())
+
+
+@pytest.mark.databases("sqlite")
+def test_a_thread_does_not_wait_for_the_views_lock_on_sqlite(bank, pool, tmp_path, caplog):
+    other = sa.create_engine(f"sqlite:///{tmp_path}/other.db", poolclass=sa.NullPool)
+    create = lambda: bank.Payment.__table__.create(other)  # noqa: E731
+
+    @bank.route()
+    def view():
+        bank.add()
+        bank.session.flush()
+        pool.submit(with_request(bank, create)).result()
+        bank.session.rollback()
+        return [bank.count("records")], 500
+
+    assert (bank.post().json, problem(bank.post()), caplog.text) == ([1], UNKNOWN, "")
+
+
+def test_a_coroutines_block_does_not_leave_out_anothers_write(bank):
+    async def log():
+        with attempt.outside_transaction():
+            await asyncio.sleep(0.01)
+            await asyncio.to_thread(bank.sql, "INSERT INTO payment (amount) VALUES (0)")
+
+    async def write():
+        return request.json and bank.sql("INSERT INTO payment (amount) VALUES (5)")
+
+    async def view():
+        await asyncio.gather(log(), write())
+        return "", 500
+
+    bank.app.post("/pay")(idempotent(view))
+    assert [bank.post(json=False).status_code for _ in range(2)] == [500, 500]
+    assert [bank.post(json=True).status_code for _ in range(2)] == [500, 409]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.databases("sqlite")
+def test_a_forked_child_that_commits_the_session_it_has_inherited(bank):
+    @bank.route()
+    def view():
+        bank.Payment.query.count()
+        child = multiprocessing.get_context("fork").Process(target=bank.pay)
+        child.start()
+        child.join(30)
+        return [child.exitcode], 201
+
+    assert (bank.post().json, is_replay(bank.post()), bank.amounts()) == ([0], True, [5])
 
 
 def test_the_thread_of_an_overtaken_attempt_does_not_write_again(bank, pool):

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import pytest
 from flask import (
@@ -234,3 +235,15 @@ def test_no_cycle_keeps_a_body_alive(bank, entrance, atomic):
             assert [reference() for reference in alive] == [None] * len(alive), amount
     finally:
         gc.enable()
+
+
+def test_a_teardown_function_that_raises_leaves_nothing_on_the_thread(bank):
+    bank.app.get("/form")(idempotent(lambda: "form"))
+    bank.app.teardown_request(lambda _: 1 / 0)
+
+    def get():
+        with pytest.raises((ZeroDivisionError, ExceptionGroup)):
+            bank.post("/form", method="GET")
+        return current.get()
+
+    assert copy_context().run(get) is None

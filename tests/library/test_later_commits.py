@@ -296,3 +296,16 @@ def test_an_after_this_request_function_writes_for_the_view_after_a_failure_too(
         lambda: after_this_request(lambda response: bank.pay() and response) and abort(500)
     )
     assert ([bank.post().status_code for _ in range(2)], bank.amounts()) == ([500, 409], [5])
+
+
+def test_a_teardown_function_inside_a_stream_is_not_the_view(bank):
+    bank.app.teardown_request(lambda _: commit_quietly(bank))
+
+    @bank.route()
+    @stream_with_context
+    def view():
+        bank.add(None if bank.runs == 1 else 5)
+        yield "ok"
+
+    answers = [(answer.text, is_replay(answer)) for answer in (bank.post() for _ in range(3))]
+    assert (answers, bank.amounts()) == ([("ok", False), ("ok", False), ("ok", True)], [5])
