@@ -9,7 +9,7 @@ INSTALL = .venv/bin/uv pip install --quiet --python
 INSTALL_LOWEST = $(INSTALL) .venv-lowest --resolution lowest-direct
 CORE_TESTS = attempt browser_state cli domain_keys driver_commits drivers encryption entrances \
 	escapes fingerprint hidden_writes later_commits observability outcomes policies races recovery \
-	replay secrets session setup steps sweep testing tasks resumed_tasks operations enclosed
+	replay secrets session setup steps sweep testing operations enclosed
 SAMPLE = attempt driver_commits drivers replay
 EXTRA_TESTS = lite openapi
 # These are slow, but for the last, which needs Flask-SQLAlchemy 3.1 to pick a Core insert's bind.
@@ -46,7 +46,7 @@ test-lowest: .venv/.test
 	$(INSTALL_LOWEST) -e ".[test-core$(MYSQLCLIENT:%=,%)]"
 	.venv-lowest/bin/python -m tests.support.floors postgresql psycopg2 pg8000 mysql $(MYSQLCLIENT) otel
 	.venv-lowest/bin/$(PYTEST) --one-database -k "not ($(LEFT_OUT))" \
-		tests/formats tests/commits $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
+		tests/formats tests/commits tests/tasks $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
 	$(INSTALL_LOWEST) -e ".[test-extras]"
 	.venv-lowest/bin/pytest --one-database $(EXTRA_TESTS:%=tests/library/test_%.py) $(ARGS)
 

@@ -11,7 +11,7 @@ from flask_jwt_extended import create_access_token
 
 import flask_idem
 from flask_idem.cli import commands
-from flask_idem.config.options import OnceOptions, Options, TaskOptions
+from flask_idem.config.options import OnceOptions, Options, TaskOptions, UsingOptions
 from flask_idem.config.settings import Settings
 from flask_idem.routing.routes import write_routes
 from tests.support.servers import PROJECT
@@ -123,7 +123,11 @@ def test_the_manual_names_everything_public():
     manual = "".join(page.read_text() for page in PAGES)
     names = [
         *flask_idem.__all__,
-        *(name for kind in (Options, OnceOptions, TaskOptions) for name in kind.__annotations__),
+        *(
+            name
+            for kind in (Options, OnceOptions, TaskOptions, UsingOptions)
+            for name in kind.__annotations__
+        ),
         *(f"IDEMPOTENCY_{field.name.upper()}" for field in dataclasses.fields(Settings)),
         *(field.name for field in dataclasses.fields(flask_idem.policies.Policy)),
         *(f"flask idem {command}" for command in commands.commands),

@@ -225,7 +225,7 @@ class Journal:
             self._writer.write_alone(self._case(is_given_up=True), beside=beside)
             self.has_written = self.is_given_up = True
         else:
-            self._executor.write(lambda pooled, _: beside(pooled), flush=True)
+            self._writer.run_unless_overtaken(beside)
 
     # The end of the attempt
 

@@ -70,6 +70,13 @@ class RecordWriter:
         if self._executor.write(write, flush=flush):
             self.confirm(record)
 
+    def run_unless_overtaken(self, work: Work[None]) -> None:
+        def check_and_run(pooled: PoolProxiedConnection, _flush: bool) -> None:
+            self._read(pooled)
+            work(pooled)
+
+        self._executor.write(check_and_run, flush=True)
+
     def join(self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool) -> None:
         """Put ``record`` in the connection's transaction."""
         database = self._database

@@ -92,6 +92,8 @@ def _of_record(store: Store, entry: Row) -> RecoveryCase:
 
 
 def _with_task(store: Store, row: Row, case: RecoveryCase | None) -> RecoveryCase:
+    if case is None and (entry := store.inventory.entry(row.id)) and entry.state in UNSETTLED:
+        case = _of_record(store, entry)  # Its steps are too recent to be a case by themselves.
     opened_at = from_milliseconds(row.created_at)
     case = case or RecoveryCase(row.id.hex(), "failed task", opened_at, route_of(row.name))
     kind: Kind = "failed task" if case.kind == "unfinished steps" else case.kind

@@ -94,7 +94,10 @@ def run_to_the_end(attempt: Attempt, task: Definition, call: Call) -> str | None
         value = task.call(call.arguments)
     is_wanted = call.key is not None and call.key.is_called
     text = attempt.results.encode(value, f"task {task.name!r}") if is_wanted else None
-    attempt.finish(200, StoredResponse("200 OK", [], (text or "").encode()))
+    if not attempt.state.free_was_called:
+        attempt.finish(200, StoredResponse("200 OK", [], (text or "").encode()))
+    else:
+        attempt.note_exception()  # This undoes its writes, and keeps the key until it ends.
     return text
 
 

@@ -33,6 +33,11 @@ def pinned(request):
 def bank(make_bank, pinned):
     bank = make_bank(IDEMPOTENCY_ENCRYPTION_KEYS=ENCRYPTION_KEY, SECRET_KEY="another")
     add_routes(bank), add_routes_since_format_2(bank)
+    load(bank, pinned)
+    return bank
+
+
+def load(bank, pinned):
     with bank.engine.begin() as connection:
         for table in ("records", "tasks"):
             for row in pinned.get(table, ()):
@@ -42,7 +47,6 @@ def bank(make_bank, pinned):
                 connection.execute(
                     sa.insert(bank.db.metadata.tables[f"idempotency_{table}"]), values
                 )
-    return bank
 
 
 def test_every_kind_of_record_opens(bank, pinned):

@@ -252,7 +252,7 @@ def create_app(url):
 
 
 def work_in_a_process(url, *options):
-    app = f"tests.library.test_tasks:create_app({url!r})"
+    app = f"tests.tasks.test_outbox:create_app({url!r})"
     command = [sys.executable, "-m", "flask", "--app", app, "idem", "work", *options]
     return subprocess.run(command, capture_output=True, timeout=60).returncode
 
