@@ -10,6 +10,7 @@ from benchmarks import dbos_worker
 from benchmarks.client import WrongResult, expect
 from benchmarks.copies import HOUR_MS, add_copies
 from benchmarks.ledger import Base, count_entries, session
+from benchmarks.machine import proc_mebibytes
 from benchmarks.starts import count_starts, read_starts
 from benchmarks.tasks import task_app
 from tests.support.processes import Server, wait_until
@@ -67,6 +68,7 @@ class Queue:
         self.starts.write_bytes(b"")
         with self.worker() as worker:
             worker.wait_until(lambda: count_starts(self.starts) >= count and is_over())
+            self.peak_mebibytes = proc_mebibytes(f"{worker.process.pid}/status", "VmHWM")
         starts = read_starts(self.starts)[int(WARM_UP * count) : count]
         return (len(starts) - 1) / (starts[-1] - starts[0])
 
@@ -76,7 +78,12 @@ class Queue:
 
 
 class OurQueue(Queue):
-    unfinished = "SELECT count(*) FROM idempotency_tasks"
+    # It leaves out delayed tasks, and reads the index so as not to slow the worker.
+    unfinished = (
+        "SELECT count(*) FROM (SELECT FROM idempotency_tasks WHERE name IN ('do_nothing',"
+        " 'insert_a_row') AND due_at < (extract(epoch FROM now()) * 1000)::bigint + 600000"
+        " ORDER BY name, due_at LIMIT 1) AS first"
+    )
 
     def __init__(self, server, task):
         super().__init__(server, task)
@@ -88,13 +95,17 @@ class OurQueue(Queue):
                 self.app.tasks[self.task].defer(str(self.starts))
             session().commit()
 
-    def add_in_bulk(self, count):
-        """To an empty queue: copies of a real task, as if deferred over the last hour."""
+    def add_in_bulk(self, count, *, is_delayed=False):
+        """Fill an empty queue with copies of a real task, due over the last hour or in a day."""
         self.add(1)
         table = sa.Table("idempotency_tasks", sa.MetaData(), autoload_with=self.engine)
-        now = self._execute("SELECT due_at FROM idempotency_tasks").scalar_one()
-        add_copies(self.engine, table, count - 1, "due_at", now - HOUR_MS)
-        expect("waiting tasks", self._execute(self.unfinished).scalar(), count)
+        shift = 24 * HOUR_MS if is_delayed else -HOUR_MS
+        start = self._execute(
+            f"UPDATE idempotency_tasks SET due_at = due_at + {shift} RETURNING due_at"
+        ).scalar_one()
+        add_copies(self.engine, table, count - 1, "due_at", start)
+        waiting = self._execute("SELECT count(*) FROM idempotency_tasks").scalar()
+        expect("waiting tasks", waiting, count)
 
     def worker(self):
         app = f"{task_app.__module__}:task_app({self.url!r})"

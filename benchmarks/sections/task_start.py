@@ -5,6 +5,7 @@ The process that runs the task is idle, and has its default settings.
 
 import random
 import time
+from contextlib import contextmanager
 from statistics import median, quantiles
 
 import sqlalchemy as sa
@@ -24,11 +25,24 @@ def run(quick):
     count = 10 if quick else 100
     print(f"Each row is {count} tasks.\n")
     with PostgreSQL(durable=True) as server:
-        here, apart = (OurQueue(server, "do_nothing") for _ in range(2))
+        here, apart, held = (OurQueue(server, "do_nothing") for _ in range(3))
         rows = [row("the process that deferred it", delays(here, count))]
+        with dead_rows(held, 20_000 if quick else 200_000) as behind:
+            rows.append(row(f"the same, behind {behind:,} dead rows", delays(held, count)))
         with apart.worker():
             rows.append(row("`flask idem work`", delays(apart, count, IDEMPOTENCY_POLL_SECONDS=0)))
     print_table(rows)
+
+
+@contextmanager
+def dead_rows(queue, count):
+    """Hold a snapshot, which keeps the rows of tasks that finish after it from being cleaned up."""
+    queue.add_in_bulk(count)
+    with queue.engine.execution_options(isolation_level="REPEATABLE READ").connect() as old:
+        old.execute(sa.text("SELECT 1"))
+        with queue.engine.connect() as connection:
+            connection.execute(sa.text("DELETE FROM idempotency_tasks"))
+        yield count
 
 
 def delays(queue, count, **config):

@@ -107,11 +107,11 @@ class Authors:
             self._next_flush = self.running
 
     def subtransaction_began(self) -> None:
-        """A flush runs in one. So does a bulk save, which is not announced and flushes nothing."""
+        """Start the flush that was announced. A bulk save also runs in one, and is no flush."""
         self.flushing, self._next_flush = self._next_flush, None
 
     def forget_changes(self, session: Session) -> None:
-        """The session's pending changes have been flushed or dropped."""
+        """Forget whose the pending changes were, now that they are flushed or dropped."""
         self.flushing = self._next_flush = None
         self._apps_changes.pop(session, None)
         self.left_by_view.discard(session)

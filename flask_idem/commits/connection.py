@@ -47,7 +47,7 @@ class Connection:
 
     @property
     def pooled(self) -> PoolProxiedConnection | None:
-        """``None`` once it is back in the pool, where it is some other thread's to use."""
+        """Its proxy, or ``None`` once it is back in the pool and some other thread's to use."""
         for held in self._checkouts:
             if (pooled := held()) and pooled.dbapi_connection is not None:
                 return pooled
@@ -151,7 +151,7 @@ class Connection:
             transaction.detector = self._new_detector()
 
     def doubt_a_silent_transaction(self) -> None:
-        """Where that would cost a round trip, doubt a commit that follows no statement we saw."""
+        """Assume a write behind a commit that follows no statement, where no detector was set."""
         if self.dialect.detection_is_costly and not self.driver.autocommits(self.raw):
             self.transaction.detector = assume_a_write
 

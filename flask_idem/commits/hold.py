@@ -195,7 +195,7 @@ class Hold:
         return main is not None and main.dbapi_connection is connection.raw
 
     def _shares_the_work(self, connection: Connection) -> bool:
-        """SQLite in memory has one connection, and its other users must not end our work."""
+        """Tell whether this would end our transaction, as on SQLite's one connection in memory."""
         return self._is_main(connection) and (self.is_holding or connection.has_writes)
 
     def statement_failed(self, connection: Connection, error: BaseException) -> None:

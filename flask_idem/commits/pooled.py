@@ -94,7 +94,7 @@ class Pooled(PoolProxiedConnection):
         return super().driver_connection
 
     def __getattr__(self, name: str) -> Any:
-        """The pool's proxy passes on what it lacks, such as ``execute`` or ``tpc_prepare``."""
+        """Report a call of the driver's own methods, such as ``execute`` or ``tpc_prepare``."""
         attribute = getattr(self.dbapi_connection, name)
         if not callable(attribute) or isinstance(attribute, type) or name.startswith(_HARMLESS):
             return attribute

@@ -66,12 +66,12 @@ class Leases:
         return finding
 
     def pause_while(self, operation: Operation, is_uncommitted: Callable[[], bool]) -> None:
-        """A reservation in the request's own transaction would keep its renewals waiting."""
+        """Skip renewals while the reservation is uncommitted, since they would wait for it."""
         if lease := self._running.get(operation.owner):
             lease.is_paused = is_uncommitted
 
     def renew_now(self, operation: Operation, via: Via) -> None:
-        """For such a reservation: in its transaction before a commit, or after a rollback."""
+        """Renew such a reservation: in its transaction before a commit, or after a rollback."""
         lease_ms = int(self.seconds * 1000)
         if via is not None:
             self._reservations.renew_in(via, operation, lease_ms)
@@ -81,7 +81,7 @@ class Leases:
                 raise Overtaken
 
     def let_lapse(self, operation: Operation) -> None:
-        """Beside an outcome the reservation means nothing, and leaving it saves a statement."""
+        """Stop renewing. Beside an outcome a reservation means nothing, so it need not be deleted."""
         self._running.pop(operation.owner, None)
 
     def release(self, operation: Operation, run: Callable[[Work[object]], object]) -> None:

@@ -74,13 +74,13 @@ def later(delay: float, function: Callable[[], object], **trigger: Any) -> Any:
 
 
 def has_threads() -> bool:
-    """Whether jobs can run in this process."""
+    """Tell whether jobs can run in this process."""
     return bool(_scheduler(os.getpid()).running)
 
 
 @cache
 def _scheduler(pid: int) -> BackgroundScheduler:
-    """By process id, because a scheduler's thread does not survive a fork."""
+    """Start one scheduler for each process, since its thread does not survive a fork."""
     for name in ("apscheduler.executors.flask_idem", "flask_idem.scheduler"):
         logging.getLogger(name).setLevel(logging.ERROR)  # It would log each run.
     scheduler = BackgroundScheduler(

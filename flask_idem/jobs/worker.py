@@ -163,22 +163,24 @@ class Worker:
 
     def _take(self, name: str, lane: _Lane) -> Row | None:
         """Take a batch, and return its first row. With none, this thread leaves the lane."""
-        rows = []
+        rows, most = [], lane.batch_size
         try:
-            rows = self.queue.take(name, self._due.floor(name), lane.batch_size, self._lease_ms)
+            rows = self.queue.take(name, self._due.floor(name), most, self._lease_ms)
         finally:
             with self._lock:
                 lane.taken.extend(rows[1:])
-                if not rows:
-                    lane.running, lane.is_due = lane.running - 1, False
+                lane.running -= not rows
+                # A task that has been tried before is taken alone, whatever else is due.
+                lane.is_due = len(rows) == most or any(row.tries > 1 for row in rows)
+                has_more = self._fairest()[1] is not None
         if len(rows) > 1:
             later(_BATCH_SECONDS, partial(self._end_batch, lane, rows[0].owner))
-        if rows:
+        if rows and has_more:
             self._on_work_found()
         return rows[0] if rows else None
 
     def _on_work_found(self) -> None:
-        """Hear that this thread is about to be busy, while more may be due."""
+        """Hear that this thread is about to be busy, and that more is due."""
 
     # Finishing
 
@@ -206,17 +208,16 @@ class Worker:
 
     def _end_batch(self, lane: _Lane, owner: int) -> None:
         with suppress(Exception):  # Their lease then ends by itself.
-            if self._give_back(lane, owner):
-                self._remove_done()
+            self._give_back(lane, owner)
+            self._remove_done()
 
-    def _give_back(self, lane: _Lane, owner: int | None) -> bool:
+    def _give_back(self, lane: _Lane, owner: int | None) -> None:
         """Put back the rows of one batch, or of all, that have not started."""
         with self._lock:
             rows = [row for row in lane.taken if owner in (None, row.owner)]
             lane.taken = deque(row for row in lane.taken if owner not in (None, row.owner))
         for its_owner in {row.owner for row in rows}:
             self.queue.put_back([r for r in rows if r.owner == its_owner], 0, was_tried=False)
-        return bool(rows)
 
 
 class BackgroundWorker(Worker):

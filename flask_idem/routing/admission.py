@@ -60,7 +60,7 @@ def key_of(request: Request, terms: Terms, settings: Settings) -> str | None:
 
 
 def has_caller(request: Request, terms: Terms) -> bool:
-    """Without reading the body."""
+    """Tell whether the request has a caller, without reading its body."""
     return bool(forms.browser_of(request) if terms.policy.caller_is_browser else _scope(terms))
 
 

@@ -15,7 +15,7 @@ from ..wire.responses import completed, copy_head
 
 
 class Capture:
-    """Made at the gate, where it notes what ``flask.session`` holds."""
+    """Copies the view's response. It is made at the gate, to note what ``flask.session`` holds."""
 
     def __init__(self, attempt: Attempt, max_bytes: int) -> None:
         #: Whether the attempt is waiting for the end of a stream.
@@ -27,7 +27,7 @@ class Capture:
         self._session: SessionSnapshot | None = SessionSnapshot()
 
     def take(self, response: Response, *, on_stream_end: Callable[[], None] | None) -> None:
-        """With no ``on_stream_end``, a stream is not waited for."""
+        """Give the attempt its response. A stream is waited for if there is ``on_stream_end``."""
         attempt, self._status = self._attempt, response.status_code
         if self._status >= 500:
             attempt.finish(self._status, None)
@@ -47,7 +47,7 @@ class Capture:
         attempt.finish(self._status, completed(self._head, body))
 
     def undo_session(self) -> bool:
-        """Returns whether the view's changes have just been taken back."""
+        """Take back the view's changes to ``flask.session``. Return whether that was still to do."""
         session, self._session = self._session, None
         if session:
             session.restore()

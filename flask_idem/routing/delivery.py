@@ -46,7 +46,7 @@ class Delivery:
             self.exchange = self._environ = None
 
     def awaits(self, request: Request) -> bool:
-        """Whether this is its request, and not one that the app has made from a copy of that."""
+        """Tell whether this is its request, and not one that the app has made from a copy of it."""
         if self._environ is None or self.exchange is not None:
             return False
         return self._environ.get("werkzeug.request") in (None, request)

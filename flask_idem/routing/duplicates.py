@@ -58,7 +58,7 @@ def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Opera
 def find(
     runtime: Runtime, executor: Executor, terms: Terms, operation: Operation
 ) -> Finding | None:
-    """What the gate would say, for a request that is not going to run."""
+    """Return what the gate would say, for a request that is not going to run."""
 
     def look() -> Finding | None:
         return executor.run_at_gate(runtime.store.reservations.finding(operation))
@@ -105,7 +105,7 @@ def recall(
 
 
 def render(app: Flask, request: Request, error: IdempotencyError) -> Response:
-    """Only a handler that is meant for our errors gets them, so no framework rewrites them."""
+    """Build an error's response. Only a handler for our errors gets it, and no framework's."""
     cause: Exception = error
     handler = _handler(app, request, None, IdempotencyError)
     if handler is None and error.reason == "body_too_large":

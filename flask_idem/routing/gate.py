@@ -31,7 +31,7 @@ def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
 
 
 def _pass(exchange: Exchange) -> None:
-    """From beneath decorators, which must not get to handle what the gate has to say."""
+    """Pass the gate, and carry any answer of its own out past the view's decorators."""
     try:
         exchange.pass_gate()
     except BaseException as error:
@@ -41,7 +41,7 @@ def _pass(exchange: Exchange) -> None:
 
 
 def enter_placed_gate(gate: View, call: Callable[[], Any]) -> Any:
-    """It stops only the requests of a route that ``protect()`` has placed it for."""
+    """Call the view, through the gate if ``protect()`` has placed it for this request's route."""
     exchange = vars(current_request()).get(EXCHANGE) if has_request_context() else None
     if exchange and exchange.route.gate is gate and not exchange.attempt.has_started:
         _pass(exchange)

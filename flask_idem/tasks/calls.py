@@ -79,7 +79,7 @@ def _handoff(runtime: Runtime, task: Definition, request_id: bytes, call: Call) 
 
 @contextmanager
 def _compensating(runtime: Runtime, task: Definition, call: Call) -> Iterator[None]:
-    """With no key there is no case to open, but the task that undoes this one is still due."""
+    """Defer the ``on_give_up`` task of one that gives up with no key, and so with no case."""
     try:
         yield
     except GiveUp:
