@@ -6,16 +6,16 @@ from uuid import UUID
 import requests
 from flask import current_app
 from marshmallow import fields
-from sqlalchemy import ForeignKey
+from sqlalchemy import ForeignKey, select, update
 from sqlalchemy.orm import Mapped, mapped_column
 from werkzeug.exceptions import ServiceUnavailable
 
-from flask_idem import attempt, policies
+from flask_idem import GiveUp, attempt, policies
 
 from . import ledger, webhooks
 from .api import Blueprint
 from .auth import require_api_key
-from .database import Id, Model
+from .database import Id, Model, update_one
 from .errors import Refusal
 from .extensions import db, idem
 from .ledger import Player, find_player
@@ -33,6 +33,7 @@ class Payout(Model):
     player_id: Mapped[UUID] = mapped_column(ForeignKey(Player.id))
     amount: Mapped[int]
     account: Mapped[str]
+    # It goes from "held" to "paid", or by way of "refunding" to "refused".
     status: Mapped[str] = mapped_column(default="held")
 
 
@@ -45,62 +46,93 @@ class PayoutSchema(Schema):
     id = fields.UUID(dump_only=True)
     amount = money()
     account = identifier()
-    status = fields.String(dump_only=True, metadata={"enum": ["paid", "refused"]})
+    status = fields.String(dump_only=True, metadata={"enum": ["paid"]})
 
 
 @blueprint.post("/players/<uuid:player_id>/payouts")
 @blueprint.arguments(PayoutSchema, as_kwargs=True)
 @blueprint.response(201, PayoutSchema)
-def pay_out(player_id: UUID, amount: int, account: str) -> Any:
+def pay_out(player_id: UUID, amount: int, account: str) -> dict[str, Any]:
     """Pay money out to a bank account.
 
-    After a 503 the money is held, and we go on until the payout is paid or refused. To learn which,
-    retry with the same key, look that key up, or wait for the webhook.
+    After a 503 the money is held, and we go on until the payout is paid or refused. The webhook
+    says which. A refused payout is refunded and never sent again, and its retries get 409.
     """
     if not current_app.config["PROVIDER_URL"]:
         raise Refusal(501, "NO_PROVIDER", "Payouts are off until PROVIDER_URL is set.")
-    # A task may be finished with no request and no caller, so the view checks whose player it is.
-    return make_payout(str(find_player(player_id).id), amount, account)
+    try:
+        # A worker that finishes the task has no caller, so the view checks whose player it is.
+        return make_payout(find_player(player_id).id, amount, account)
+    except GiveUp as error:
+        raise Refusal(422, "PAYOUT_REFUSED", f"{error} The funds will be returned.") from error
 
 
 @idem.task
-def make_payout(player_id: str, amount: int, account: str) -> dict[str, Any]:
-    """Once the funds are held, a worker finishes this if no retry does."""
-    player = db.session.get_one(Player, UUID(player_id))
+def refund_payout(player_id: UUID, amount: int, account: str) -> None:
+    """Return the funds of a payout that the provider has refused.
+
+    This also runs when a payout has used up its retries. The provider may have paid that one, so
+    it is not marked "refunding", and its funds stay held.
+    """
+    player = db.session.get_one(Player, player_id)
+    is_due = Payout.status == "refunding"
+    alike = select(Payout).filter_by(player_id=player_id, amount=amount, account=account)
+    for payout in db.session.scalars(alike.where(is_due).order_by(Payout.id)).all():
+        # The task of another refused payout with the same arguments may have found this one too.
+        claim = update(Payout).filter_by(id=payout.id).where(is_due).values(status="refused")
+        if update_one(db, claim):
+            ledger.refund(player, amount)
+            announce(player, payout, "refused")
+
+
+@idem.task(on_give_up=refund_payout)
+def make_payout(player_id: UUID, amount: int, account: str) -> dict[str, Any]:
+    """Hold the funds and send them. Once they are held, a worker finishes this if no retry does."""
+    player = db.session.get_one(Player, player_id)
 
     # Each step really commits. A later run skips the steps that are done and gets their results.
     payout_id = attempt.step("hold", lambda: hold_funds(player, amount, account))
     status = attempt.step("transfer", lambda: transfer(payout_id, amount, account))
+    if status == "refused":
+        raise GiveUp(f"The provider refused payout {payout_id}.")
 
     # The rest commits together with the task's result, so it needs no step.
-    db.session.get_one(Payout, UUID(payout_id)).status = status
-    if status == "refused":
-        ledger.refund(player, amount)
-    payout = {"id": payout_id, "amount": amount, "account": account, "status": status}
-    webhooks.announce(player.operator_id, f"payout.{status}", payout)
-    return payout
+    payout = db.session.get_one(Payout, payout_id)
+    payout.status = status
+    return announce(player, payout, status)
 
 
-def hold_funds(player: Player, amount: int, account: str) -> str:
+def hold_funds(player: Player, amount: int, account: str) -> UUID:
     ledger.debit(player, amount, "payout")
     payout = Payout(player_id=player.id, amount=amount, account=account)
     db.session.add(payout)
     db.session.flush()
-    return str(payout.id)
+    return payout.id
 
 
-def transfer(payout_id: str, amount: int, account: str) -> str:
+def transfer(payout_id: UUID, amount: int, account: str) -> str:
     try:
         response = requests.post(
             f"{current_app.config['PROVIDER_URL']}/transfers",
-            json={"reference": payout_id, "amount": amount, "account": account},
+            json={"reference": str(payout_id), "amount": amount, "account": account},
             # If we die before this step commits, the next run sends the provider the same key.
             headers={"Idempotency-Key": attempt.derived_key("transfer")},
             timeout=20,
         )
         response.raise_for_status()
-        return str(response.json()["status"])
+        status: str = response.json()["status"]
     except requests.RequestException as error:
         # Silence is not a refusal: the money may have left, so it must stay held.
         current_app.logger.warning("Payout %s has no answer yet: %r", payout_id, error)
         raise PayoutHeld(retry_after=1) from error
+    if status == "refused":
+        # GiveUp rolls back whatever is uncommitted, so this mark commits with the step.
+        db.session.get_one(Payout, payout_id).status = "refunding"
+    return status
+
+
+def announce(player: Player, payout: Payout, status: str) -> dict[str, Any]:
+    """Defer the webhook for a settled payout, and return what it says."""
+    data = {"id": payout.id, "amount": payout.amount, "account": payout.account, "status": status}
+    webhooks.announce(player.operator_id, f"payout.{status}", data)
+    return data

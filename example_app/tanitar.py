@@ -107,7 +107,7 @@ def grant_award(trigger_id: str, player_id: UUID, amount: int) -> tuple[object, 
         return {
             "entry_id": entry.id,
             "trigger_id": trigger_id,
-            "player_id": str(player_id),
+            "player_id": player_id,
             "amount": amount,
         }
 

@@ -1,12 +1,11 @@
 """Telling the merchant what has happened, through the outbox."""
 
-import json
 from typing import Any
 from urllib.parse import unquote, urlsplit
 from uuid import UUID
 
 import requests
-from flask import current_app
+from flask import current_app, json
 
 from flask_idem import attempt
 
@@ -18,16 +17,16 @@ from .signing import signed_headers
 def announce(operator_id: UUID, event: str, data: dict[str, Any]) -> None:
     """The merchant hears of it if the current transaction commits, and otherwise never."""
     if current_app.config["WEBHOOK_URL"]:
-        send_webhook.defer(str(operator_id), event, data)
+        send_webhook.defer(operator_id, event, data)
 
 
 @idem.task
-def send_webhook(operator_id: str, event: str, data: dict[str, Any]) -> None:
+def send_webhook(operator_id: UUID, event: str, data: dict[str, Any]) -> None:
     url = current_app.config["WEBHOOK_URL"]
-    secret = db.session.get_one(Operator, UUID(operator_id)).wallet_secret
+    secret = db.session.get_one(Operator, operator_id).wallet_secret
     # A delivery whose answer is lost is made again. The id stays the same, and is signed.
     body = json.dumps({"id": attempt.derived_key("event"), "type": event, "data": data}).encode()
-    headers = signed_headers(operator_id, secret, unquote(urlsplit(url).path) or "/", body)
+    headers = signed_headers(str(operator_id), secret, unquote(urlsplit(url).path) or "/", body)
     # A redirect would turn the POST into a GET, whose 200 would pass for a delivery.
     response = requests.post(url, body, headers=headers, timeout=20, allow_redirects=False)
     if response.status_code >= 300:

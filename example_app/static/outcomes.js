@@ -7,12 +7,12 @@ export const OUTCOMES = {
   unsent: ["Not sent"],
   waiting: ["Waiting", "The request is on its way."],
   paid: ["Paid", "The bank paid it out."],
-  refused: ["Refused", "The bank refused it, and the money came back."],
+  refused: ["Refused", "The bank refused it, so the money was to be returned."],
   replayed: ["Replayed"],
   duplicate: ["Duplicate", "Another copy had the key just then, so this one did nothing."],
   mismatch: ["Mismatch", "The key belongs to another request. No money moved."],
   held: ["Held", "The bank gave no answer, so the money was held. Retry to learn how it ends."],
-  review: ["Needs review", "It stopped part of the way. A person must check if it was paid."],
+  review: ["Needs review", "It was refused or cut short. A person must check how it ended."],
   forgotten: ["Already done", "This key ran before, but its answer was not kept. See the ledger."],
   rejected: ["Rejected"],
   lost: ["Lost", `The answer was thrown away. ${RETRY}`],
@@ -26,16 +26,17 @@ const BY_CODE = {
   IDEMPOTENCY_OUTCOME_UNKNOWN: "review",
   IDEMPOTENCY_RESPONSE_NOT_STORED: "forgotten",
   PAYOUT_HELD: "held",
+  PAYOUT_REFUSED: "refused",
 };
 
 /** Whatever is not recognised is unknown: a proxy's error page says nothing about the money. */
 export function outcomeOf(answer) {
   const { status, body, replayed } = answer;
   if (!status) return { outcome: "silent" };
-  if (status === 201 && ["paid", "refused"].includes(body.status)) {
-    const wire = `payout ${body.id.slice(0, 8)} ${body.status}`;
-    if (!replayed) return { status, outcome: body.status, wire };
-    const meaning = `It was already ${body.status}. This copy moved no money.`;
+  if (status === 201 && body.status === "paid") {
+    const wire = `payout ${body.id.slice(0, 8)} paid`;
+    if (!replayed) return { status, outcome: "paid", wire };
+    const meaning = "It was already paid. This copy moved no money.";
     return { status, outcome: "replayed", meaning, wire: `${wire} · Idempotent-Replayed: true` };
   }
   const wire = body.code;

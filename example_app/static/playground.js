@@ -83,6 +83,7 @@ async function pay({ key, amount }, { loseResponse = false } = {}) {
   const result = loseResponse && answer.status ? { outcome: "lost" } : outcomeOf(answer);
   show(card, result);
   showLedger();
+  if (result.outcome === "refused") setTimeout(showLedger, 1000); // A task makes the refund.
   return result.outcome;
 }
 

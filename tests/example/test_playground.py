@@ -12,6 +12,7 @@ from example_app.database import create_tables
 from example_app.demo import stalled
 from example_app.extensions import db, idem
 from example_app.loopback import serving
+from flask_idem.testing import run_tasks
 from tests.example.callers import Operator, losing_answers
 
 DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 390, "height": 664}
@@ -220,16 +221,21 @@ def test_an_answer_arrives_in_sight_and_no_button_moves(page, window):
     assert page.evaluate("document.documentElement.scrollWidth") <= window["width"]
 
 
-def test_a_refused_payout_says_so(page):
+def test_a_refused_payout_says_so_and_its_refund_shows(page, site):
     def to_closed_account(route):
         route.continue_(post_data=route.request.post_data_json | {"account": "closed"})
 
+    def refund_after_the_first_look(route):
+        run_tasks(site.app)
+        route.abort()
+
     page.route(PAYOUTS, to_closed_account)
+    page.route("**/entries", refund_after_the_first_look, times=1)
     press(page, "Send a payment")
+    expect(page.locator("#entries")).to_contain_text("refund")
     press(page, "Retry")
 
-    expect_page(page, ["Refused", "Replayed"], "500.00")
-    expect(newest(page)).to_contain_text("It was already refused.")
+    expect_page(page, ["Refused", "Needs review"], "500.00")
 
 
 def test_a_held_payout_says_so_and_a_retry_settles_it(page, site):

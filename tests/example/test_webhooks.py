@@ -31,10 +31,12 @@ def test_each_settled_payout_is_announced_once(app, player, merchant_app, delive
     paid, _, refused = pay(), pay(), player.payout(account="closed")()
     assert player.payout(5000)().status_code == 402
     assert deliveries == []
-    assert (run_tasks(app), len(set(deliveries))) == (2, 2)
+    assert (run_tasks(app), len(set(deliveries))) == (3, 2)  # One task is the refund.
 
     events = {event["type"]: event["data"] for event in merchant.events(merchant_app)}
-    assert events == {"payout.paid": paid.json, "payout.refused": refused.json}
+    assert events["payout.refused"].pop("id") in refused.json["detail"]
+    refusal = {"amount": 300, "account": "closed", "status": "refused"}
+    assert events == {"payout.paid": paid.json, "payout.refused": refusal}
 
 
 def test_the_merchant_drops_a_repeat(app, player, merchant_app, deliveries):
