@@ -5,7 +5,7 @@ from typing import Any
 
 from flask import Flask
 
-from . import cli, operator_api, outcomes, payouts, playground, shop, tanitar, wallet
+from . import cli, consumer, operator_api, outcomes, payouts, playground, shop, tanitar, wallet
 from .api import Api
 from .extensions import db, idem, limiter
 
@@ -24,6 +24,7 @@ def create_app(**overrides: Any) -> Flask:
     app.register_blueprint(playground.blueprint)
     app.register_blueprint(shop.blueprint)
     app.register_blueprint(cli.blueprint)
+    app.register_blueprint(consumer.blueprint)
     return app
 
 

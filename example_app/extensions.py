@@ -1,5 +1,7 @@
 """The extensions that the blueprints share."""
 
+from uuid import UUID
+
 from flask import g
 from flask_limiter import Limiter
 from flask_sqlalchemy import SQLAlchemy
@@ -9,8 +11,12 @@ from flask_idem import Idempotency
 from .database import Model
 
 
+def operator_scope(operator_id: UUID) -> str:
+    return f"operator:{operator_id}"
+
+
 def per_operator() -> str:
-    return f"operator:{g.operator_id}"
+    return operator_scope(g.operator_id)
 
 
 def per_api_key() -> str:
