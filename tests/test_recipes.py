@@ -1,6 +1,7 @@
 """The blocks of docs/recipes.md, as they are printed, on top of the README's app."""
 
 import re
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 from sqlalchemy import text
 
 from flask_idem.testing import run_tasks
-from tests.support.processes import Server, wait_until
+from tests.support.processes import Server, send_signal, wait_until
 from tests.support.redis import redis_server  # noqa: F401
 from tests.support.servers import PROJECT
 
@@ -50,11 +51,17 @@ class Recipe:
 
 @pytest.fixture
 def cook(database_url, request):
-    def cook(heading, change=("", ""), **names):
+    def cook(heading, *changes, **names):
         # The tests say when tasks run.
         settings = f'{database_url!r}\napp.config["IDEMPOTENCY_POLL_SECONDS"] = 0'
         base = first_block("README.md", "flask_idem").replace('"sqlite:///bank.db"', settings)
-        recipe = Recipe(base + first_block("docs/recipes.md", heading).replace(*change), **names)
+        block = first_block("docs/recipes.md", heading)
+        for old, new in changes:
+            assert old in block
+            block = block.replace(old, new)
+        if "Idempotency(" in block:
+            base = re.sub(r"^idem = .*", "", base, flags=re.M)
+        recipe = Recipe(base + block, **names)
         request.addfinalizer(recipe.close)
         return recipe
 
@@ -92,7 +99,7 @@ class TestCompensation:
         shop.units = lambda: shop.sql("SELECT units FROM stock")[0]
         return shop
 
-    def test_a_decline_releases_the_stock_once_and_replays(self, shop, provider):
+    def test_a_decline_releases_the_stock_once_and_replays(self, shop, provider, caplog):
         first, retry = shop.buy("bad", "a"), shop.buy("bad", "a")
         assert (first.status_code, retry.status_code, is_replay(retry)) == (402, 402, True)
         assert (shop.units(), len(provider.keys)) == (1, 1)
@@ -101,6 +108,7 @@ class TestCompensation:
         assert (shop.buy("good", "c").status_code, len(provider.keys)) == (409, 2)
         shop.sql("UPDATE stock SET units = 1")
         assert (shop.buy("good", "c").status_code, shop.units()) == (201, 0)
+        assert caplog.text == ""
 
     def test_the_stock_comes_back_though_the_client_has_left(self, shop, provider):
         provider.is_silent = True
@@ -112,41 +120,115 @@ class TestCompensation:
 
 
 class CeleryWorker(Server):
-    def __init__(self, source):
+    """Its `charge` notes each call in a file. While `freeze` exists, it then stops its process."""
+
+    PREAMBLE = """
+import os, pathlib, signal
+
+def charge(amount, key):
+    with open("calls", "a") as calls:
+        print(key, file=calls)
+    if os.path.exists("freeze"):
+        os.remove("freeze")
+        pathlib.Path("frozen").write_text(str(os.getpid()))
+        signal.pause()
+    return key
+"""
+    SETTINGS = """
+celery.conf.worker_lost_wait = 0.1
+celery.conf.broker_transport_options = {
+    "visibility_timeout": 1, "unacked_restore_interval": 0.2, "unacked_restore_throttle": 1
+} if os.path.exists("impatient") else {}
+"""
+
+    def __init__(self, source, pool):
         super().__init__()
-        (self.directory / "bank.py").write_text(source)
+        self.pool = pool
+        (self.directory / "bank.py").write_text(self.PREAMBLE + source + self.SETTINGS)
 
     def command(self):
-        alone = "--pool=solo", "--without-gossip", "--without-mingle", "--without-heartbeat"
-        return [sys.executable, "-m", "celery", "--app=bank:celery", "worker", "-l", "INFO", *alone]
+        alone = "--without-gossip", "--without-mingle", "--without-heartbeat"
+        options = "--loglevel=INFO", f"--pool={self.pool}", "--concurrency=1", *alone
+        return [sys.executable, "-m", "celery", "--app=bank:celery", "worker", *options]
 
     def ready(self):
         return " ready." in self.log()
 
+    def read(self, name):
+        file = self.directory / name
+        return file.read_text().split() if file.exists() else []
+
 
 @sqlite_only
-def test_celery_gets_a_message_twice_and_acts_once(cook, redis_server, monkeypatch):  # noqa: F811
-    monkeypatch.setenv("BROKER_URL", redis_server.url)
-    bank = cook("Handing work to Celery")
-    write_receipt, broker = bank.names["write_receipt"], redis_server.client()
-    ids = [bank.post("/orders", {"amount": 5}, key).json["id"] for key in "aab"]
-    assert (ids, broker.llen("celery")) == ([1, 1, 2], 0)
+class TestCelery:
+    @pytest.fixture
+    def broker(self, redis_server, monkeypatch):  # noqa: F811
+        monkeypatch.setenv("BROKER_URL", redis_server.url)
+        with redis_server.client() as client:
+            client.flushall()
+            yield client
 
-    def lose_the_brokers_answer(*arguments):
-        write_receipt.apply_async(arguments)
-        raise ConnectionError
+    @pytest.fixture
+    def bank(self, cook, broker):
+        bank = cook("Handing work to Celery", ("retry_delay=30", "retry_delay=0.2"))
+        yield bank
+        bank.names["celery"].close()
 
-    with monkeypatch.context() as patch:
-        patch.setattr(write_receipt, "delay", lose_the_brokers_answer)
-        assert run_tasks(bank.app) == 0
-    assert run_tasks(bank.app) == 2
-    bank.names["celery"].close()
-    messages = broker.llen("celery")
-    assert messages >= 4  # A slow run may have outlasted a backoff.
+    def test_a_message_that_comes_twice_acts_once(self, bank, broker, monkeypatch):
+        consume = bank.names["consume"]
+        ids = [bank.post("/orders", {"amount": 5}, key).json["id"] for key in "aab"]
+        assert (ids, broker.llen("celery")) == ([1, 1, 2], 0)
 
-    with CeleryWorker(bank.source) as worker:
-        wait_until(lambda: worker.log().count("succeeded") == messages, 120)
-    assert sorted(bank.sql("SELECT payment_id FROM receipt")) == [1, 2]
+        def lose_the_brokers_answer(*arguments):
+            consume.apply_async(arguments)
+            raise ConnectionError
+
+        with monkeypatch.context() as patch:
+            patch.setattr(consume, "delay", lose_the_brokers_answer)
+            assert run_tasks(bank.app) == 0
+        assert run_tasks(bank.app) == 2
+        messages = broker.llen("celery")
+        assert messages >= 4  # A slow run may have outlasted a backoff.
+
+        with CeleryWorker(bank.source, "solo") as worker:
+            wait_until(lambda: worker.log().count("succeeded") == messages, 120)
+            calls = worker.read("calls")
+        assert sorted(bank.sql("SELECT payment_id FROM receipt")) == [1, 2]
+        assert (
+            sorted(bank.sql("SELECT charge_id FROM receipt")) == sorted({*calls}) == sorted(calls)
+        )
+
+    @pytest.mark.parametrize("pool", ["solo", "prefork"], ids=["whole worker", "pool process"])
+    def test_killed_after_the_providers_call_it_sends_the_same_key(self, bank, pool):
+        with CeleryWorker(bank.source, pool) as worker:
+            self.kill_after_the_providers_call(bank, worker)
+            if pool == "solo":
+                worker.process.wait()
+                (worker.directory / "impatient").touch()
+                worker.start()
+            # This is more than the three retries that Celery makes by default.
+            wait_until(lambda: worker.log().count("409: Conflict") > 4, 60)
+            assert (len(worker.read("calls")), bank.sql("SELECT id FROM receipt")) == (1, [])
+
+            bank.sql("UPDATE idempotency_reservations SET expires_at = 0")
+            wait_until(lambda: "succeeded" in worker.log(), 60)
+            first, second = worker.read("calls")
+        assert bank.sql("SELECT charge_id FROM receipt") == [first] == [second]
+
+    def test_if_celery_never_comes_back_our_worker_finishes_it(self, bank):
+        with CeleryWorker(bank.source, "solo") as worker:
+            self.kill_after_the_providers_call(bank, worker)
+            calls = worker.read("calls")
+        bank.names["charge"] = lambda amount, key: key
+        bank.sql("UPDATE idempotency_reservations SET expires_at = 0")
+        assert (run_tasks(bank.app), bank.sql("SELECT charge_id FROM receipt")) == (1, calls)
+
+    def kill_after_the_providers_call(self, bank, worker):
+        (worker.directory / "freeze").touch()
+        bank.post("/orders", {"amount": 5})
+        assert run_tasks(bank.app) == 1
+        (pid,) = wait_until(lambda: worker.read("frozen"), 60)
+        send_signal(int(pid), signal.SIGKILL)
 
 
 class TestBatch:
@@ -183,6 +265,21 @@ class TestBatch:
             one, other = pool.map(lambda order: bank.send(**dict(order)), [items, items[::-1]])
         assert [item["id"] for item in one] == [item["id"] for item in other][::-1]
         assert sorted(bank.amounts()) == list(range(8))
+
+
+@pytest.mark.databases("postgresql")
+def test_two_apps_on_one_database_keep_their_own_keys_and_tasks(cook, capsys):
+    billing = cook("Two apps on one database")
+    shop = cook("Two apps on one database", ('"billing"', '"shop"'))
+    answers = [app.post("/payments", {"amount": 5}) for app in (billing, shop, billing, shop)]
+    assert [answer.json["id"] for answer in answers] == [1, 2, 1, 2]
+
+    for payment_id, app in enumerate((billing, shop), 1):
+        with app.app.app_context():
+            app.names["notify"].defer(payment_id)
+            app.db.session.commit()
+    assert (run_tasks(shop.app), capsys.readouterr().out) == (1, "shop has payment 2\n")
+    assert (run_tasks(billing.app), capsys.readouterr().out) == (1, "billing has payment 1\n")
 
 
 def test_json_rpc(cook):
