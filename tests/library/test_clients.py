@@ -18,7 +18,7 @@ from flask import request
 from werkzeug.http import http_date
 from werkzeug.serving import make_server
 
-from flask_idem import outcome_reached, policies
+from flask_idem import attempt, outcome_reached, policies
 from flask_idem.config.settings import Settings
 from tests.support.bank import KEY, Gate
 from tests.support.servers import PROJECT, Gunicorn
@@ -119,12 +119,17 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(params=[post_from_python, post_from_node], ids=["python", "fetch"])
-def send(request, server):
+def post(request):
+    return request.param
+
+
+@pytest.fixture
+def send(post, server):
     """Has a client pay through the given mishaps, and says what it and the server saw."""
 
     def send(*mishaps, path="/deposits", skips_pauses=True):
         body = {"id": str(uuid4()), "mishaps": mishaps}
-        outcome = request.param(server.url + path, body, skips_pauses)
+        outcome = post(server.url + path, body, skips_pauses)
         seen = requests.get(f"{server.url}/seen/{body['id']}", timeout=60).json()
         return SimpleNamespace(**outcome, **seen, key=body["id"])
 
@@ -168,3 +173,26 @@ def test_it_outlasts_the_default_lease_and_then_names_its_key(send):
 def test_it_does_not_wait_for_a_stored_refusal_to_change(send):
     refused = send("refuse", path="/payments")
     assert (refused.status, refused.payments, len(refused.answers)) == (429, 1, 2)
+
+
+@pytest.mark.parametrize("body", ["<h1>Sorry</h1>", {"retryable": False}], ids=["html", "json"])
+def test_it_keeps_its_key_for_a_500_whose_work_will_go_on(bank, url, post, body):
+    @bank.route(scope=lambda: "ann")
+    def view():
+        attempt.step("hold", lambda: bank.add().amount)
+        return (body, 500) if bank.runs < 3 else ({}, 201)
+
+    paid = post(f"{url}/pay", {"id": KEY}, skips_pauses=True)
+    assert (paid["status"], paid["pauses"], bank.amounts()) == (201, [1, 1], [5])
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_it_stops_at_any_other_500(bank, url, post, commits):
+    @bank.route(scope=lambda: "ann")
+    def view():
+        if commits:
+            bank.pay()
+        return {}, 500
+
+    failed = post(f"{url}/pay", {"id": KEY}, skips_pauses=True)
+    assert (failed["status"], failed["pauses"]) == (500, [])
