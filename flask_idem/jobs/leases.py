@@ -81,7 +81,7 @@ class Leases:
                 raise Overtaken
 
     def let_lapse(self, operation: Operation) -> None:
-        """Stop renewing. Beside an outcome a reservation means nothing, so it need not be deleted."""
+        """Stop renewing. Beside an outcome a reservation means nothing, and may stay."""
         self._running.pop(operation.owner, None)
 
     def release(self, operation: Operation, run: Callable[[Work[object]], object]) -> None:

@@ -144,8 +144,7 @@ class Attempt:
             executor.renew_lease_with(partial(leases.renew_now, journal.operation))
         if self._mode is Mode.AT_MOST_ONCE:
             self.writes.count_for_outer()
-            if executor.joins_the_app:
-                watch.session.get().commit()  # Or the case would wait in its transaction.
+            self._leave_the_apps_transaction()
             journal.open_case_before_view()
         if self.terms.options.get("commit"):
             session = self.runtime.sessions.in_transaction()
@@ -154,6 +153,11 @@ class Attempt:
                 self._before_view = watch.session.get().begin_nested()
         if self._mode is Mode.ATOMIC:
             watch.begin_hold(partial(self.callbacks.committed, is_held=True), is_strict=True)
+
+    def _leave_the_apps_transaction(self) -> None:
+        """Commit the app's own transaction, if a case would otherwise have to wait in it."""
+        if self.watch.executor.joins_the_app:
+            self.watch.session.get().commit()
 
     # While the view runs
 
@@ -310,7 +314,9 @@ class Attempt:
             hold.undo()
 
     def _undo_uncommitted_writes(self) -> None:
-        if self.writes.find_uncommitted():
+        # No teardown comes before a task's end, so its transaction goes even if it holds no write.
+        is_task = self.operation is not None and self.operation.is_task
+        if self.writes.find_uncommitted() or is_task:
             self.state.note_undone()
             self.watch.roll_back_view(self._before_view)
 
@@ -353,6 +359,7 @@ class Attempt:
     def give_up(self, park: Work[None], *, is_final: bool) -> None:
         """Have ``park`` make a task a case. With ``is_final``, no retry ever resumes it."""
         assert self._journal is not None
+        self._leave_the_apps_transaction()
         self._journal.give_up(park, is_final=is_final)
         self._has_given_up = True
 

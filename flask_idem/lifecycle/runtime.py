@@ -120,7 +120,8 @@ class Runtime:
             log.warning(
                 "%s answered 4xx after leaving something behind, so that answer is stored and a"
                 " retry gets it again. Pass on_refusal='keep' to let a retry run, or"
-                " on_refusal='undo' to take back the view's commits.",
+                " on_refusal='undo' to take back the view's commits. If storing it is meant, add"
+                " the status to the policy's stored_refusals.",
                 route,
             )
 

@@ -47,7 +47,7 @@ class Capture:
         attempt.finish(self._status, completed(self._head, body))
 
     def undo_session(self) -> bool:
-        """Take back the view's changes to ``flask.session``. Return whether that was still to do."""
+        """Take back the view's changes to ``flask.session``. Return whether it was still to do."""
         session, self._session = self._session, None
         if session:
             session.restore()

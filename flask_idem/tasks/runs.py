@@ -124,10 +124,11 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     is_known = attempt.has_known_outcome(is_deliberate) and not store.database.is_transient(error)
     compensation = task.on_give_up if is_known else None
     reason = str(error) if is_deliberate else None
+    error_name = GiveUp.__name__ if is_deliberate else type(error).__name__
     parked = store.payloads.pack(operation.id, replace(call, reason=reason))
 
     def park(pooled: PoolProxiedConnection) -> None:
-        queue.park(pooled, operation.id, task.name, parked, type(error).__name__)
+        queue.park(pooled, operation.id, task.name, parked, error_name)
         if compensation:
             its_id = digest(("on_give_up", operation.id, str(operation.owner)))
             payload = store.payloads.pack(its_id, Call(call.arguments, caller=operation.caller))

@@ -52,3 +52,13 @@ def test_execution_options_still_apply_after_a_held_commit(bank, between):
 
     bank.post()
     assert (bank.amounts(), bank.sql("SELECT amount FROM east.payment")) == ([5], [(6,)])
+
+
+@pytest.mark.databases("mariadb")
+def test_a_procedure_that_rolls_back_does_not_pass_for_held_commits(make_bank):
+    bank = make_bank(TESTING=False)
+    bank.sql("CREATE PROCEDURE take_back() ROLLBACK")
+    bank.route(atomic=True)(
+        lambda: (bank.pay() and bank.run("CALL take_back()") and bank.session.commit()) or {}
+    )
+    assert (bank.post().status_code, bank.amounts()) == (500, [])

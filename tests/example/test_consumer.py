@@ -100,7 +100,6 @@ def test_a_bad_line_is_named_and_stops_no_other(operator, player, deposit, consu
     assert player.amounts == [1000, 1, 3, 2]
 
 
-@pytest.mark.databases("postgresql", "mariadb")
 def test_a_refused_deposit_can_be_consumed_later(app, player, deposit, consume):
     db.session.execute(update(Player).filter_by(id=UUID(player.id)).values(balance=MAX_BALANCE))
     db.session.commit()

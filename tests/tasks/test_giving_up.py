@@ -216,3 +216,21 @@ def test_a_5xx_says_when_a_retry_will_go_on(make_bank, leaves):
             "Ours",
             "7",
         )
+
+
+@pytest.mark.parametrize("atomic", [None, True])
+def test_the_refund_does_not_wait_in_a_transaction_that_is_then_dropped(make_bank, atomic):
+    bank = make_bank(TESTING=False)
+    refund = bank.task(lambda: bank.add(5) and None, name="refund")
+
+    class Refused(GiveUp):
+        pass
+
+    @bank.task(on_give_up=refund)
+    def pay_out():
+        bank.run("DELETE FROM payment")  # It finds no row, but takes SQLite's lock.
+        raise Refused("No.")
+
+    bank.route(atomic=atomic)(pay_out)
+    assert (bank.post().status_code, run_tasks(bank.app), bank.amounts()) == (500, 1, [5])
+    assert [case["error"] for case in bank.cases()] == ["GiveUp: No."]

@@ -299,3 +299,11 @@ def test_a_call_cannot_be_delayed(bank):
     with pytest.raises(UsageError, match="defer it"):
         in_context(bank, crediting(bank).using(key=1, delay=timedelta(hours=1)), 5)
     assert (bank.count("tasks"), bank.count("reservations")) == (0, 0)
+
+
+def test_a_call_that_fails_after_a_write_of_no_rows_frees_its_key(bank):
+    fail = bank.task(lambda: bank.run("DELETE FROM payment") and time_out(), name="fail")
+    for _ in range(2):
+        with pytest.raises(TimeoutError):
+            in_context(bank, fail.using(key=1))
+    assert (bank.count("tasks"), bank.count("reservations")) == (0, 0)
