@@ -22,6 +22,8 @@ class State(StrEnum):
     ERASED = "erased"
     #: A domain key. The payload is a JSON text.
     DOMAIN = "domain"
+    #: Leads from a caller to a keyed task, whose id is its fingerprint. There is no payload.
+    POINTER = "pointer"
 
 
 #: These never expire.
@@ -55,10 +57,36 @@ class StoredResponse(Struct, frozen=True, array_like=True):
     body: bytes | None
     cookies: list[str] = []
     session: list[SessionChange] = []
+    #: Whether an operator has supplied it.
+    is_supplied: bool = False
 
 
 #: The tables that one commit wrote to, each with the primary keys inserted where they are known.
 Written = dict[str, list[str]]
+
+
+class ErrorPlace(Struct, frozen=True, array_like=True):
+    """An exception without its message, which may hold credentials."""
+
+    type: str
+    file: str
+    line: int
+
+
+class Facts(Struct, frozen=True, array_like=True):
+    """What tells an operator which piece of work a case or a task is."""
+
+    #: When the work began, in milliseconds since 1970 by the app's clock.
+    began_at: int | None = None
+    route_arguments: dict[str, int] = {}
+    #: The W3C ``traceparent`` of the request, or of whatever deferred the task.
+    trace: str | None = None
+    #: The text of what ``attempt.note`` has been given.
+    notes: str | None = None
+    error: ErrorPlace | None = None
+
+
+NO_FACTS = Facts()
 
 
 class Case(Struct, frozen=True, array_like=True):
@@ -75,6 +103,7 @@ class Case(Struct, frozen=True, array_like=True):
     has_diverged: bool = False
     #: Whether its task has given up and been undone by another, so that it must never resume.
     is_given_up: bool = False
+    facts: Facts = NO_FACTS
 
 
 class Resumption(Struct, frozen=True, array_like=True):
@@ -108,6 +137,7 @@ class Call(Struct, frozen=True, array_like=True):
     key: TaskKey | None = None
     #: The message of the ``GiveUp`` that made it a case.
     reason: str | None = None
+    facts: Facts = NO_FACTS
 
 
 class Operation(Struct, frozen=True):
@@ -125,6 +155,7 @@ class Operation(Struct, frozen=True):
     first_fingerprint: Callable[[], bytes] = bytes
     #: A task's row ties its key to its arguments, and outlasts its record's wait for the disk.
     is_task: bool = False
+    facts: Facts = NO_FACTS
 
     def matches(self, fingerprint: bytes | memoryview) -> bool:
         stored = bytes(fingerprint)
