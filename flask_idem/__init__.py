@@ -11,22 +11,30 @@ if TYPE_CHECKING:
     from .lifecycle.domain_keys import Once
     from .lifecycle.handle import attempt
     from .operations.cases import RecoveryCase
-    from .operations.keys import Erased, KeyRecord
-    from .signals import Outcome, outcome_reached
+    from .operations.history import HistoryEntry
+    from .operations.keys import KeyRecord, OnceRecord
+    from .operations.removal import Erased
+    from .operations.tasks import PendingTask
+    from .signals import OpenedCase, Outcome, case_opened, outcome_reached
     from .tasks.task import Task
 
 __all__ = [
     "Erased",
     "GiveUp",
+    "HistoryEntry",
     "Idempotency",
     "IdempotencyError",
     "KeyRecord",
     "Once",
+    "OnceRecord",
+    "OpenedCase",
     "Outcome",
+    "PendingTask",
     "RecoveryCase",
     "Task",
     "UsageError",
     "attempt",
+    "case_opened",
     "exempt",
     "idempotent",
     "outcome_reached",

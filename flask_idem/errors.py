@@ -20,6 +20,7 @@ Reason = Literal[
     "outcome_unknown",
     "not_stored",
 ]
+CaseKindName = Literal["outcome unknown", "changed steps", "unfinished steps", "failed task"]
 RETRYABLE: frozenset[Reason] = frozenset({"in_progress", "unavailable"})
 
 

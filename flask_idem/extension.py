@@ -1,6 +1,7 @@
 """The extension object, which is shared by apps and keeps none of them."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 from weakref import WeakSet
@@ -16,9 +17,13 @@ from .errors import UsageError
 from .lifecycle import events
 from .lifecycle.domain_keys import Once, run_once
 from .lifecycle.runtime import EXTENSION, Runtime, current_runtime, runtime_of
-from .operations import cases, keys, stats
+from .operations import cases, history, keys, removal, resolution, stats, tasks
+from .operations.arguments import first
 from .operations.cases import Choice, RecoveryCase
-from .operations.keys import Erased, KeyRecord
+from .operations.history import Audit, HistoryEntry
+from .operations.keys import KeyRecord, OnceRecord
+from .operations.removal import Erased
+from .operations.tasks import PendingTask, TaskState
 from .routing import hooks
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
@@ -143,17 +148,53 @@ class Idempotency:
         """What became of a caller's key. ``None`` means that a request with it would run anew."""
         return keys.lookup(current_app, caller, key)
 
-    def erase(self, caller: Scope) -> Erased:
-        """Remove everything readable that is stored for a caller. Their keys stay used."""
-        return keys.erase(current_runtime(), caller)
+    def lookup_once(self, name: str, key: Scope) -> OnceRecord | None:
+        """Find a domain key. ``None`` means that ``once`` would run its function."""
+        return keys.lookup_once(current_runtime(), name, key)
 
     def stats(self) -> dict[str, int | None]:
         """Count records, reservations and tasks. This reads the tables in full."""
         return stats.stats(current_runtime(), outbox_of(current_app).tasks.names)
 
-    def cases(self, **which: Unpack[Choice]) -> list[RecoveryCase]:
-        """The open recovery cases, oldest first."""
-        return cases.find(current_runtime(), which)
+    def cases(
+        self,
+        *,
+        limit: int | None = None,
+        after: RecoveryCase | str | None = None,
+        **which: Unpack[Choice],
+    ) -> list[RecoveryCase]:
+        """List the open recovery cases, oldest first. ``after`` is the last one of a page."""
+        return first(cases.find(current_runtime(), which, after, limit), limit)
+
+    def case(self, case_id: str, /) -> RecoveryCase | None:
+        """Find one open recovery case."""
+        return cases.find_one(current_runtime(), case_id)
+
+    def tasks(
+        self,
+        *,
+        name: str | None = None,
+        state: TaskState | None = None,
+        limit: int | None = None,
+        after: PendingTask | str | None = None,
+    ) -> list[PendingTask]:
+        """List the tasks that wait, run or retry, in the order in which they are due."""
+        return first(tasks.find(current_runtime(), name, state, after), limit)
+
+    def history(
+        self,
+        *,
+        id: str | None = None,
+        caller: Scope | None = None,
+        limit: int | None = None,
+        after: HistoryEntry | str | None = None,
+    ) -> list[HistoryEntry]:
+        """List what operators have resolved, forgotten and erased, newest first."""
+        return first(history.entries(current_runtime(), id, caller, after), limit)
+
+    def prune_history(self, *, before: datetime) -> int:
+        """Delete the history's entries from before a time, and return how many."""
+        return history.prune(current_runtime(), before)
 
     def resolve(
         self,
@@ -161,18 +202,54 @@ class Idempotency:
         /,
         *,
         free: bool = False,
+        discard: bool = False,
         status: int | None = None,
         body: Any = None,
         headers: Mapping[str, str] | None = None,
+        revision: str | None = None,
+        by: str | None = None,
+        reason: str | None = None,
         **which: Unpack[Choice],
     ) -> int:
         """Close cases, and return how many. Name them, or choose them as ``cases`` does.
 
-        ``free=True`` lets the work run again. A ``status`` says that it is done, and is what
-        retries get, with ``body`` as JSON.
+        ``free=True`` lets the work run again, and ``discard=True`` drops a task. A ``status`` says
+        that the work is done, and is what retries get, with ``body`` as JSON. A case that has
+        changed since it was read is refused. For one that is named by its id, pass ``revision``.
         """
-        outcome = cases.outcome_of(free, status, body, headers or {})
-        return cases.resolve(current_runtime(), case, which, outcome)
+        runtime, how = (
+            current_runtime(),
+            resolution.decide(free, discard, status, body, headers or {}),
+        )
+        audit = Audit(runtime, by, reason)
+        return resolution.resolve(runtime, audit, case, revision, which, how)
+
+    def erase(self, caller: Scope, *, by: str | None = None, reason: str | None = None) -> Erased:
+        """Remove everything readable that is stored for a caller. Their keys stay used."""
+        runtime = current_runtime()
+        return removal.erase(runtime, Audit(runtime, by, reason), caller)
+
+    def erase_once(
+        self, name: str, key: Scope, *, by: str | None = None, reason: str | None = None
+    ) -> bool:
+        """Blank a domain key's result, and return whether the key is known. It stays used."""
+        runtime = current_runtime()
+        return removal.erase_once(runtime, Audit(runtime, by, reason), name, key)
+
+    def forget(
+        self,
+        caller: Scope,
+        key: str | None = None,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> int:
+        """Delete a key's record, or all of a caller's completed ones. A retry then runs again."""
+        runtime = current_runtime()
+        audit = Audit(runtime, by, reason)
+        return removal.forget(
+            runtime, audit, removal.forgettable(current_app, runtime, caller, key)
+        )
 
     def close(self, app: Flask) -> None:
         """Stop the app's background jobs and close our connections, until its next request."""

@@ -1,28 +1,65 @@
-"""OpenTelemetry metrics and span attributes. Needs the ``otel`` extra."""
+"""Reports OpenTelemetry metrics and spans. It needs the ``otel`` extra."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from time import monotonic
 
 from flask import Flask
 from opentelemetry import metrics, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from sqlalchemy.exc import DBAPIError
 
-from .lifecycle.runtime import Runtime, runtime_of
-from .operations.stats import count_cases, count_waiting_tasks
-from .signals import Outcome, outcome_reached
+from .errors import UsageError
+from .jobs.worker import Ending, Result
+from .lifecycle.runtime import runtime_of
+from .operations.stats import Census, census
+from .signals import Outcome, log, outcome_reached
+from .storage.database import Deadlines
+from .storage.failures import first_line
+from .tasks.runs import route_of
+from .tasks.tries import OBSERVER
 
 __all__ = ["instrument"]
 
 _BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
+#: Together they are well within the 10 seconds that a collection has by default.
+_CENSUS_DEADLINES = Deadlines(3, 1, is_brief=False)
+#: The gauges of one collection share a census.
+_SAME_COLLECTION_SECONDS = 1.0
+#: Each has its name, unit and description, and then its part of the census and its groups' field.
 _GAUGES = (
-    ("idempotency.cases", "{case}", "Recovery cases that wait for an operator.", count_cases),
-    ("idempotency.tasks.waiting", "{task}", "Tasks that have yet to finish.", count_waiting_tasks),
+    ("cases", "{case}", "Recovery cases that wait for an operator.", "cases", "count"),
+    ("cases.age", "s", "How long the oldest case has been open.", "cases", "oldest_seconds"),
+    ("tasks.waiting", "{task}", "Tasks that have yet to finish.", "tasks", "count"),
+    ("tasks.age", "s", "How long the most delayed task has been due.", "tasks", "oldest_seconds"),
 )
+_RESULTS = {
+    Ending.DONE: "finished",
+    Ending.DISMISSED: "finished",
+    Ending.POSTPONED: "postponed",
+    Ending.FAILED: "failed",
+}
 
 
-def instrument(app: Flask, meter_provider: metrics.MeterProvider | None = None) -> None:
-    """Count and time the app's guarded requests, and describe each on the current span."""
+def instrument(
+    app: Flask,
+    meter_provider: metrics.MeterProvider | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> None:
+    """Report the app's guarded requests, its task runs, and the cases and tasks that wait."""
     meter = metrics.get_meter("flask_idem", meter_provider=meter_provider)
+    tracer = trace.get_tracer("flask_idem", tracer_provider=tracer_provider)
+    _instrument_requests(app, meter)
+    runs = meter.create_counter("idempotency.task.runs", "{run}", "Tries of tasks by workers.")
+    app.extensions[OBSERVER] = partial(_observe_try, tracer, runs)
+    gauges = _Gauges(app)
+    for name, unit, description, part, field in _GAUGES:
+        observe = partial(gauges.observe, part, field)
+        meter.create_observable_gauge(f"idempotency.{name}", [observe], unit, description)
+
+
+def _instrument_requests(app: Flask, meter: metrics.Meter) -> None:
     requests = meter.create_counter("idempotency.requests", "{request}", "Guarded requests.")
     duration = meter.create_histogram(
         "idempotency.duration",
@@ -44,14 +81,63 @@ def instrument(app: Flask, meter_provider: metrics.MeterProvider | None = None) 
         if outcome.record_id:
             span.set_attribute("idempotency.record_id", outcome.record_id)
 
-    app_reference = weakref.ref(app)  # A meter provider outlives the apps of a test suite.
-
-    def observe(count: Callable[[Runtime], int], _options: object) -> list[metrics.Observation]:
-        observed = app_reference()
-        return [metrics.Observation(count(runtime_of(observed)))] if observed else []
-
-    for name, unit, description, count in _GAUGES:
-        meter.create_observable_gauge(name, [partial(observe, count)], unit, description)
-
     # The signal refers to it weakly, so it lives as long as the app, and a second call replaces it.
     app.extensions["idempotency.otel"] = outcome_reached.connect(record, app)
+
+
+def _observe_try(
+    tracer: trace.Tracer,
+    runs: metrics.Counter,
+    name: str,
+    traceparent: str | None,
+    run: Callable[[], Result],
+) -> Result:
+    deferring = TraceContextTextMapPropagator().extract({"traceparent": traceparent or ""})
+    origin = trace.get_current_span(deferring).get_span_context()
+    links, route = [trace.Link(origin)] if traceparent and origin.is_valid else [], route_of(name)
+    with tracer.start_as_current_span(route, kind=trace.SpanKind.CONSUMER, links=links) as span:
+        result = run()
+        attributes = {"idempotency.route": route, "idempotency.outcome": _RESULTS[result.ending]}
+        runs.add(1, attributes)
+        span.set_attributes(attributes)
+        if result.ending is Ending.FAILED:
+            span.set_status(trace.StatusCode.ERROR)
+        return result
+
+
+class _Gauges:
+    """Takes one census for each collection. It does not keep its app alive."""
+
+    def __init__(self, app: Flask) -> None:
+        self._app = weakref.ref(app)
+        self._census: Census | None = None
+        self._taken_at = 0.0
+        #: The gauges that have had the last census. Each is asked once in a collection.
+        self._served: set[tuple[str, str]] = set()
+        #: Every kind and route that a gauge has reported, so that it falls to 0 and does not stick.
+        self._seen: dict[str, set[tuple[str, str]]] = {"cases": set(), "tasks": set()}
+
+    def observe(self, part: str, field: str, _options: object) -> Iterator[metrics.Observation]:
+        is_stale = monotonic() > self._taken_at + _SAME_COLLECTION_SECONDS
+        if is_stale or (part, field) in self._served:
+            self._census, self._served, self._taken_at = self._take_census(), set(), monotonic()
+        self._served.add((part, field))
+        if self._census is None:
+            return
+        now = {(g.kind, g.route): getattr(g, field) for g in getattr(self._census, part)}
+        self._seen[part].update(now)
+        if not self._seen[part]:
+            yield metrics.Observation(0)  # No data would look like an outage.
+        for kind, route in self._seen[part]:
+            attributes = {"idempotency.kind": kind, "idempotency.route": route}
+            yield metrics.Observation(now.get((kind, route), 0), attributes)
+
+    def _take_census(self) -> Census | None:
+        if (app := self._app()) is None:
+            return None
+        runtime = runtime_of(app)
+        try:
+            return runtime.store.database.together(partial(census, runtime), _CENSUS_DEADLINES)
+        except (DBAPIError, UsageError) as error:
+            log.warning("Cases and tasks could not be counted: %r", first_line(error))
+            return None

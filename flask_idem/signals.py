@@ -1,13 +1,13 @@
-"""What became of each guarded request, for listeners and for the log."""
+"""Tells listeners and the log what became of each guarded request, and of each new case."""
 
 import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from blinker import Namespace
+from blinker import Namespace, Signal
 from flask import Flask
 
-from .errors import Reason
+from .errors import CaseKindName, Reason
 
 log = logging.getLogger("flask_idem")
 
@@ -15,6 +15,8 @@ Kind = Literal["completed", "replayed", "refused", "failed", "unprotected"] | Re
 
 #: Sent once for each request that reaches a guard, as ``listener(app, outcome=outcome)``.
 outcome_reached = Namespace().signal("idempotency-outcome-reached")
+#: Sent by a process that sees a case open, as ``listener(app, case=case)``.
+case_opened = Namespace().signal("idempotency-case-opened")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,15 @@ class Outcome:
     mistake: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class OpenedCase:
+    """A new recovery case. It holds no key, caller or body: ``idem.case(id)`` has the rest."""
+
+    id: str
+    kind: CaseKindName
+    route: str
+
+
 def has_audience() -> bool:
     return bool(outcome_reached.receivers) or log.isEnabledFor(logging.INFO)
 
@@ -47,9 +58,19 @@ def announce(app: Flask, outcome: Outcome) -> None:
         outcome.record_id,
         extra={"idempotency": outcome},
     )
+    _send(outcome_reached, "outcome_reached", app, outcome=outcome)
+
+
+def announce_case(app: Flask, case: OpenedCase) -> None:
+    if case_opened.receivers:  # With none, the app's teardown functions need not run.
+        with app.app_context():
+            _send(case_opened, "case_opened", app, case=case)
+
+
+def _send(signal: Signal, name: str, app: Flask, **arguments: object) -> None:
     # Signal.send would stop at the first listener that raises.
-    for listener in outcome_reached.receivers_for(app):
+    for listener in signal.receivers_for(app):
         try:
-            app.ensure_sync(listener)(app, outcome=outcome)
+            app.ensure_sync(listener)(app, **arguments)
         except Exception:
-            log.exception("A listener of outcome_reached failed.")
+            log.exception("A listener of %s failed.", name)

@@ -2,7 +2,7 @@
 
 from flask.cli import AppGroup
 
-from . import cases, keys, overview, upkeep, work
+from . import cases, history, keys, overview, upkeep, work
 
 commands = AppGroup("idem", help="Inspect and maintain idempotency keys.")
 for command in (
@@ -11,8 +11,13 @@ for command in (
     keys.show,
     keys.forget,
     keys.erase,
+    keys.show_once,
+    keys.erase_once,
     cases.cases,
     cases.resolve,
+    cases.tasks,
+    history.history,
+    history.prune_history,
     work.work,
     upkeep.sweep,
     upkeep.rekey,

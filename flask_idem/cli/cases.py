@@ -1,23 +1,46 @@
-"""``flask idem cases`` and ``resolve``."""
+"""Defines ``flask idem cases``, ``resolve`` and ``tasks``."""
 
 import json
 import re
 from collections.abc import Callable
-from typing import Any, cast
+from itertools import islice
+from typing import Any, cast, get_args
 
 import click
 
-from ..errors import UsageError
+from ..errors import CaseKindName, UsageError
 from ..lifecycle.runtime import Runtime
 from ..operations import cases as recovery
-from ..operations.cases import Choice
-from .shell import command, moment, print_fields, print_rows, record_id, timestamp
+from ..operations import resolution
+from ..operations import tasks as pending
+from ..operations.cases import Choice, RecoveryCase
+from ..operations.history import Audit
+from .shell import (
+    Json,
+    audited,
+    caller_option,
+    command,
+    limit_option,
+    moment,
+    print_fields,
+    print_rows,
+    record_id,
+    timestamp,
+)
 
 _HEADER = re.compile(r"([\w-]+): *([ -~]*)", re.ASCII)
+#: A table has room for these. ``show --id`` and ``--json`` give the rest.
+_COLUMNS = (
+    *("id", "opened", "kind", "route", "route_arguments", "caller", "key", "commits", "steps"),
+    *("task", "arguments", "error"),
+)
+_OPTIONS = {"free": "--free", "answer": "--status N --body JSON", "discard": "--discard"}
 
 
 def _chooses_cases(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
+        click.option("--kind", type=click.Choice(get_args(CaseKindName))),
+        caller_option,
         click.option("--until", type=moment, metavar="TIME", help="Opened before this time."),
         click.option("--since", type=moment, metavar="TIME", help="Opened at this time or later."),
         click.option("--route", help="As `cases` prints it, such as 'POST /payments'."),
@@ -26,74 +49,128 @@ def _chooses_cases(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
+def _choice(options: dict[str, Any]) -> Choice:
+    return cast(Choice, options | {"caller": options["caller"] or None})
+
+
+def fields_of(case: RecoveryCase) -> dict[str, Any]:
+    return {
+        "id": case.id,
+        "opened": timestamp(case.opened_at),
+        "began": timestamp(case.began_at),
+        "kind": case.kind,
+        "route": case.route,
+        "route_arguments": Json(case.route_arguments),
+        "caller": case.caller,
+        "key": case.key,
+        "trace_id": case.trace_id,
+        "commits": case.commits,
+        "steps": case.steps,
+        "results": Json(case.results),
+        "notes": Json(case.notes),
+        "task": case.task,
+        "arguments": Json(case.arguments),
+        "error": case.error,
+        "error_place": case.error_place,
+        "revision": case.revision,
+    }
+
+
+def advice_for(case: RecoveryCase) -> dict[str, str]:
+    """Give the command for each way to resolve the case, and what follows from it."""
+    start = f"flask idem resolve {case.id} --revision {case.revision}"
+    return {
+        f"to_{action}": f"{effect} `{start} {_OPTIONS[action]}`"
+        for action, effect in case.actions.items()
+    }
+
+
 @command
 @_chooses_cases
-def cases(runtime: Runtime, as_json: bool, **which: Any) -> None:
+@limit_option
+def cases(runtime: Runtime, as_json: bool, limit: int | None, **which: Any) -> None:
     """List the open recovery cases, oldest first. Times are ISO 8601, and UTC by default."""
-    rows = [
-        {
-            "id": case.id,
-            "opened": timestamp(case.opened_at),
-            "kind": case.kind,
-            "route": case.route,
-            "caller": case.caller,
-            "key": case.key,
-            "commits": case.commits,
-            "steps": case.steps,
-            "task": case.task,
-            "arguments": case.arguments
-            if as_json
-            else case.arguments and json.dumps(case.arguments, default=str),
-            "error": case.error,
-        }
-        for case in recovery.find(runtime, cast(Choice, which))
-    ]
-    if rows and not as_json:
-        filled = [name for name in rows[0] if any(row[name] for row in rows)]
-        rows = [{name: row[name] for name in filled} for row in rows]
-    print_rows(rows, as_json, "No open cases.")
+    rows = map(fields_of, islice(recovery.find(runtime, _choice(which), limit=limit), limit))
+    print_rows(rows, as_json, "No open cases.", _COLUMNS)
 
 
 @command
 @click.argument("case_id", metavar="[ID]", type=record_id, required=False)
 @_chooses_cases
 @click.option("--free", is_flag=True, help="It did not take effect: let it run again.")
+@click.option("--discard", is_flag=True, help="Close a task's case without running it.")
 @click.option("--status", type=click.IntRange(200, 499), help="It did: the status to replay.")
 @click.option("--body", help="The JSON body to replay.")
 @click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="A header to replay.")
+@click.option("--revision", help="As `show` prints it: refuse if the case has changed since.")
 @click.option("--yes", is_flag=True, help="Do not ask before resolving many.")
+@audited
 def resolve(
     runtime: Runtime,
+    audit: Audit,
     case_id: bytes | None,
     free: bool,
+    discard: bool,
     status: int | None,
     body: str | None,
     header: tuple[str, ...],
+    revision: str | None,
     yes: bool,
     as_json: bool,
-    **which: Any,
+    **options: Any,
 ) -> None:
-    """Close one case, or all those of a route or a time, by freeing them or giving an outcome."""
+    """Close one case or many: free them, supply an answer or discard their tasks."""
+    which = _choice(options)
     if (case_id is None) == all(value is None for value in which.values()):
-        raise click.UsageError("Give either an ID, or any of --route, --since and --until.")
+        raise click.UsageError(
+            "Give either an ID, or any of --route, --since, --until, --caller and --kind."
+        )
     try:
-        outcome = recovery.outcome_of(free, status, _json(body), dict(map(_header, header)))
+        how = resolution.decide(free, discard, status, _json(body), dict(map(_header, header)))
     except UsageError:
         raise click.UsageError(
-            "Give either --free, or --status with any --body and --header."
+            "Give either --free, or --status with any --body and --header, or --discard."
         ) from None
-    retry = "runs" if free else f"gets {status}"
+    retry = "runs" if free else "is told that the key is used" if discard else f"gets {status}"
     if case_id is not None:
-        recovery.resolve(runtime, case_id.hex(), {}, outcome)
+        resolution.resolve(runtime, audit, case_id.hex(), revision, {}, how)
         print_fields({"id": case_id.hex(), "a_retry": retry}, as_json)
         return
-    if not (chosen := recovery.find(runtime, cast(Choice, which))):
+    which = resolution.until_now(runtime, which)
+    if not (chosen := sum(1 for _ in recovery.find(runtime, which))):
         raise click.ClickException("No open case matches. `flask idem cases` lists them.")
     if not yes:
-        question = f"Resolve {len(chosen)} case(s), so that a retry {retry}?"
-        click.confirm(question, abort=True, err=True)
-    resolved = recovery.resolve(runtime, chosen, {}, outcome)
-    print_fields({"resolved": resolved, "left": len(chosen) - resolved, "a_retry": retry}, as_json)
+        click.confirm(f"Resolve {chosen} case(s), so that a retry {retry}?", abort=True, err=True)
+    resolved = resolution.resolve(runtime, audit, None, revision, which, how)
+    print_fields({"resolved": resolved, "left": chosen - resolved, "a_retry": retry}, as_json)
+
+
+@command
+@click.option("--name", help="Only the tasks of this name.")
+@click.option("--state", type=click.Choice(get_args(pending.TaskState)))
+@limit_option
+def tasks(
+    runtime: Runtime,
+    name: str | None,
+    state: pending.TaskState | None,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """List the tasks that wait, run or retry, in the order in which they are due."""
+    rows = (
+        {
+            "id": task.id,
+            "name": task.name,
+            "state": task.state,
+            "due": timestamp(task.due_at),
+            "tries": task.tries,
+            "caller": task.caller,
+            "arguments": Json(task.arguments),
+            "error": task.error,
+        }
+        for task in islice(pending.find(runtime, name, state, None), limit)
+    )
+    print_rows(rows, as_json, "No task waits, runs or retries.")
 
 
 def _json(body: str | None) -> bytes | None:

@@ -1,4 +1,4 @@
-"""``flask idem show``, ``forget`` and ``erase``."""
+"""Defines the commands that show, forget and erase keys."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,35 +7,30 @@ import click
 from flask import current_app
 
 from ..lifecycle.runtime import Runtime
-from ..operations import keys
+from ..operations import cases, keys, removal
+from ..operations.arguments import WHOLE_SCOPES_ONLY
+from ..operations.history import Audit
 from ..operations.keys import Trace
-from ..storage import identity
-from ..storage.records import State
-from .shell import command, print_fields, print_rows, printable, record_id, timestamp
-
-_NEXT_RETRY = {
-    "completed": "gets the stored response",
-    "finished": "gets an answer built from the task's stored result",
-    "running": "is told that the request is in progress",
-    "partly done": "resumes after the committed steps",
-    "outcome unknown": "is refused until `flask idem resolve`",
-    "bound": "runs, if it is the same request; a derived key has been handed out",
-    "erased": "is told that the key has been used",
-    "expired": "runs as a new operation",
-    "abandoned": "runs; the earlier attempt committed nothing",
-    "domain key": "gets the stored result",
-}
-_FORGETTABLE = "completed", "finished", "partly done", "bound", "erased", "expired"
-
-_caller = click.option("--caller", multiple=True, help="What scope returns. Repeat it for a tuple.")
-_yes = click.option("--yes", is_flag=True, help="Do not ask first.")
+from .cases import advice_for, fields_of
+from .shell import (
+    Json,
+    audited,
+    caller_option,
+    command,
+    print_fields,
+    print_rows,
+    printable,
+    record_id,
+    timestamp,
+    yes_option,
+)
 
 
 def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--id", "given_id", type=record_id, metavar="ID", help="A record id."),
         click.option("--key", help="The key as the caller sent it, without quotes."),
-        _caller,
+        caller_option,
     ):
         function = option(function)
     return function
@@ -56,8 +51,13 @@ def _traces(
 @click.option("--response", is_flag=True, help="Print the stored headers and body too.")
 def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
     """Tell what happened to one caller's key. Exits with 1 if there is no trace of it."""
-    reports = [_report(trace, response) for trace in _traces(runtime, **which)]
-    if not reports:
+    by_id = {trace.id.hex(): _report(trace, response) for trace in _traces(runtime, **which)}
+    # A failed task may have no record.
+    for id_ in list(by_id) or ([which["given_id"].hex()] if which["given_id"] else []):
+        if case := cases.find_one(runtime, id_):
+            filled = {name: value for name, value in fields_of(case).items() if value}
+            by_id[id_] = by_id.get(id_, {}) | filled | advice_for(case)
+    if not (reports := list(by_id.values())):
         raise click.ClickException(
             "There is no trace of that key: it was never sent, it failed and was freed, or it has"
             " expired. A request with it would run."
@@ -72,7 +72,7 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
 
 def _report(trace: Trace, with_response: bool) -> dict[str, Any]:
     report: dict[str, Any] = {"id": trace.id.hex(), "state": trace.condition}
-    report["a_retry"] = _NEXT_RETRY[trace.condition]
+    report["a_retry"] = trace.next_retry
     if trace.written_at is None:
         return report | {"lease_ends": timestamp(trace.expires_at)}
     report |= {"route": trace.route, "status": trace.status}
@@ -84,6 +84,8 @@ def _report(trace: Trace, with_response: bool) -> dict[str, Any]:
     if (stored := trace.response) is None:
         is_sealed = with_response and trace.condition == "completed"
         return report | ({"body": "(sealed: give --caller and --key)"} if is_sealed else {})
+    if stored.is_supplied:
+        report["supplied"] = "by an operator: see `flask idem history`"
     if stored.body is None:
         return report | {"a_retry": "is told that the response could not be stored"}
     if with_response:
@@ -94,40 +96,72 @@ def _report(trace: Trace, with_response: bool) -> dict[str, Any]:
 
 @command
 @_names_a_key
-@_yes
-def forget(runtime: Runtime, yes: bool, as_json: bool, **which: Any) -> None:
+@yes_option
+@audited
+def forget(runtime: Runtime, audit: Audit, yes: bool, as_json: bool, **which: Any) -> None:
     """Delete one key's record or, given only --caller, all of that caller's completed requests."""
-    inventory = runtime.store.inventory
     if which["caller"] and which["key"] is None and which["given_id"] is None:
-        ids = inventory.ids_of(identity.caller_prefix(which["caller"]), State.DONE, State.FINISHED)
+        ids = removal.forgettable(current_app, runtime, which["caller"], None)
         subject = f"{len(ids)} completed request(s) of caller {printable(which['caller'])}"
     else:
         traces = [trace for trace in _traces(runtime, **which) if trace.written_at]
-        for trace in traces:
-            if (state := trace.condition) not in _FORGETTABLE:
-                raise click.ClickException(
-                    f"Record {trace.id.hex()} is {state!r}: a retry {_NEXT_RETRY[state]}."
-                )
-        ids = [id_ for trace in traces for id_ in (trace.id, identity.binding_id(trace.id))]
+        ids = removal.forgettable_among(traces)
         subject = printable([f"{trace.route} ({trace.condition})" for trace in traces])
     if not ids:
         raise click.ClickException("Nothing is stored for that.")
     click.echo(f"Once forgotten, a retry runs again and repeats its writes: {subject}.", err=True)
     if not yes:
         click.confirm("Forget?", abort=True, err=True)
-    print_fields({"forgotten": inventory.forget(ids)}, as_json)
+    print_fields({"forgotten": removal.forget(runtime, audit, ids)}, as_json)
 
 
 @command
-@_caller
-@_yes
-def erase(runtime: Runtime, caller: tuple[str, ...], yes: bool, as_json: bool) -> None:
+@caller_option
+@yes_option
+@audited
+def erase(
+    runtime: Runtime, audit: Audit, caller: tuple[str, ...], yes: bool, as_json: bool
+) -> None:
     """Remove everything readable that is stored for a caller. Their keys stay used."""
     if not caller:
         raise click.UsageError("Give --caller.")
     if not yes:
         question = f"Erase the records of {printable(caller)}, and drop their unfinished work?"
         click.confirm(question, abort=True, err=True)
-    if not (erased := keys.erase(runtime, caller)).records:
-        raise click.ClickException(f"Nothing is stored for that caller. {keys.WHOLE_SCOPES_ONLY}")
-    print_fields(erased._asdict(), as_json)
+    erased = removal.erase(runtime, audit, caller)
+    if not (erased.records or erased.waiting):
+        raise click.ClickException(f"Nothing is stored for that caller. {WHOLE_SCOPES_ONLY}")
+    left = {"waiting_tasks_left": erased.waiting} if erased.waiting else {}
+    print_fields(erased._asdict() | left, as_json)
+
+
+def _names_a_domain_key(function: Callable[..., None]) -> Callable[..., None]:
+    return click.argument("name")(click.argument("key", nargs=-1, required=True)(function))
+
+
+_NO_SUCH_DOMAIN_KEY = "That domain key is not known: idem.once would run its function."
+
+
+@command
+@_names_a_domain_key
+def show_once(runtime: Runtime, name: str, key: tuple[str, ...], as_json: bool) -> None:
+    """Show a domain key's result. Exits with 1 if the key is not known."""
+    if (record := keys.lookup_once(runtime, name, key)) is None:
+        raise click.ClickException(_NO_SUCH_DOMAIN_KEY)
+    times = {"written": timestamp(record.written_at), "expires": timestamp(record.expires_at)}
+    print_fields({"id": record.id, "value": Json(record.value)} | times, as_json)
+
+
+@command
+@_names_a_domain_key
+@yes_option
+@audited
+def erase_once(
+    runtime: Runtime, audit: Audit, name: str, key: tuple[str, ...], yes: bool, as_json: bool
+) -> None:
+    """Blank a domain key's result. The key stays used."""
+    if not yes:
+        click.confirm(f"Erase the result of {printable((name, *key))}?", abort=True, err=True)
+    if not removal.erase_once(runtime, audit, name, key):
+        raise click.ClickException(_NO_SUCH_DOMAIN_KEY)
+    print_fields({"erased": 1}, as_json)

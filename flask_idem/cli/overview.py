@@ -13,6 +13,14 @@ from ..routing.routes import Route, routes_of, write_routes
 from ..tasks.outbox import outbox_of
 from .shell import command, print_fields, print_rows
 
+_ADVICE = {
+    "cases": "case(s) need a person: see `flask idem cases`.",
+    "unknown_tasks": "task(s) wait for code that this app lacks: see `flask idem tasks`.",
+    "overdue_tasks": "task(s) may be stuck: see `flask idem tasks --state running`.",
+    "retrying_tasks": "task(s) have failed and will be tried again: see `flask idem tasks`.",
+}
+_TITLES = {"expired": "records to sweep", "lapsed_reservations": "reservations to sweep"}
+
 
 @command
 @click.option(
@@ -65,4 +73,11 @@ def _mode(route: Route) -> str:
 @command
 def stats(runtime: Runtime, as_json: bool) -> None:
     """Count records, reservations and tasks. This reads the tables in full."""
-    print_fields(count_everything(runtime, outbox_of(current_app).tasks.names), as_json)
+    counts = count_everything(runtime, outbox_of(current_app).tasks.names)
+    if as_json:
+        print_fields(counts, as_json)
+        return
+    to_do = [f"{counts[name]} {advice}" for name, advice in _ADVICE.items() if counts[name]]
+    lines = {_TITLES.get(name, name): count for name, count in counts.items()}
+    print_fields(lines, as_json)
+    click.echo("\n" + ("\n".join(to_do) or "Nothing needs a person."))

@@ -1,9 +1,13 @@
 """What the commands share: their context, their arguments and their output."""
 
+import getpass
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
+from itertools import islice
+from textwrap import indent
 from typing import Any
 
 import click
@@ -12,10 +16,30 @@ from sqlalchemy.exc import DBAPIError
 from tabulate import tabulate
 
 from ..errors import UsageError
-from ..lifecycle.runtime import current_runtime
+from ..lifecycle.runtime import Runtime, current_runtime
+from ..operations.history import Audit
 from ..storage.identity import parse_id
 
 Fields = Mapping[str, Any]
+
+#: A longer list is printed as several tables, so that it need not be held in memory.
+_TABLE_ROWS = 1000
+
+caller_option = click.option(
+    "--caller", multiple=True, help="What scope returns. Repeat it for a tuple."
+)
+limit_option = click.option("--limit", type=click.IntRange(1, 2**31), help="At most this many.")
+yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")
+
+
+@dataclass(frozen=True)
+class Json:
+    """A value that is printed as JSON, in a table too."""
+
+    value: object
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
 
 
 def command(function: Callable[..., None]) -> click.Command:
@@ -34,6 +58,22 @@ def command(function: Callable[..., None]) -> click.Command:
     return click.command()(as_json(with_appcontext(run)))
 
 
+def audited(function: Callable[..., None]) -> Callable[..., None]:
+    """Give a command ``--by`` and ``--reason``, and pass it an ``Audit`` in their place."""
+
+    @click.option("--by", help="Who does this, for the history. The default is the system's user.")
+    @click.option("--reason", help="Why, for the history.")
+    @wraps(function)
+    def run(runtime: Runtime, by: str | None, reason: str | None, **arguments: Any) -> None:
+        try:
+            operator = by or getpass.getuser()
+        except (KeyError, OSError):
+            raise click.UsageError("This process's user has no name. Give --by.") from None
+        function(runtime, Audit(runtime, operator, reason), **arguments)
+
+    return run
+
+
 def record_id(text: str) -> bytes:
     return parse_id(text)  # click names the type after this function.
 
@@ -46,19 +86,28 @@ def timestamp(time: datetime | None) -> str | None:
     return time.isoformat(timespec="seconds") if time else None
 
 
-def print_rows(rows: Sequence[Fields], as_json: bool, if_empty: str) -> None:
+def print_rows(
+    rows: Iterable[Fields], as_json: bool, if_empty: str, columns: Collection[str] | None = None
+) -> None:
+    """Print rows as they come. Of ``columns``, a table has those in which there is something."""
+    rest, count = iter(rows), 0
     if as_json:
-        click.echo(json.dumps(rows, indent=2, default=str))
-    elif rows:
-        cells = [map(printable, row.values()) for row in rows]
-        click.echo(tabulate(cells, headers=list(map(_title, rows[0])), disable_numparse=True))
-    else:
+        for count, row in enumerate(rest, 1):
+            click.echo(("[\n" if count == 1 else ",\n") + indent(_dumps(row, 2), "  "), nl=False)
+        click.echo("\n]" if count else "[]")
+        return
+    while page := list(islice(rest, _TABLE_ROWS)):
+        names = [n for n in columns if any(row[n] for row in page)] if columns else list(page[0])
+        cells = [[printable(row[name]) for name in names] for row in page]
+        click.echo(tabulate(cells, headers=list(map(_title, names)), disable_numparse=True))
+        count += len(page)
+    if not count:
         click.echo(if_empty)
 
 
 def print_fields(fields: Fields, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(fields, indent=2, default=str))
+        click.echo(_dumps(fields, 2))
     else:
         cells = [(_title(name), printable(value)) for name, value in fields.items()]
         click.echo(tabulate(cells, tablefmt="plain", disable_numparse=True))
@@ -66,6 +115,8 @@ def print_fields(fields: Fields, as_json: bool) -> None:
 
 def printable(value: object) -> str:
     """Callers choose keys and bodies, and must not get to steer the operator's terminal."""
+    if isinstance(value, Json):
+        return "-" if value.value in (None, {}) else _dumps(value, None)
     if isinstance(value, list | tuple):
         return ", ".join(map(printable, value))
     if isinstance(value, dict):
@@ -73,6 +124,12 @@ def printable(value: object) -> str:
         return printable(" + ".join(parts) or "(unknown)")
     text = "-" if value is None else str(value)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _dumps(value: object, spaces: int | None) -> str:
+    return json.dumps(
+        value, indent=spaces, default=lambda v: v.value if type(v) is Json else str(v)
+    )
 
 
 def _title(name: str) -> str:

@@ -1,6 +1,8 @@
 """One run of a view or a task, from its first hook to its outcome."""
 
 import os
+import sys
+from collections.abc import Mapping
 from functools import partial
 
 from flask import Flask, has_app_context, has_request_context
@@ -15,10 +17,12 @@ from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
 from ..errors import UsageError
+from ..signals import OpenedCase, announce_case, case_opened
 from ..storage import identity
 from ..storage.fence import Overtaken
 from ..storage.pool import Work
-from ..storage.records import Finding, Operation, StoredResponse
+from ..storage.records import NO_FACTS, CaseKind, Facts, Finding, Operation, StoredResponse
+from . import facts
 from .callbacks import Callbacks
 from .conclusion import Conclusion
 from .fate import Fate
@@ -130,10 +134,12 @@ class Attempt:
 
     def _open_journal(self, reserved: tuple[Operation, Finding]) -> Journal:
         runtime, executor = self.runtime, self.watch.executor
+        operation, secrets = reserved[0], self.terms.options.get("secrets", ())
+        its_facts = operation.facts if operation.is_task else facts.gather(secrets)
         try:
-            return Journal(runtime.store, executor, reserved, self.terms.retention_ms)
+            return Journal(runtime.store, executor, reserved, self.terms.retention_ms, its_facts)
         except UsageError:  # Its steps cannot be decrypted.
-            runtime.leases.release(reserved[0], executor.run)
+            runtime.leases.release(operation, executor.run)
             raise
 
     def _prepare_for_view(self, journal: Journal) -> None:
@@ -178,6 +184,16 @@ class Attempt:
         # With no key, a client's retry is a new request, so a new derived key is right for it.
         self._random_id = self._random_id or os.urandom(16)
         return identity.derived_key(self._random_id, name)
+
+    @property
+    def facts(self) -> Facts:
+        """What a case would tell of this attempt."""
+        return self._journal.facts if self._journal else NO_FACTS
+
+    def note(self, notes: Mapping[str, object]) -> None:
+        noted = facts.with_notes(self.facts, notes, self.results)  # Checked with no key too.
+        if self._journal:
+            self._journal.facts = noted
 
     def can_be_joined(self) -> bool:
         """Tell whether this thread may run steps: it is the view's, or has the view's session."""
@@ -283,10 +299,16 @@ class Attempt:
 
     def note_exception(self) -> None:
         """Fail the attempt if the view has raised. If a later hook has, ``end`` decides."""
+        self.note_error(sys.exception())
         if self.state.phase in (Phase.RUNNING, Phase.FAILED):
             self._fail()
         elif self.state.phase is Phase.ANSWERED:
             self.writes.catch_up(ask=True)  # After the rollback the database would no longer know.
+
+    def note_error(self, error: BaseException | None) -> None:
+        """Keep the first exception's type and place, for the case that this attempt may leave."""
+        if self._journal and error and not self._journal.facts.error:
+            self._journal.facts = facts.with_error(self._journal.facts, error)
 
     def abandon(self) -> None:
         """Undo all that can be undone, since another attempt has got there first."""
@@ -382,6 +404,17 @@ class Attempt:
             if self.callbacks.has_due:
                 with app.app_context():
                     self.callbacks.release(succeeded=False)
+        if case_opened.receivers and (case := self.opened_case):
+            announce_case(app, case)
+
+    @property
+    def opened_case(self) -> OpenedCase | None:
+        """The case that this attempt has left, if it has left one."""
+        journal, is_case = self._journal, self.fate is Fate.CASE
+        if journal is None or journal.is_overtaken or not (is_case or self._has_given_up):
+            return None
+        kind = journal.case_kind if is_case else CaseKind.FAILED_TASK
+        return OpenedCase(journal.operation.id.hex(), kind.label, journal.operation.route)
 
     def _conclude_late(self, app: Flask, *, went_wrong: bool) -> None:
         state, writes = self.state, self.writes

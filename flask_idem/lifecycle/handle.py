@@ -50,6 +50,10 @@ class CurrentAttempt:
         with acting_for(running):
             return cast(T, running.steps.run(name, function))
 
+    def note(self, **facts: object) -> None:
+        """Add facts to the case that this attempt may leave. They go with its next record."""
+        _running().note(facts)
+
     def free(self) -> None:
         """Say that the answer is no outcome, whatever its status, so that a retry runs."""
         _running().state.free()

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from threading import RLock
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import PoolProxiedConnection
 
@@ -17,14 +18,24 @@ from ..storage.fence import Overtaken
 from ..storage.identity import binding_id, redirect_id
 from ..storage.payloads import seal
 from ..storage.pool import Work
-from ..storage.records import Case, Finding, Operation, Record, State, StoredResponse, Written
+from ..storage.records import (
+    Case,
+    CaseKind,
+    Facts,
+    Finding,
+    Operation,
+    Record,
+    State,
+    StoredResponse,
+    Written,
+)
 from ..storage.store import Store
 from .record_writer import RecordWriter
 from .task_results import progress_state
 
 #: A case lists this many commits one by one, and the rest as one.
 _LISTED_COMMITS = 20
-_CASE, _DONE = State.UNKNOWN, State.DONE
+_CASE, _STEPS, _DONE = State.UNKNOWN, State.STEPS, State.DONE
 
 
 class Binding(Enum):
@@ -75,12 +86,19 @@ class Journal:
         executor: Executor,
         reserved: tuple[Operation, Finding],
         retention_ms: int | None,
+        facts: Facts,
     ) -> None:
         operation, finding = reserved
+        earlier = store.payloads.case(finding.record) if finding.record else None
         self.operation = operation
         self.lock = RLock()
         #: By name, the text of each finished step's result.
-        self.steps = store.payloads.case(finding.record).steps if finding.record else {}
+        self.steps = earlier.steps if earlier else {}
+        #: What the next record tells an operator. Resumed work keeps those of its first attempt.
+        self.facts = (
+            replace(earlier.facts, error=None) if earlier and earlier.facts.began_at else facts
+        )
+        self._recorded_facts = earlier.facts if earlier else facts
         self.binding = Binding.BY_AN_EARLIER_ATTEMPT if finding.is_bound else Binding.NONE
         self._store = store
         self._executor = executor
@@ -104,6 +122,14 @@ class Journal:
     def has_unaccounted_writes(self) -> bool:
         """Whether anything but steps has committed, or may have."""
         return bool(self._commits) or self.may_have_written or self.has_diverged
+
+    @property
+    def case_kind(self) -> CaseKind:
+        return Case((), None, None, [], {}, self.has_diverged, self.is_given_up).kind
+
+    @property
+    def is_overtaken(self) -> bool:
+        return self._writer.is_overtaken
 
     def stop_if_overtaken(self) -> None:
         if self._writer.is_overtaken:
@@ -262,9 +288,13 @@ class Journal:
         if self.binding not in (Binding.NONE, Binding.BY_THE_TASKS_ROW):
             self._unbind()
 
+    @property
+    def _has_new_facts(self) -> bool:
+        return self.facts.error is not None and self.facts != self._recorded_facts
+
     def leave_case(self) -> None:
         """Make sure of the case, and have it list all that was written."""
-        if not self.has_written or self._is_at_most_once:
+        if not self.has_written or (self._is_at_most_once and not self._has_new_facts):
             return
         # A commit whose reply was lost has taken its own case along, and that one knows more.
         if not self.read_landed_commit() and self._writer.read().state != _DONE:
@@ -273,7 +303,7 @@ class Journal:
     def withdraw(self, *, unbind: bool) -> None:
         """Take back a case that was opened for writes that did not happen, or do not count."""
         now = self._writer.read()
-        if now.state == _CASE and self.steps:
+        if self.steps and (now.state == _CASE or (now.state == _STEPS and self._has_new_facts)):
             self._writer.write_alone(self._progress(self.steps))
         elif now.state == _CASE:
             self._writer.delete(now)
@@ -306,11 +336,12 @@ class Journal:
             steps or self.steps,
             self.has_diverged,
             is_given_up or self.is_given_up,
+            self.facts,
         )
-        return self._build(operation.id, _CASE, case)
+        return self._build(operation.id, _CASE, case, case.kind.value)
 
     def _progress(self, steps: dict[str, str]) -> Record:
-        case = Case(self.operation.caller, None, self._retention_ms, steps=steps)
+        case = Case(self.operation.caller, None, self._retention_ms, steps=steps, facts=self.facts)
         return self._build(self.operation.id, progress_state(steps), case)
 
     def _outcome(self, response: StoredResponse, record_id: bytes) -> Record:

@@ -1,9 +1,10 @@
 """How a task that was called directly appears among its caller's steps."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..storage.records import State
+from . import values
 
 _PREFIX = "@idem.task "
 
@@ -32,6 +33,12 @@ def task_results(steps: dict[str, str]) -> dict[str, TaskResult]:
         for name, text in steps.items()
         if name.startswith(_PREFIX)
     }
+
+
+def step_results(steps: dict[str, str]) -> dict[str, Any]:
+    """Decode the result of each step, and of each task that counts as one."""
+    texts = steps | {task_step(task): done.result for task, done in task_results(steps).items()}
+    return {name: values.decode(text) for name, text in texts.items()}
 
 
 def progress_state(steps: dict[str, str]) -> State:

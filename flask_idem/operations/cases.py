@@ -1,36 +1,38 @@
-"""Recovery cases: work that waits for an operator's word."""
+"""Lists recovery cases, each with all that an operator needs to settle it."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypedDict
 
-import flask
-from werkzeug.wrappers import Response
-
-from ..errors import GiveUp, UsageError
+from ..errors import CaseKindName, GiveUp, UsageError
 from ..lifecycle import values
 from ..lifecycle.runtime import Runtime
-from ..lifecycle.task_results import progress_state
-from ..storage.compiled import Row
-from ..storage.fence import Overtaken
-from ..storage.identity import parse_id
+from ..lifecycle.task_results import step_results
+from ..storage.case_index import Position, Selection, Stored
+from ..storage.identity import caller_prefix
 from ..storage.inventory import as_record
-from ..storage.records import UNSETTLED, Call, Case, Record, State, StoredResponse, Written
+from ..storage.records import NO_FACTS, Call, Case, CaseKind, State, Written
 from ..storage.store import Store
-from ..tasks.runs import retention_of, route_of
-from ..wire.responses import completed, copy_head
-from .times import aware, from_milliseconds
+from ..storage.tables import ROUTE_LENGTH
+from ..tasks.runs import route_of
+from .arguments import PAGE, caller_of, checked_text, cursor_of, id_of, position_of
+from .times import from_milliseconds, to_milliseconds
 
-_HAS_CHANGED = "The case has just changed. See `flask idem show`."
+#: Finding a page of positions reads every case, so it pays to find many at once.
+_POSITIONS = 10_000
+_KINDS = {kind.label: kind for kind in CaseKind}
 
-Kind = Literal["outcome unknown", "changed steps", "unfinished steps", "failed task"]
+Resolution = Literal["free", "answer", "discard"]
 
 
 @dataclass(frozen=True, slots=True)
 class RecoveryCase:
+    """Work that has stopped part way, and waits for an operator."""
+
     id: str
-    kind: Kind
+    kind: CaseKindName
+    #: When it became a case.
     opened_at: datetime
     #: The method and URL rule, or ``task`` and a deferred task's name.
     route: str
@@ -44,177 +46,176 @@ class RecoveryCase:
     #: The task that is left to finish, with its positional and keyword arguments.
     task: str | None = None
     arguments: tuple[list[Any], dict[str, Any]] | None = None
-    #: The class of the task's last exception, with the message if that is ``GiveUp``. For a case
-    #: that cannot be read, the reason.
+    #: The class of the last exception, with the message if that is ``GiveUp``. For a case that
+    #: cannot be read, the reason.
     error: str | None = None
+    #: The file and line at which the app's code met that exception.
+    error_place: str | None = None
+    began_at: datetime | None = None
+    #: The URL's integer arguments.
+    route_arguments: dict[str, int] = field(default_factory=dict)
+    trace_id: str | None = None
+    #: By name, the result of each finished step.
+    results: dict[str, Any] = field(default_factory=dict)
+    #: What ``attempt.note`` has been given.
+    notes: dict[str, Any] = field(default_factory=dict)
+    #: The ways in which it can be resolved, each with what follows from it.
+    actions: dict[Resolution, str] = field(default_factory=dict)
+    #: It changes whenever the case does.
+    revision: str = ""
+    #: Pass it as ``after=`` for the cases that follow this one.
+    cursor: str = ""
 
 
 class Choice(TypedDict, total=False):
     route: str | None
     since: datetime | None
     until: datetime | None
+    caller: object
+    kind: CaseKindName | None
 
 
-def find(runtime: Runtime, which: Choice) -> list[RecoveryCase]:
+def find(
+    runtime: Runtime, which: Choice, after: object = None, limit: int | None = None
+) -> Iterator[RecoveryCase]:
+    """Yield the cases, oldest first and in flat memory. ``limit`` is how many may be wanted."""
+    store, selection, position = runtime.store, _selection(which), position_of(after)
+    kind, caller = which.get("kind"), which.get("caller")
+    caller = None if caller is None else caller_of(caller)
+    size = min(limit or _POSITIONS, _POSITIONS)
+    while positions := store.cases.positions(selection, position, size):
+        for start in range(0, len(positions), PAGE):
+            page = positions[start : start + PAGE]
+            for found, stored in zip(page, store.cases.read([p.id for p in page]), strict=True):
+                # One that has changed since its position was found comes again, further on.
+                if stored.is_case and opened_at(store, stored) == found.time:
+                    case = describe(store, stored)
+                    if kind in (None, case.kind) and caller in (None, case.caller):
+                        yield case
+        if len(positions) < size:
+            return
+        position, size = positions[-1], _POSITIONS
+
+
+def _selection(which: Choice) -> Selection:
     if unknown := which.keys() - Choice.__annotations__.keys():
-        raise UsageError(f"Cases are chosen by route, since and until, not by {min(unknown)}.")
-    store, queue = runtime.store, runtime.store.tasks
-    resume_ms = int(runtime.settings.resume_seconds * 1000)
-    entries = store.inventory.unsettled(resume_ms, queue.table if queue else None)
-    found = {case.id: case for case in (_of_record(store, entry) for entry in entries)}
-    for row in queue.cases() if queue else ():
-        found[row.id.hex()] = _with_task(store, row, found.get(row.id.hex()))
-    route, since, until = which.get("route"), which.get("since"), which.get("until")
-    return [
-        case
-        for case in sorted(found.values(), key=lambda case: case.opened_at)
-        if route in (None, case.route)
-        and (since is None or case.opened_at >= aware(since))
-        and (until is None or case.opened_at < aware(until))
-    ]
-
-
-def _of_record(store: Store, entry: Row) -> RecoveryCase:
-    kind: Kind = "outcome unknown" if entry.state == State.UNKNOWN else "unfinished steps"
-    bare = RecoveryCase(entry.id.hex(), kind, from_milliseconds(entry.written_at), entry.route)
-    try:
-        case = store.payloads.case(as_record(entry))
-    except UsageError as error:
-        return replace(bare, error=str(error))
-    return replace(
-        bare,
-        kind="failed task" if case.is_given_up else "changed steps" if case.has_diverged else kind,
-        caller=case.caller,
-        key=case.key or None,
-        commits=case.commits,
-        steps=list(case.steps),
+        raise UsageError(
+            f"Cases are chosen by route, since, until, caller and kind, not by {min(unknown)}."
+        )
+    since, until = which.get("since"), which.get("until")
+    caller, kind = which.get("caller"), which.get("kind")
+    if kind is not None and kind not in _KINDS:
+        raise UsageError(f"A case's kind is one of: {', '.join(_KINDS)}.")
+    return Selection(
+        route=checked_text(which.get("route"), "route", ROUTE_LENGTH),
+        since=None if since is None else to_milliseconds(since),
+        until=None if until is None else to_milliseconds(until),
+        kind=None if kind is None else _KINDS[kind],
+        caller_prefix=None if caller is None else caller_prefix(caller_of(caller)),
     )
 
 
-def _with_task(store: Store, row: Row, case: RecoveryCase | None) -> RecoveryCase:
-    if case is None and (entry := store.inventory.entry(row.id)) and entry.state in UNSETTLED:
-        case = _of_record(store, entry)  # Its steps are too recent to be a case by themselves.
-    opened_at = from_milliseconds(row.created_at)
-    case = case or RecoveryCase(row.id.hex(), "failed task", opened_at, route_of(row.name))
-    kind: Kind = "failed task" if case.kind == "unfinished steps" else case.kind
-    case = replace(case, kind=kind, task=row.name, error=row.error)
+def find_one(runtime: Runtime, case_id: str) -> RecoveryCase | None:
+    (stored,) = runtime.store.cases.read([id_of(case_id)])
+    return describe(runtime.store, stored) if stored.is_case else None
+
+
+def opened_at(store: Store, stored: Stored) -> int:
+    if stored.parked:
+        return int(stored.parked.created_at)
+    assert stored.record is not None
+    wait_ms = store.cases.resume_ms if stored.record.state == State.STEPS else 0
+    return int(stored.record.written_at + wait_ms)
+
+
+def revision_of(stored: Stored) -> str:
+    record, parked = stored.record, stored.parked
+    return f"{record.revision if record else 0:x}-{parked.created_at if parked else 0:x}"
+
+
+def route_of_stored(stored: Stored) -> str:
+    if stored.record:
+        return str(stored.record.route)
+    assert stored.task is not None
+    return route_of(stored.task.name)
+
+
+def open_payloads(store: Store, stored: Stored) -> tuple[Case | None, Call | None]:
+    """Raise a ``UsageError`` if the record's payload or the task's cannot be read."""
+    record, task = stored.unsettled, stored.task
+    case = store.payloads.case(as_record(record)) if record else None
+    return case, store.payloads.unpack(task.id, task.payload, Call) if task else None
+
+
+def caller_in(case: Case | None, call: Call | None) -> tuple[str, ...]:
+    if call:
+        return call.resumes.caller if call.resumes else call.caller
+    return case.caller if case else ()
+
+
+def describe(store: Store, stored: Stored) -> RecoveryCase:
+    time, task = opened_at(store, stored), stored.task
+    details: dict[str, Any] = {
+        "id": stored.id.hex(),
+        "opened_at": from_milliseconds(time),
+        "route": route_of_stored(stored),
+        "task": task and task.name,
+        "revision": revision_of(stored),
+        "cursor": cursor_of(Position(time, stored.id)),
+    }
     try:
-        call = store.payloads.unpack(row.id, row.payload, Call)
-    except UsageError as error:
-        return replace(case, error=str(error))
-    case = replace(case, caller=call.resumes.caller if call.resumes else call.caller)
-    if call.resumes:
-        case = replace(case, route=call.resumes.route)
-    if call.reason and row.error == GiveUp.__name__:
-        case = replace(case, error=f"{row.error}: {call.reason}")
-    return replace(case, arguments=tuple(values.decode(call.arguments)))
+        case, call = open_payloads(store, stored)
+    except UsageError as fault:
+        return RecoveryCase(kind=_kind(stored, None).label, error=str(fault), **details)
+    # A task that has given up has put what its last try knew in its row.
+    facts = call.facts if call else NO_FACTS
+    facts = case.facts if case and not facts.error else facts
+    place = facts.error
+    error = (task and task.error) or (place.type if place else None)
+    if call and call.reason and error == GiveUp.__name__:
+        error = f"{error}: {call.reason}"
+    return RecoveryCase(
+        kind=_kind(stored, case).label,
+        caller=caller_in(case, call),
+        key=(case and case.key) or None,
+        commits=case.commits if case else [],
+        steps=list(case.steps) if case else [],
+        results=step_results(case.steps) if case else {},
+        arguments=tuple(values.decode(call.arguments)) if call else None,
+        error=error,
+        error_place=f"{place.file}:{place.line}" if place else None,
+        began_at=from_milliseconds(facts.began_at) if facts.began_at else None,
+        route_arguments=dict(facts.route_arguments),
+        trace_id=facts.trace and facts.trace.split("-")[1],
+        notes=values.decode(facts.notes) if facts.notes else {},
+        actions=actions_for(stored, case, call),
+        **details,
+    )
 
 
-def outcome_of(
-    free: bool, status: int | None, body: Any, headers: Mapping[str, str]
-) -> StoredResponse | None:
-    """What retries are to get, or ``None`` to free the key. A body of bytes is JSON already."""
-    if free == (status is not None) or (free and (body is not None or headers)):
-        raise UsageError("Either free the case, or give a status with any body and headers.")
-    if status is None:
-        return None
-    if not 200 <= status < 500:
-        raise UsageError("An outcome's status is from 200 to 499.")
-    content = body if body is None or isinstance(body, bytes) else flask.json.dumps(body)
-    response = Response(content, status, mimetype="application/json")
-    response.headers.update(headers)
-    return completed(copy_head(response), response.get_data())
+def _kind(stored: Stored, case: Case | None) -> CaseKind:
+    if stored.unsettled and stored.unsettled.state == State.UNKNOWN:
+        return case.kind if case else CaseKind(stored.unsettled.status or CaseKind.OUTCOME_UNKNOWN)
+    return CaseKind.FAILED_TASK if stored.parked else CaseKind.UNFINISHED_STEPS
 
 
-def resolve(
-    runtime: Runtime,
-    named: RecoveryCase | str | Iterable[RecoveryCase | str] | None,
-    which: Choice,
-    outcome: StoredResponse | None,
-) -> int:
-    if (named is None) == all(value is None for value in which.values()):
-        raise UsageError("Name the cases, or choose them by route, since and until.")
-    if isinstance(named, RecoveryCase | str):
-        if refusal := _close(runtime.store, _id_of(named), outcome):
-            raise UsageError(refusal)
-        return 1
-    ids = [_id_of(case) for case in (find(runtime, which) if named is None else named)]
-    return sum(_close(runtime.store, id_, outcome) is None for id_ in ids)
-
-
-def _id_of(case: RecoveryCase | str) -> bytes:
-    try:
-        return parse_id(case if isinstance(case, str) else case.id)
-    except ValueError as error:
-        raise UsageError(f"That is not a case: {error}.") from None
-
-
-def _close(store: Store, case_id: bytes, outcome: StoredResponse | None) -> str | None:
-    """Returns why it has not been closed, if it has not."""
-    queue, entry = store.tasks, store.inventory.entry(case_id)
-    row = queue.entry(case_id) if queue else None
-    is_unsettled = entry is not None and entry.state in UNSETTLED
-    if not is_unsettled and not (row and row.due_at is None):
-        return "That is not an open case. `flask idem cases` lists them."
-    if entry and is_unsettled:
-        if entry.running:
-            return "That attempt is still running. Wait for it to end."
-        if outcome is None and store.payloads.case(as_record(entry)).is_given_up:
-            return (
-                "That task has given up, and its on_give_up task has been deferred to undo it, so"
-                " it must not run again. Close the case with a status."
-            )
-        if outcome is None and entry.state == State.STEPS and row is None:
-            # Dropping them would let a retry do their work a second time.
-            return (
-                "A retry already resumes these steps. Give their outcome, or `flask idem forget`."
-            )
-        if not _replace(store, as_record(entry), outcome):
-            return _HAS_CHANGED
-    if queue and row:
-        if outcome is None:
-            queue.try_again(case_id)
-        else:
-            return _close_task(store, row, outcome, has_record=entry is not None)
-    return None
-
-
-def _close_task(store: Store, row: Row, outcome: StoredResponse, *, has_record: bool) -> str | None:
-    """Remove the row of a task that an operator has called done. Its key, if any, stays used."""
-    queue, call = store.task_queue(), store.payloads.unpack(row.id, row.payload, Call)
-    if call.resumes:
-        queue.dismiss([row.id])
-        return None
-    if call.key and not has_record:
-        status, fingerprint = int(outcome.status[:3]), call.key.fingerprint
-        done = store.fence.build(
-            row.id, State.DONE, fingerprint, route_of(row.name), outcome, status
-        )
-        try:
-            store.database.run(lambda p: store.fence.write(p, done, seen=None, retention_ms=None))
-        except Overtaken:
-            return _HAS_CHANGED
-    queue.finish({row.id: retention_of(call)})
-    return None
-
-
-def _replace(store: Store, seen: Record, outcome: StoredResponse | None) -> bool:
-    case, fence = store.payloads.case(seen), store.fence
-    if outcome is None and not case.steps:
-        return store.database.run(lambda pooled: fence.delete(pooled, seen.id, seen.revision))
-    if outcome is None:
-        state, status = progress_state(case.steps), None
-        content: object = Case(case.caller, None, case.retention_ms, steps=case.steps)
-    else:
-        state, status, content = State.DONE, int(outcome.status[:3]), outcome
-    record = fence.build(seen.id, state, seen.fingerprint, seen.route, content, status)
-    retention_ms = None if state in UNSETTLED else case.retention_ms
-    try:
-        store.database.run(
-            lambda pooled: fence.write(
-                pooled, record, seen=seen.revision, retention_ms=retention_ms
-            )
-        )
-    except Overtaken:
-        return False
-    return True
+def actions_for(stored: Stored, case: Case | None, call: Call | None) -> dict[Resolution, str]:
+    """Say which resolutions are safe for a case, and what follows from each."""
+    is_request = call is None or call.resumes is not None
+    who = "The client's next retry" if call is None else "A worker"
+    what = "the view" if call is None else "the task"
+    kind, actions = _kind(stored, case), dict[Resolution, str]()
+    if not (kind is CaseKind.UNFINISHED_STEPS and call is None) and not (case and case.is_given_up):
+        rest = " from after its finished steps" if case and case.steps else " from the start"
+        is_unknown = kind is CaseKind.OUTCOME_UNKNOWN
+        caution = " What it wrote outside steps is written again, so reverse that first."
+        actions["free"] = f"{who} runs {what} again{rest}.{caution if is_unknown else ''}"
+    actions["answer"] = (
+        "Nothing runs again. The client's next retry gets the status and body that you supply."
+        if is_request
+        else "The task counts as done. A call with its key gets the body as its result."
+    )
+    if call:
+        told = "The client's next retry" if is_request else "A call with its key"
+        actions["discard"] = f"The task never runs again. {told} is told that the key is used."
+    return actions

@@ -1,8 +1,8 @@
-"""What became of a caller's key, and erasing what is stored for a caller."""
+"""Tells what became of a caller's key, or of a domain key."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from flask import Flask
 from werkzeug.wrappers import Response
@@ -16,16 +16,10 @@ from ..routing.admission import KEY_PREFIX_BYTES
 from ..routing.routes import routes_of, write_routes
 from ..storage import identity
 from ..storage.compiled import Row
-from ..storage.expiry import BATCH
 from ..storage.inventory import as_record
-from ..storage.payloads import EMPTY
 from ..storage.records import UNSETTLED, Case, State, StoredResponse
+from .arguments import caller_of
 from .times import from_milliseconds
-
-WHOLE_SCOPES_ONLY = (
-    "A record's id is a hash of the caller's whole scope, so a part of one, such as a tenant, finds"
-    " nothing. Erase each of the tenant's callers in turn."
-)
 
 KeyState = Literal["running", "completed", "unfinished", "unknown"]
 
@@ -34,9 +28,22 @@ _CONDITIONS = {
     State.FINISHED: "finished",
     State.ERASED: "erased",
     State.DOMAIN: "domain key",
+    State.POINTER: "domain key",
     State.STEPS: "partly done",
     State.BOUND: "bound",
     State.UNKNOWN: "outcome unknown",
+}
+_NEXT_RETRY = {
+    "completed": "gets the stored response",
+    "finished": "gets an answer built from the task's stored result",
+    "running": "is told that the request is in progress",
+    "partly done": "resumes after the committed steps",
+    "outcome unknown": "is refused until `flask idem resolve`",
+    "bound": "runs, if it is the same request; a derived key has been handed out",
+    "erased": "is told that the key has been used",
+    "expired": "runs as a new operation",
+    "abandoned": "runs; the earlier attempt committed nothing",
+    "domain key": "gets the stored result",
 }
 #: With any other condition, a request with the key would run as if it were new.
 _KEY_STATES: dict[str, KeyState] = {
@@ -66,12 +73,20 @@ class KeyRecord:
     response: Response | None
     #: By name, the result of each task that the view called and that has finished.
     results: dict[str, Any] = field(default_factory=dict)
+    #: Whether an operator has supplied the response.
+    is_supplied: bool = False
 
 
-class Erased(NamedTuple):
-    records: int
-    #: How many of them were cases or unfinished steps, which nobody can now finish.
-    unfinished: int
+@dataclass(frozen=True, slots=True)
+class OnceRecord:
+    """A domain key that ``idem.once`` has taken."""
+
+    id: str
+    #: The function's result, or ``None`` once that has been erased.
+    value: Any
+    written_at: datetime
+    #: ``None`` if it is kept for ever.
+    expires_at: datetime | None
 
 
 @dataclass(slots=True)
@@ -89,9 +104,13 @@ class Trace:
     #: Why the payload cannot be read.
     fault: str | None = None
 
+    @property
+    def next_retry(self) -> str:
+        return _NEXT_RETRY[self.condition]
+
 
 def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
-    traces = traces_of(app, _parts(caller), str(key))
+    traces = traces_of(app, caller_of(caller), str(key))
     known = [trace for trace in traces if trace.condition in _KEY_STATES]
     # Of a form's versions, the latest.
     trace = max(known, key=lambda t: (not t.written_at, t.written_at or 0), default=None)
@@ -110,6 +129,7 @@ def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
         status=trace.status,
         response=response,
         results={name: values.decode(done.result) for name, done in results.items()},
+        is_supplied=stored is not None and stored.is_supplied,
     )
 
 
@@ -157,7 +177,7 @@ def _read(runtime: Runtime, entry: Row, secret: bytes | None, is_reserved: bool)
         expires_at=None if entry.expires_at is None else from_milliseconds(entry.expires_at),
         written_at=from_milliseconds(entry.written_at),
         route=entry.route,
-        status=entry.status,
+        status=None if entry.state in UNSETTLED else entry.status,
     )
     try:
         if entry.state == State.DONE:
@@ -169,19 +189,17 @@ def _read(runtime: Runtime, entry: Row, secret: bytes | None, is_reserved: bool)
     return trace
 
 
-def erase(runtime: Runtime, caller: object) -> Erased:
-    inventory, prefix = runtime.store.inventory, identity.caller_prefix(_parts(caller))
-    unfinished = inventory.ids_of(prefix, *UNSETTLED)
-    ids = inventory.ids_of(prefix, State.DONE, State.FINISHED, *UNSETTLED)
-    records = inventory.erase(ids, EMPTY)
-    if queue := runtime.store.tasks:
-        # After the records, whose new revisions have stopped whatever was running.
-        for start in range(0, len(ids), BATCH):
-            queue.dismiss(ids[start : start + BATCH])
-    return Erased(records, len(unfinished))
+def lookup_once(runtime: Runtime, name: str, key: object) -> OnceRecord | None:
+    entry = runtime.store.inventory.entry(domain_id(name, key))
+    if entry is None or entry.expired:
+        return None
+    return OnceRecord(
+        id=entry.id.hex(),
+        value=values.decode(runtime.store.payloads.unpack(entry.id, entry.payload, str)),
+        written_at=from_milliseconds(entry.written_at),
+        expires_at=None if entry.expires_at is None else from_milliseconds(entry.expires_at),
+    )
 
 
-def _parts(caller: object) -> tuple[str, ...]:
-    if isinstance(caller, tuple) and any(part in (None, ..., "*") for part in caller):
-        raise UsageError(WHOLE_SCOPES_ONLY)
-    return identity.as_parts(caller, "A caller")
+def domain_id(name: str, key: object) -> bytes:
+    return identity.domain_id(str(name), identity.as_parts(key, "A domain key"))

@@ -1,12 +1,18 @@
-"""Between the tables' milliseconds and an operator's datetimes."""
+"""Converts between the tables' milliseconds and an operator's datetimes."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+
+from ..errors import UsageError
+
+_EPOCH, _MILLISECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
 
 
 def from_milliseconds(milliseconds: int) -> datetime:
-    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+    return _EPOCH + milliseconds * _MILLISECOND
 
 
-def aware(time: datetime) -> datetime:
-    """A time with no zone is in UTC, as all those that we give out are."""
-    return time.replace(tzinfo=time.tzinfo or UTC)
+def to_milliseconds(time: datetime) -> int:
+    """Round a time up. One with no zone is in UTC, as all those that we give out are."""
+    if not isinstance(time, datetime):
+        raise UsageError(f"A time is a datetime, not a {type(time).__name__}.")
+    return -((_EPOCH - time.replace(tzinfo=time.tzinfo or UTC)) // _MILLISECOND)

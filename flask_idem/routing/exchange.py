@@ -175,6 +175,7 @@ class Exchange:
                 attempt.undo_for(error.code or 0)  # It is None if abort() was given a response.
             elif is_transient or not self._error_handler_decides(error):
                 attempt.note_exception()
+            attempt.note_error(error)
             self._undo_session_with_the_writes()
         if isinstance(error, UsageError):
             self._reporter.note_mistake(error)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -51,6 +52,11 @@ class Deadlines(NamedTuple):
 #: For an operator's statement that reads a whole table.
 _SCAN = Deadlines(600, 600, is_brief=False)
 
+#: The connection that takes all of a database's statements, during ``Database.together``.
+_together: ContextVar[tuple["Database", PoolProxiedConnection] | None] = ContextVar(
+    "flask_idem.together", default=None
+)
+
 
 class Database:
     """Runs our statements on our own pool, or on a connection of the app's.
@@ -94,9 +100,32 @@ class Database:
 
     def run(self, work: Work[T], deadlines: Deadlines | None = None) -> T:
         """Run ``work``, which must be safe to repeat, for code that has no attempt."""
+        if (together := _together.get()) and together[0] is self:
+            return work(together[1])
         if enclosing := self._enclosing():
             return self.run_in(enclosing.connection, work)
         return self.run_alone(work, deadlines)
+
+    def together(self, function: Callable[[], T], deadlines: Deadlines, via: Via = None) -> T:
+        """Run all the statements of ``function`` on one connection, and under one deadline."""
+
+        def work(pooled: PoolProxiedConnection) -> T:
+            token = _together.set((self, pooled))
+            try:
+                return function()
+            finally:
+                _together.reset(token)
+
+        return self.run_in(via, work) if via else self.run(work, deadlines)
+
+    def transact(self, function: Callable[[], T], via: Via = None) -> T:
+        """Run all the statements of ``function`` in one transaction: ours, or that of ``via``."""
+
+        def work(pooled: PoolProxiedConnection) -> T:
+            with self.all_or_nothing(pooled):
+                return function()
+
+        return self.together(partial(self.run, work), _SCAN, via)
 
     def run_in(self, pooled: PoolProxiedConnection, work: Work[T]) -> T:
         """Run ``work`` in the app's transaction."""

@@ -26,7 +26,7 @@ def purge_statements(
     First goes the reservation that a completed attempt left behind, which would block the key.
     Each checks again, since the key may have started a new life in the meantime.
     """
-    records, reservations = database.tables
+    records, reservations, _ = database.tables
     expired = has_expired(database)
     is_leftover = sa.exists().where(records.c.id == reservations.c.id, expired)
     return (
@@ -38,7 +38,7 @@ def purge_statements(
 class Expiry:
     def __init__(self, database: Database) -> None:
         self._database = database
-        records, self._reservations = database.tables
+        records, self._reservations, _ = database.tables
         now = database.dialect.now
         self._is_lapsed = self._reservations.c.expires_at <= now
         self._lapsed = sa.select(self._reservations.c.id).where(self._is_lapsed)

@@ -75,6 +75,11 @@ def task_id(name: str, key: tuple[str, ...]) -> bytes:
     return digest(("task", name, *key))
 
 
+def pointer_id(caller: tuple[str, ...], record_id: bytes) -> bytes:
+    """Return a place among the caller's records, for a row that leads to ``record_id``."""
+    return caller_prefix(caller) + digest(("pointer", record_id))[CALLER_BYTES:]
+
+
 def derived_key(record_id: bytes, name: str) -> str:
     # Shaped as a version 4 UUID, the one format that nearly every provider accepts.
     return str(UUID(bytes=digest(("derived", record_id, name))[:16], version=4))

@@ -24,12 +24,12 @@ def _last_with(prefix: bytes) -> bytes:
 class Inventory:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._records, self._reservations = database.tables
+        self._records, self._reservations, _ = database.tables
         self._now = now = database.dialect.now
         self._expired = sa.func.coalesce(has_expired(database), sa.false())
         self._live = self._reservations.c.expires_at > now
         self._running = sa.exists().where(self._reservations.c.id == self._records.c.id, self._live)
-        self._entries = sa.select(
+        self.entries = sa.select(
             self._records, self._expired.label("expired"), self._running.label("running")
         )
         # An app may look keys up as often as it takes them, so these are compiled once.
@@ -37,7 +37,7 @@ class Inventory:
         records, reservations = self._records.c, self._reservations.c
         lease = sa.select(reservations.expires_at, self._live.label("live"))
         ranges = (sa.select(c.id).where(c.id.between(first, last)) for c in (records, reservations))
-        self._entry = database.compile(self._entries.where(records.id == first))
+        self._entry = database.compile(self.entries.where(records.id == first))
         self._reservation = database.compile(lease.where(reservations.id == first))
         self._ids = database.compile(sa.union(*ranges))
 
@@ -49,32 +49,6 @@ class Inventory:
     def reservation(self, record_id: bytes) -> Row | None:
         rows = self._database.rows(self._reservation, {"id": record_id})
         return rows[0] if rows else None
-
-    def unsettled(self, resume_ms: int, tasks: sa.Table | None) -> list[Row]:
-        """The records that are cases, as entries."""
-        return self._database.rows(self._entries.where(self._is_case(resume_ms, tasks)), scans=True)
-
-    def count_cases(self, resume_ms: int, tasks: sa.Table | None) -> int:
-        ids = sa.select(self._records.c.id).where(self._is_case(resume_ms, tasks))
-        both = (
-            ids
-            if tasks is None
-            else ids.union(sa.select(tasks.c.id).where(tasks.c.due_at.is_(None)))
-        )
-        count = sa.select(sa.func.count()).select_from(both.subquery())
-        return int(self._database.rows(count, scans=True)[0][0])
-
-    def _is_case(self, resume_ms: int, tasks: sa.Table | None) -> sa.ColumnElement[bool]:
-        records = self._records.c
-        # Neither kind expires, and saying so lets the index pass over everything that does. Steps
-        # of format 1 have an expiry, and are found once that has passed.
-        is_kept = sa.or_(records.expires_at.is_(None), records.expires_at <= self._now)
-        is_abandoned = self._is(State.STEPS) & (records.written_at <= self._now - resume_ms)
-        if tasks is not None:
-            is_abandoned &= ~sa.exists().where(
-                tasks.c.id == records.id, tasks.c.due_at.is_not(None)
-            )
-        return sa.and_(is_kept, self._is(State.UNKNOWN) | is_abandoned, ~self._running)
 
     def counts(self) -> dict[str, int]:
         records, reservations = self._records, self._reservations
@@ -136,6 +110,12 @@ class Inventory:
         update = sa.update(self._records).ordered_values(*values)
         return sum(self._database.execute(update.where(columns.id.in_(b))) for b in _batches(ids))
 
+    def blank(self, domain_id: bytes, payload: bytes) -> bool:
+        """Replace a domain key's result. Its id as its fingerprint matches every later payload."""
+        is_known = (self._records.c.id == domain_id) & self._is(State.DOMAIN) & ~self._expired
+        values = {"payload": payload, "fingerprint": domain_id, "revision": randbits(63)}
+        return bool(self._database.execute(sa.update(self._records).where(is_known).values(values)))
+
     def expire_all(self) -> int:
         """Bring forward the end of every retention and every lease."""
         self._database.execute(sa.update(self._reservations).values(expires_at=0))
@@ -145,8 +125,9 @@ class Inventory:
     def pages(self, table: sa.Table) -> Iterator[list[Row]]:
         """Every row, a few at a time, since each may hold megabytes."""
         ids, after = table.c.id, b""
-        query = sa.select(table).order_by(ids)
-        while rows := self._database.rows(query.where(ids > after).limit(50)):
+        query = sa.select(table).where(ids > sa.bindparam("after", None, ids.type)).order_by(ids)
+        page = self._database.compile(query.limit(sa.literal_column("50")))
+        while rows := self._database.rows(page, {"after": after}):
             yield rows
             after = rows[-1].id
 

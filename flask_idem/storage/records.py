@@ -1,10 +1,15 @@
 """What we store, and what a look at a key finds."""
 
 from collections.abc import Callable
-from enum import StrEnum
-from typing import Literal
+from enum import IntEnum, StrEnum
+from typing import Literal, cast
 
 from msgspec import Struct
+
+from ..errors import CaseKindName
+
+#: The route of a task is this, and then its name.
+TASK_ROUTE = "task "
 
 
 class State(StrEnum):
@@ -22,12 +27,25 @@ class State(StrEnum):
     ERASED = "erased"
     #: A domain key. The payload is a JSON text.
     DOMAIN = "domain"
-    #: Leads from a caller to a keyed task, whose id is its fingerprint. There is no payload.
+    #: Leads from a caller to a keyed task's result. Its fingerprint is the task's id.
     POINTER = "pointer"
 
 
 #: These never expire.
 UNSETTLED = State.STEPS, State.UNKNOWN
+
+
+class CaseKind(IntEnum):
+    """An unknown record has its kind as its status, so that SQL can count cases by kind."""
+
+    OUTCOME_UNKNOWN = -1
+    CHANGED_STEPS = -2
+    FAILED_TASK = -3
+    UNFINISHED_STEPS = -4
+
+    @property
+    def label(self) -> CaseKindName:
+        return cast(CaseKindName, self.name.lower().replace("_", " "))
 
 
 class Record(Struct, frozen=True):
@@ -104,6 +122,13 @@ class Case(Struct, frozen=True, array_like=True):
     #: Whether its task has given up and been undone by another, so that it must never resume.
     is_given_up: bool = False
     facts: Facts = NO_FACTS
+
+    @property
+    def kind(self) -> CaseKind:
+        """The kind of case that this is, in a record whose state is unknown."""
+        if self.is_given_up:
+            return CaseKind.FAILED_TASK
+        return CaseKind.CHANGED_STEPS if self.has_diverged else CaseKind.OUTCOME_UNKNOWN
 
 
 class Resumption(Struct, frozen=True, array_like=True):

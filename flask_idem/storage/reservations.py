@@ -62,7 +62,7 @@ class _Look(NamedTuple):
 class Reservations:
     def __init__(self, database: Database) -> None:
         self._database = database
-        records, reservations = database.tables
+        records, reservations, _ = database.tables
         dialect, compile_ = database.dialect, database.compile
 
         # SQLAlchemy keeps the columns' own names for itself in an INSERT or UPDATE.

@@ -6,9 +6,11 @@ import sqlalchemy as sa
 
 from ..config.settings import Settings
 from ..errors import UsageError
+from .case_index import CaseIndex
 from .database import Database, Deadlines
 from .expiry import Expiry
 from .fence import Fence
+from .history import History
 from .inventory import Inventory
 from .payloads import Payloads
 from .pool import Isolated
@@ -35,6 +37,8 @@ class Store:
         self.reservations = Reservations(database)
         self.expiry = Expiry(database)
         self.inventory = Inventory(database)
+        self.history = History(database)
+        self._resume_ms = int(settings.resume_seconds * 1000)
         self._tasks: TaskQueue | None = None
 
     @property
@@ -44,6 +48,11 @@ class Store:
             table = find_table(self.database.tables.records.metadata, "tasks")
             self._tasks = None if table is None else TaskQueue(self.database, table)
         return self._tasks
+
+    @property
+    def cases(self) -> CaseIndex:
+        tasks = self.tasks.table if self.tasks else None
+        return CaseIndex(self.database, self.inventory.entries, tasks, self._resume_ms)
 
     def task_queue(self) -> TaskQueue:
         if (queue := self.tasks) is None:

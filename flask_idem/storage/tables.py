@@ -5,9 +5,10 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects.mysql import LONGBLOB
 
-from .identity import ID_BYTES
+from .identity import CALLER_BYTES, ID_BYTES
 
-ROUTE_LENGTH = 255
+ROUTE_LENGTH = BY_LENGTH = 255
+REASON_LENGTH = 1000
 
 # Binary, because MySQL's collations would take different text keys for equal.
 _HASH = sa.LargeBinary().with_variant(sa.BINARY(ID_BYTES), "mysql", "mariadb")
@@ -17,6 +18,7 @@ _BLOB = sa.LargeBinary().with_variant(LONGBLOB(), "mysql", "mariadb")
 class Tables(NamedTuple):
     records: sa.Table
     reservations: sa.Table
+    history: sa.Table
 
 
 def find_table(metadata: sa.MetaData, name: str) -> sa.Table | None:
@@ -26,9 +28,9 @@ def find_table(metadata: sa.MetaData, name: str) -> sa.Table | None:
 
 def declare_tables(metadata: sa.MetaData) -> Tables:
     """Times are milliseconds since 1970, by the database's clock."""
-    declared = [find_table(metadata, name) for name in Tables._fields]
-    if declared[0] is not None and declared[1] is not None:
-        return Tables(declared[0], declared[1])
+    found = (find_table(metadata, name) for name in Tables._fields)
+    if declared := [table for table in found if table is not None]:
+        return Tables(*declared)
     records = sa.Table(
         "idempotency_records",
         metadata,
@@ -59,7 +61,24 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
         mysql_engine="InnoDB",
         mariadb_engine="InnoDB",
     )
-    return Tables(records, reservations)
+    history = sa.Table(
+        "idempotency_history",
+        metadata,
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("written_at", sa.BigInteger, nullable=False),
+        sa.Column("action", sa.String(16), nullable=False),
+        sa.Column("record_id", _HASH),
+        sa.Column("route", sa.String(ROUTE_LENGTH)),
+        sa.Column("status", sa.SmallInteger),
+        sa.Column("operator", sa.String(BY_LENGTH)),
+        sa.Column("reason", sa.String(REASON_LENGTH)),
+        sa.Column("caller_hash", sa.String(2 * CALLER_BYTES)),
+        sa.PrimaryKeyConstraint("number", name="pk_idempotency_history"),
+        sa.Index("ix_idempotency_history_record_id", "record_id"),
+        mysql_engine="InnoDB",
+        mariadb_engine="InnoDB",
+    )
+    return Tables(records, reservations, history)
 
 
 def declare_task_table(metadata: sa.MetaData) -> None:
@@ -72,6 +91,7 @@ def declare_task_table(metadata: sa.MetaData) -> None:
         sa.Column("id", _HASH, nullable=False),
         sa.Column("name", sa.String(ROUTE_LENGTH), nullable=False),
         sa.Column("payload", _BLOB, nullable=False),
+        # When it was deferred, or else when it last became a case.
         sa.Column("created_at", sa.BigInteger, nullable=False),
         # Null once the task has become a case.
         sa.Column("due_at", sa.BigInteger),

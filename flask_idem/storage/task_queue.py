@@ -1,13 +1,15 @@
 """The tasks that wait. A row only says when to try: the task's record is what makes it run once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from heapq import nsmallest
+from itertools import chain, takewhile
 from secrets import randbits
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
+from .case_index import Position, comes_after
 from .compiled import Row
 from .database import Database
 from .due_tasks import DueTasks
@@ -51,7 +53,9 @@ class TaskQueue:
         self._adopt = compile_(sa.update(table).where(is_calls).values(owner=None, due_at=sooner))
         parked = {name: given[name] for name in ("name", "payload", "error")}
         self._park = compile_(
-            sa.update(table).where(this_task).values(**parked, due_at=None, owner=None)
+            sa.update(table)
+            .where(this_task)
+            .values(**parked, created_at=now, due_at=None, owner=None)
         )
         later = sa.case((columns.due_at < due_at, due_at), else_=columns.due_at)
         self._keep = compile_(
@@ -167,6 +171,7 @@ class TaskQueue:
             sa.update(self.table)
             .where(chosen, columns.owner == rows[0].owner)
             .values(
+                created_at=self._now if delay_ms is None else columns.created_at,
                 due_at=None if delay_ms is None else self._now + delay_ms,
                 tries=rows[0].tries - (not was_tried),
                 error=error[:ROUTE_LENGTH] if error else rows[0].error,
@@ -203,25 +208,43 @@ class TaskQueue:
         while name := self._database.rows(first.where(column > name))[0][0]:
             yield name
 
-    def entry(self, task_id: bytes) -> Row | None:
-        rows = self._database.rows(sa.select(self.table).where(self.table.c.id == task_id))
-        return rows[0] if rows else None
-
-    def cases(self) -> list[Row]:
+    def pending(
+        self, name: str | None, state: str | None, after: Position | None, limit: int
+    ) -> list[Row]:
+        """Read the rows that are due first, each with its ``state``."""
         columns = self.table.c
-        parked = sa.and_(columns.name.in_(list(self.names())), columns.due_at.is_(None))
-        return self._database.rows(sa.select(self.table).where(parked))
+        its_state = _first_of(running=self._is_running(), retrying=columns.error.is_not(None))
+        query = sa.select(self.table, its_state.label("state")).where(columns.due_at.is_not(None))
+        query = query.order_by(columns.due_at, columns.id).limit(limit)
+        if state:
+            query = query.where(its_state == _text(state))
+        if after:
+            query = query.where(comes_after(after, columns.due_at, columns.id))
+        # The index is by name first, so each name's rows are read by themselves.
+        names = self.names() if name is None else [name]
+        pages = (self._database.rows(query.where(columns.name == n), scans=True) for n in names)
+        return nsmallest(limit, chain.from_iterable(pages), key=lambda row: (row.due_at, row.id))
 
     def census(self) -> list[Row]:
-        """Count each name's waiting and overdue tasks, and give the age of its oldest row."""
-        columns, reservations = self.table.c, self._database.tables.reservations.c
-        age = (self._now - sa.func.min(columns.created_at)).label("age_ms")
-        waiting = sa.func.count(columns.due_at).label("waiting")
+        """Count the pending tasks of each name and kind, and say how late the first of them is."""
+        columns = self.table.c
+        is_overdue = sa.and_(columns.error == _OVERDUE, self._is_running())
+        kind = _first_of(overdue=is_overdue, retrying=columns.error.is_not(None)).label("kind")
+        pending = sa.select(columns.name, columns.due_at, kind).where(columns.due_at.is_not(None))
+        task = pending.subquery().c
+        late = (self._now - sa.func.min(task.due_at)).label("late_ms")
+        query = sa.select(task.name, task.kind, sa.func.count().label("tasks"), late)
+        return self._database.rows(query.group_by(task.name, task.kind), scans=True)
+
+    def age_of_oldest(self) -> int | None:
+        age = sa.select(self._now - sa.func.min(self.table.c.created_at))
+        ((oldest,),) = self._database.rows(age, scans=True)
+        return None if oldest is None else int(oldest)
+
+    def _is_running(self) -> sa.ColumnElement[bool]:
+        reservations = self._database.tables.reservations.c
         running = sa.select(reservations.id).where(reservations.expires_at > self._now)
-        is_overdue = sa.and_(columns.error == _OVERDUE, columns.id.in_(running))
-        overdue = sa.func.count(sa.case((is_overdue, 1))).label("overdue")
-        query = sa.select(columns.name, waiting, overdue, age).group_by(columns.name)
-        return self._database.rows(query, scans=True)
+        return self.table.c.id.in_(running)
 
     def try_again(self, task_id: bytes) -> bool:
         chosen = sa.update(self.table).where(self.table.c.id == task_id)
@@ -230,6 +253,15 @@ class TaskQueue:
     def make_all_due(self) -> None:
         waiting = sa.update(self.table).where(self.table.c.due_at.is_not(None))
         self._database.execute(waiting.values(due_at=self._now))
+
+
+def _first_of(**tests: sa.ColumnElement[bool]) -> sa.ColumnElement[str]:
+    """Select the name of the first test that holds, or else ``waiting``."""
+    return sa.case(*((test, _text(name)) for name, test in tests.items()), else_=_text("waiting"))
+
+
+def _text(text: str) -> sa.ColumnElement[str]:
+    return sa.literal(text, sa.String, literal_execute=True)
 
 
 def _row(task_id: bytes, name: str, payload: bytes, delay_ms: int) -> dict[str, Any]:

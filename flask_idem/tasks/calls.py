@@ -159,6 +159,7 @@ def _earlier_result(runtime: Runtime, task: Definition, finding: Finding) -> obj
 
 def _remove_row(runtime: Runtime, task_id: bytes, call: Call) -> None:
     try:
+        runs.point_to_result(runtime.store, task_id, call)
         runtime.store.task_queue().finish({task_id: runs.retention_of(call)})
     except DBAPIError as error:
         log.warning("A worker will remove the row of a finished task: %r", first_line(error))

@@ -17,16 +17,19 @@ from ..lifecycle.runtime import Runtime
 from ..lifecycle.steps import TaskHandoff
 from ..signals import log
 from ..storage.fence import Overtaken
-from ..storage.identity import digest
-from ..storage.records import Call, Finding, Operation, StoredResponse
+from ..storage.identity import digest, pointer_id
+from ..storage.records import TASK_ROUTE, Call, Finding, Operation, State, StoredResponse
+from ..storage.store import Store
 from .definition import Definition
 
 #: How long a task's record stays if it has no key, to stop a frozen worker that took it before.
 _UNKEYED_RETENTION_MS = 24 * 60 * 60 * 1000
+#: A pointer outlives its result, which starts to expire a moment after the pointer is written.
+_POINTER_MARGIN_MS = 60 * 60 * 1000
 
 
 def route_of(task_name: str) -> str:
-    return f"task {task_name}"
+    return TASK_ROUTE + task_name
 
 
 def retention_of(call: Call) -> int | None:
@@ -34,19 +37,34 @@ def retention_of(call: Call) -> int | None:
     return call.key.retention_ms if call.key else _UNKEYED_RETENTION_MS
 
 
+def point_to_result(store: Store, task_id: bytes, call: Call) -> None:
+    """Let ``erase`` find a keyed task's result by its caller, once the task's row has gone."""
+    if call.key and call.key.is_called and call.caller:
+        pointer = store.fence.build(
+            pointer_id(call.caller, task_id), State.POINTER, task_id, "", None
+        )
+        retention_ms = call.key.retention_ms and call.key.retention_ms + _POINTER_MARGIN_MS
+        store.database.run(lambda pooled: store.fence.put(pooled, pointer, retention_ms))
+
+
+def fingerprint_of(task_id: bytes, call: Call) -> bytes:
+    keyed = call.resumes or call.key
+    return keyed.fingerprint if keyed else task_id
+
+
 def operation_of(name: str, task_id: bytes, call: Call) -> Operation:
     """Return the task's own operation, or that of the request in whose place it is finished."""
     request = call.resumes
-    fingerprint = request.fingerprint if request else call.key.fingerprint if call.key else task_id
     return Operation(
         id=task_id,
         secret=task_id,
-        fingerprint=fingerprint,
+        fingerprint=fingerprint_of(task_id, call),
         owner=randbits(63),
         caller=request.caller if request else call.caller,
         key="",
         route=request.route if request else route_of(name),
         is_task=True,
+        facts=call.facts,
     )
 
 
@@ -117,6 +135,7 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     """
     store, operation = attempt.runtime.store, attempt.operation
     queue = store.task_queue()
+    attempt.note_error(error)
     attempt.undo_for_giving_up()
     assert operation is not None
     is_deliberate = isinstance(error, GiveUp)
@@ -125,13 +144,14 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     compensation = task.on_give_up if is_known else None
     reason = str(error) if is_deliberate else None
     error_name = GiveUp.__name__ if is_deliberate else type(error).__name__
-    parked = store.payloads.pack(operation.id, replace(call, reason=reason))
+    parked = store.payloads.pack(operation.id, replace(call, reason=reason, facts=attempt.facts))
 
     def park(pooled: PoolProxiedConnection) -> None:
         queue.park(pooled, operation.id, task.name, parked, error_name)
         if compensation:
             its_id = digest(("on_give_up", operation.id, str(operation.owner)))
-            payload = store.payloads.pack(its_id, Call(call.arguments, caller=operation.caller))
+            its_call = Call(call.arguments, caller=operation.caller, facts=call.facts)
+            payload = store.payloads.pack(its_id, its_call)
             queue.add_alone(pooled, its_id, compensation.name, payload)
 
     attempt.give_up(park, is_final=compensation is not None)

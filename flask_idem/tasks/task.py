@@ -10,6 +10,7 @@ from flask import current_app
 
 from ..config.options import TaskOptions, UsingOptions, check_against
 from ..errors import UsageError
+from ..lifecycle import facts
 from ..lifecycle.context import running_attempt
 from ..lifecycle.runtime import current_runtime
 from ..storage import identity
@@ -51,8 +52,8 @@ class Task(Definition, Generic[P, R]):
         :param retention: How long the key is kept once the task has finished. The default is for
             ever.
         :param delay: A deferred task does not start before this has passed.
-        :param caller: Whose the task is, for its case. The default is the current attempt's caller.
-            It is no part of the key.
+        :param caller: Whose the task is, for its case and for ``erase``. The default is the current
+            attempt's caller. It is no part of the key.
         """
         return PreparedTask(self, options)
 
@@ -99,12 +100,13 @@ class PreparedTask(Generic[P, R]):
             attempt.results.vetted(arguments, f"The call of task {task.name!r}")
         if caller is None:
             caller = attempt.operation.caller if attempt and attempt.operation else ()
+        known = facts.gather(attempt.results.secrets if attempt else ())
         if self._key is None:
-            return os.urandom(identity.ID_BYTES), Call(arguments, caller=caller)
+            return os.urandom(identity.ID_BYTES), Call(arguments, caller=caller, facts=known)
         task_id, retention = identity.task_id(task.name, self._key), self._options.get("retention")
         retention_ms = None if retention is None else retention // _MILLISECOND
         key = TaskKey(task.fingerprint(task_id, arguments), retention_ms, is_called)
-        return task_id, Call(arguments, caller=caller, key=key)
+        return task_id, Call(arguments, caller=caller, key=key, facts=known)
 
 
 def _parts(value: object, what: str) -> tuple[str, ...]:

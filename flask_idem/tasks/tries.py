@@ -2,23 +2,30 @@
 
 import random
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 
 from flask import Flask
 
-from ..errors import GiveUp
+from ..errors import GiveUp, UsageError
 from ..jobs.worker import Ending, Result
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.runtime import Runtime
-from ..signals import log
+from ..signals import OpenedCase, announce_case, log
 from ..storage.compiled import Row
 from ..storage.fence import Overtaken
 from ..storage.payloads import is_known_format
-from ..storage.records import Call, Finding, Operation
+from ..storage.records import Call, CaseKind, Finding, Operation
 from . import runs
 from .definition import Definition
 
 _LONGEST_BACKOFF = timedelta(hours=1)
+
+#: Runs a try. It is given the task's name, and the ``traceparent`` of whatever deferred it.
+Observer = Callable[[str, str | None, Callable[[], Result]], Result]
+#: An observer's place in ``app.extensions``.
+OBSERVER = "idempotency.task_observer"
 
 
 class Try:
@@ -33,8 +40,19 @@ class Try:
         self._queue = runtime.store.task_queue()
         self._task = task
         self._row = row
+        self._route = runs.route_of(task.name)
 
     def __call__(self) -> Result:
+        observe: Observer | None = self._app.extensions.get(OBSERVER)
+        return observe(self._task.name, self._trace(), self._try) if observe else self._try()
+
+    def _trace(self) -> str | None:
+        with suppress(UsageError):  # The try meets it too.
+            row = self._row
+            return self._runtime.store.payloads.unpack(row.id, row.payload, Call).facts.trace
+        return None
+
+    def _try(self) -> Result:
         row = self._row
         if not is_known_format(row.payload):
             return self._postpone()  # It waits for a worker of the version that deferred it.
@@ -57,6 +75,7 @@ class Try:
 
     def _reserve_and_run(self, attempt: Attempt, call: Call) -> Result:
         operation = runs.operation_of(self._task.name, self._row.id, call)
+        self._route = operation.route
         finding = runs.reserve(attempt, operation)
         if finding.verdict in ("in_progress", "unavailable"):
             return self._postpone()
@@ -66,12 +85,12 @@ class Try:
             log.error("Task %r is dropped: its key has run with other arguments.", self._task.name)
             return Result(Ending.DISMISSED)
         if finding.verdict != "reserved":
-            return _finished(call)
+            return self._finished(call)
         is_forgotten = call.resumes is not None and finding.record is None
         # One try is spare, since a worker's death is charged to all of its batch.
         if is_forgotten or self._row.tries > self._task.retries + 2:
             self._runtime.leases.release(operation, attempt.watch.executor.run)
-            return _finished(call) if is_forgotten else self._park("its worker died")
+            return self._finished(call) if is_forgotten else self._park("its worker died")
         return self._run(attempt, call, (operation, finding))
 
     def _run(self, attempt: Attempt, call: Call, reserved: tuple[Operation, Finding]) -> Result:
@@ -92,7 +111,7 @@ class Try:
                 runs.give_up(attempt, task, call, error)
                 self._has_given_up = True
             raise
-        return _finished(call)
+        return self._finished(call)
 
     def _finish_for_request(self, attempt: Attempt, call: Call, earlier_steps: list[str]) -> None:
         attempt.steps.reached += earlier_steps
@@ -101,6 +120,12 @@ class Try:
             raise Freed
         attempt.state.free()  # The request's answer is for its view to build, if a retry comes.
         attempt.finish(200, None)
+
+    def _finished(self, call: Call) -> Result:
+        if call.resumes:
+            return Result(Ending.DISMISSED)
+        runs.point_to_result(self._runtime.store, self._row.id, call)
+        return Result(Ending.DONE, runs.retention_of(call))
 
     def _fail(self, error: str) -> Result:
         attempt, task, tries = self._attempt, self._task, self._row.tries
@@ -121,6 +146,9 @@ class Try:
         """Make the task a case, with no ``on_give_up``: we do not know what it has done."""
         log.error("Task %r has become the case %s.", self._task.name, self._row.id.hex())
         self._queue.put_back([self._row], None, was_tried=self._attempt is not None, error=error)
+        if not (self._attempt and self._attempt.opened_case):
+            kind = CaseKind.FAILED_TASK if error else CaseKind.OUTCOME_UNKNOWN
+            announce_case(self._app, OpenedCase(self._row.id.hex(), kind.label, self._route))
         return Result(Ending.FAILED)
 
     def _postpone(self) -> Result:
@@ -131,9 +159,3 @@ class Try:
 
 class Freed(Exception):
     """The task has called ``attempt.free()``, so this try is no outcome."""
-
-
-def _finished(call: Call) -> Result:
-    if call.resumes:
-        return Result(Ending.DISMISSED)
-    return Result(Ending.DONE, runs.retention_of(call))

@@ -73,6 +73,7 @@ def test_show_and_stats_tell_each_state_apart(bank):
         "running": 0,
         "lapsed_reservations": 1,
         "waiting_tasks": 0,
+        "retrying_tasks": 0,
         "overdue_tasks": 0,
         "unknown_tasks": 0,
         "oldest_unfinished_seconds": pytest.approx(30, abs=30),

@@ -26,6 +26,7 @@ with app.app_context():
     init(), migrate(), upgrade()
 """
 
+TABLES = [f"idempotency_{name}" for name in ("records", "reservations", "history", "tasks")]
 #: As 0.1.0 created them.
 FIRST_TABLES = [
     "CREATE TABLE idempotency_records (id {hash} NOT NULL, state VARCHAR(16) NOT NULL,"
@@ -54,7 +55,7 @@ def schema(engine):
     return repr(
         [
             describe(table)
-            for table in ("idempotency_records", "idempotency_reservations", "idempotency_tasks")
+            for table in TABLES
             for describe in (
                 inspector.get_columns,
                 inspector.get_pk_constraint,
@@ -85,14 +86,17 @@ def test_flask_migrate_makes_the_same_tables_as_create_all(make_bank, database_u
 
 
 @pytest.mark.databases(*FIRST_TYPES)
-def test_the_tables_of_the_first_release_need_no_migration(make_bank, database):
+def test_the_tables_of_the_first_release_lack_only_the_history(make_bank, database):
     bank = make_bank(create_tables=False)
     for statement in FIRST_TABLES:
         bank.sql(statement.format(**FIRST_TYPES[database]))
     bank.Payment.__table__.create(bank.engine)
-    assert pending_changes(bank.engine, bank.db.metadata) == []
     bank.route()(bank.pay)
     assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+    refusal = bank.cli("forget", "--caller", "ann", "--yes")
+    assert ("flask db migrate" in refusal.output, is_replay(bank.post())) == (True, True)
+    bank.db.metadata.tables["idempotency_history"].create(bank.engine)
+    assert pending_changes(bank.engine, bank.db.metadata) == []
 
 
 def test_alembic_finds_the_tables_on_the_metadata_that_was_given():
@@ -100,4 +104,4 @@ def test_alembic_finds_the_tables_on_the_metadata_that_was_given():
     Idempotency(SQLAlchemy(), metadata=metadata, scope=str)
     changes = pending_changes(sa.create_engine("sqlite://"), metadata)
     added = {subject.name for kind, subject in changes if kind == "add_table"}
-    assert added == {"idempotency_records", "idempotency_reservations"}
+    assert added == {*TABLES} - {"idempotency_tasks"}

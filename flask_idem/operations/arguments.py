@@ -1,0 +1,67 @@
+"""Checks what an operator has given: ids, callers, texts, limits and cursors."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+from typing import TypeVar
+
+from ..errors import UsageError
+from ..storage import identity
+from ..storage.case_index import Position
+
+T = TypeVar("T")
+
+#: How many rows with payloads are read at once.
+PAGE = 200
+
+WHOLE_SCOPES_ONLY = (
+    "A record's id is a hash of the caller's whole scope, so a part of one, such as a tenant, finds"
+    " nothing. Erase each of the tenant's callers in turn."
+)
+
+_CURSOR = re.compile(r"([0-9]{1,18})-([0-9a-f]{64})")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def id_of(text: str) -> bytes:
+    try:
+        return identity.parse_id(text)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"That is not a case: {error}.") from None
+
+
+def caller_of(caller: object) -> tuple[str, ...]:
+    if isinstance(caller, tuple) and any(part in (None, ..., "*") for part in caller):
+        raise UsageError(WHOLE_SCOPES_ONLY)
+    return identity.as_parts(caller, "A caller")
+
+
+def checked_text(text: object, name: str, length: int) -> str | None:
+    if text is None:
+        return None
+    if not isinstance(text, str) or len(text) > length or _UNSTORABLE.search(text):
+        raise UsageError(f"{name}= is text of at most {length:,} characters, with no NUL.")
+    return text
+
+
+def first(items: Iterable[T], limit: int | None) -> list[T]:
+    if limit is not None and not (type(limit) is int and 0 <= limit < 2**31):
+        raise UsageError("limit= is a number of 0 or more.")
+    return list(islice(items, limit))
+
+
+def cursor_of(position: Position) -> str:
+    return f"{position.time}-{position.id.hex()}"
+
+
+def position_of(after: object) -> Position | None:
+    """Read a cursor, or that of the item which it is given."""
+    if after is None:
+        return None
+    if not (cursor := _CURSOR.fullmatch(str(getattr(after, "cursor", after)))):
+        raise not_a_cursor()
+    return Position(int(cursor[1]), bytes.fromhex(cursor[2]))
+
+
+def not_a_cursor() -> UsageError:
+    return UsageError("after= takes the last item of a page, or its cursor.")

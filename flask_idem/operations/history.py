@@ -1,0 +1,119 @@
+"""Makes each of an operator's changes one transaction with the entry that says who made it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.orm import SessionTransactionOrigin
+
+from ..commits.pin import pin_of
+from ..commits.sessions import has_uncommitted_changes
+from ..lifecycle.runtime import Runtime
+from ..storage.compiled import Row
+from ..storage.history import Entry
+from ..storage.identity import caller_prefix
+from ..storage.tables import BY_LENGTH, REASON_LENGTH
+from .arguments import PAGE, caller_of, checked_text, id_of, not_a_cursor
+from .times import from_milliseconds, to_milliseconds
+
+__all__ = ["BY_LENGTH", "REASON_LENGTH"]
+
+T = TypeVar("T")
+
+Action = Literal["free", "answer", "discard", "forget", "erase"]
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """Something that an operator has done. It holds no key, caller or body."""
+
+    #: The record's id, or ``None`` for the erasure of a caller.
+    id: str | None
+    route: str | None
+    action: Action
+    #: The status of a supplied answer.
+    status: int | None
+    by: str | None
+    reason: str | None
+    time: datetime
+    caller_hash: str | None
+    #: Pass it as ``after=`` for the entries that follow this one.
+    cursor: str
+
+
+class Audit:
+    """Runs one operator's changes, which it enters in the history."""
+
+    _connection: sa.Connection | None = None
+
+    def __init__(self, runtime: Runtime, by: str | None, reason: str | None) -> None:
+        self._runtime = runtime
+        self._by = checked_text(by, "by", BY_LENGTH)
+        self._reason = checked_text(reason, "reason", REASON_LENGTH)
+
+    def transact(self, changes: Callable[[], T]) -> T:
+        """Run ``changes`` in the app's transaction if it has one to commit, and else in our own."""
+        runtime, database = self._runtime, self._runtime.store.database
+        connection = self._connection = runtime.main_connection() if self._joins() else None
+        if connection is None:
+            return database.transact(changes)
+        database.begin(connection)
+        return database.transact(changes, connection.connection)
+
+    def _joins(self) -> bool:
+        if (session := self._runtime.sessions.existing()) is None:
+            return False
+        transaction = session.get_transaction()
+        is_explicit = transaction and transaction.origin is not SessionTransactionOrigin.AUTOBEGIN
+        return bool(is_explicit or pin_of(session) or has_uncommitted_changes(session))
+
+    def enter(
+        self,
+        action: Action,
+        record_id: bytes | None,
+        route: str | None,
+        prefix: bytes | None,
+        status: int | None = None,
+    ) -> None:
+        """Add an entry. ``prefix`` is the caller's hash."""
+        caller_hash = prefix.hex() if prefix else None
+        entry = Entry(record_id, route, action, status, self._by, self._reason, caller_hash)
+        self._runtime.store.history.add(entry, self._connection)
+
+
+def entries(
+    runtime: Runtime, record_id: str | None, caller: object, after: HistoryEntry | str | None
+) -> Iterator[HistoryEntry]:
+    """Yield the entries, newest first."""
+    id_ = None if record_id is None else id_of(record_id)
+    caller_hash = None if caller is None else caller_prefix(caller_of(caller)).hex()
+    before = None if after is None else _number(getattr(after, "cursor", after))
+    while rows := runtime.store.history.page(id_, caller_hash, before, PAGE):
+        yield from map(_entry, rows)
+        before = rows[-1].number
+
+
+def _number(cursor: object) -> int:
+    if not (isinstance(cursor, str) and cursor.isdecimal() and len(cursor) < 19):
+        raise not_a_cursor()
+    return int(cursor)
+
+
+def _entry(row: Row) -> HistoryEntry:
+    return HistoryEntry(
+        id=row.record_id and row.record_id.hex(),
+        route=row.route,
+        action=row.action,
+        status=row.status,
+        by=row.operator,
+        reason=row.reason,
+        time=from_milliseconds(row.written_at),
+        caller_hash=row.caller_hash,
+        cursor=str(row.number),
+    )
+
+
+def prune(runtime: Runtime, before: datetime) -> int:
+    return sum(runtime.store.history.prune(to_milliseconds(before)))

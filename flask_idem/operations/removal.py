@@ -1,0 +1,138 @@
+"""Erases what is stored, which leaves its keys used, or forgets it, which does not."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from flask import Flask
+
+from ..errors import UsageError
+from ..lifecycle.runtime import Runtime
+from ..storage import identity
+from ..storage.case_index import Stored
+from ..storage.payloads import EMPTY
+from ..storage.records import TASK_ROUTE, UNSETTLED, Call, State
+from ..storage.store import Store
+from . import cases, keys
+from .arguments import PAGE, caller_of
+from .history import Audit
+from .keys import Trace
+from .resolution import Decision, close
+
+_READABLE = State.DONE, State.FINISHED, *UNSETTLED
+_FORGETTABLE = "completed", "finished", "partly done", "bound", "erased", "expired"
+
+
+class _Counts(NamedTuple):
+    records: int
+    #: How many of them were cases or unfinished steps, which nobody can now finish.
+    unfinished: int
+
+
+class Erased(_Counts):
+    """What ``erase`` has removed, as a pair of counts."""
+
+    #: How many of the caller's deferred tasks wait or run. They are left, with their arguments.
+    waiting = 0
+
+
+def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
+    store, parts = runtime.store, caller_of(caller)
+    inventory, prefix = store.inventory, identity.caller_prefix(parts)
+    tasks = set(_deferred_for(store, parts))
+
+    def erase_all() -> Erased:
+        pointers = inventory.ids_of(prefix, State.POINTER)
+        results = (s.record.fingerprint for s in _read(store, pointers) if s.record)
+        ids = sorted({*inventory.ids_of(prefix, *_READABLE), *tasks, *results})
+        erased, unfinished, waiting = [], 0, 0
+        for stored in _read(store, ids):
+            is_done = stored.record is not None and stored.record.state == State.DONE
+            if stored.task and stored.id in tasks and not (stored.parked or is_done):
+                waiting += 1
+            elif stored.task or (stored.record and stored.record.state in _READABLE):
+                erased.append(stored.id)
+                if stored.unsettled or stored.parked:
+                    unfinished += 1
+                    audit.enter("erase", stored.id, cases.route_of_stored(stored), prefix)
+                if stored.task:
+                    _remove_task(store, stored, is_deferred=stored.id in tasks)
+        inventory.erase(erased, EMPTY)
+        inventory.forget(inventory.ids_of(prefix, State.POINTER))
+        if erased:
+            audit.enter("erase", None, None, prefix)
+        counts = Erased(len(erased), unfinished)
+        counts.waiting = waiting
+        return counts
+
+    return audit.transact(erase_all)
+
+
+def _deferred_for(store: Store, caller: tuple[str, ...]) -> Iterator[bytes]:
+    """Yield the ids of the caller's tasks, but for those that stand in for a request."""
+    if queue := store.tasks:
+        for row in chain.from_iterable(store.inventory.pages(queue.table)):
+            call = store.payloads.unpack(row.id, row.payload, Call)
+            if call.caller == caller and not call.resumes:
+                yield row.id
+
+
+def _read(store: Store, ids: list[bytes]) -> Iterator[Stored]:
+    for start in range(0, len(ids), PAGE):
+        yield from store.cases.read(ids[start : start + PAGE], lock=True)
+
+
+def _remove_task(store: Store, stored: Stored, *, is_deferred: bool) -> None:
+    if is_deferred:
+        close(store, stored, *cases.open_payloads(store, stored), Decision("discard"))
+    else:
+        store.task_queue().dismiss([stored.id])
+
+
+def erase_once(runtime: Runtime, audit: Audit, name: str, key: object) -> bool:
+    store, record_id = runtime.store, keys.domain_id(name, key)
+
+    def blank() -> bool:
+        is_known = store.inventory.blank(record_id, store.payloads.pack(record_id, "null"))
+        if is_known:
+            audit.enter("erase", record_id, name, None)
+        return is_known
+
+    return audit.transact(blank)
+
+
+def forgettable(app: Flask, runtime: Runtime, caller: object, key: str | None) -> list[bytes]:
+    """Find the ids of one key of a caller's, or of all the caller's completed requests."""
+    parts = caller_of(caller)
+    if key is None:
+        prefix = identity.caller_prefix(parts)
+        return runtime.store.inventory.ids_of(prefix, State.DONE, State.FINISHED)
+    return forgettable_among(keys.traces_of(app, parts, str(key)))
+
+
+def forgettable_among(traces: list[Trace]) -> list[bytes]:
+    """Raise a ``UsageError`` if one of them must not be forgotten."""
+    stored = [trace for trace in traces if trace.written_at]
+    for trace in stored:
+        if (state := trace.condition) not in _FORGETTABLE:
+            raise UsageError(f"Record {trace.id.hex()} is {state!r}: a retry {trace.next_retry}.")
+    return [id_ for trace in stored for id_ in (trace.id, identity.binding_id(trace.id))]
+
+
+def forget(runtime: Runtime, audit: Audit, ids: list[bytes]) -> int:
+    store = runtime.store
+
+    def forget_all() -> int:
+        # Since the operator looked, an attempt may have begun to resume one, or made it a case.
+        found = (stored for stored in _read(store, ids) if stored.record)
+        records = (s.record for s in found if not (s.unsettled and s.unsettled.running))
+        forgotten = []
+        for record in filter(None, records):
+            if record.state not in (State.UNKNOWN, State.DOMAIN):
+                forgotten.append(record.id)
+                is_task = record.route.startswith(TASK_ROUTE)
+                prefix = None if is_task else record.id[: identity.CALLER_BYTES]
+                audit.enter("forget", record.id, record.route, prefix)
+        return store.inventory.forget(forgotten)
+
+    return audit.transact(forget_all)

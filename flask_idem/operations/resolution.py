@@ -1,0 +1,213 @@
+"""Closes recovery cases as an operator has decided."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import flask
+from msgspec.structs import replace
+from werkzeug.wrappers import Response
+
+from ..errors import UsageError
+from ..lifecycle.runtime import Runtime
+from ..lifecycle.task_results import progress_state
+from ..storage.case_index import Stored
+from ..storage.compiled import Row
+from ..storage.fence import Overtaken
+from ..storage.identity import caller_prefix
+from ..storage.records import UNSETTLED, Call, Case, State, StoredResponse
+from ..storage.store import Store
+from ..tasks import runs
+from ..wire.responses import completed, copy_head
+from . import cases
+from .arguments import PAGE, id_of
+from .cases import Choice, RecoveryCase, Resolution
+from .history import Audit
+from .times import from_milliseconds, to_milliseconds
+
+_HAS_CHANGED = "The case has changed since it was read. Look at it again before you decide."
+_NOT_A_TASK = "Only a task's case can be discarded. Free this one, or supply its answer."
+_IS_UNDONE = (
+    "That task has given up, and its on_give_up task has been deferred to undo it, so it must not"
+    " run again. Discard it, or close the case with a status."
+)
+_RESUMES_ANYWAY = (
+    "A retry already resumes these steps, so there is nothing to free. Have the client retry with"
+    " the same key. Or finish or reverse the work by hand, and close the case with a status."
+)
+
+
+class Decision(NamedTuple):
+    action: Resolution
+    #: What retries are to get, if the action is to answer.
+    answer: StoredResponse | None = None
+
+    @property
+    def status(self) -> int | None:
+        return int(self.answer.status[:3]) if self.answer else None
+
+
+class Named(NamedTuple):
+    id: bytes
+    #: The revision that the operator has seen, if we are told.
+    revision: str | None
+
+
+def decide(
+    free: bool, discard: bool, status: int | None, body: Any, headers: Mapping[str, str]
+) -> Decision:
+    """Check that the arguments make one decision. A body of bytes is JSON already."""
+    is_stray = status is None and (body is not None or headers)
+    if bool(free) + bool(discard) + (status is not None) != 1 or is_stray:
+        raise UsageError(
+            "Either free the case, or give a status with any body and headers, or discard its task."
+        )
+    if status is None:
+        return Decision("free" if free else "discard")
+    if not 200 <= status < 500:
+        raise UsageError("An outcome's status is from 200 to 499.")
+    content = body if body is None or isinstance(body, bytes) else flask.json.dumps(body)
+    response = Response(content, status, mimetype="application/json")
+    response.headers.update(headers)
+    stored = completed(copy_head(response), response.get_data())
+    return Decision("answer", replace(stored, is_supplied=True))
+
+
+def resolve(
+    runtime: Runtime,
+    audit: Audit,
+    named: RecoveryCase | str | Iterable[RecoveryCase | str] | None,
+    revision: str | None,
+    which: Choice,
+    how: Decision,
+) -> int:
+    """Count the cases that it closes. If just one is named, raise why it cannot be closed."""
+    if (named is None) == all(value is None for value in which.values()):
+        raise UsageError("Name the cases, or choose them by route, since, until, caller and kind.")
+    if isinstance(named, RecoveryCase | str):
+        one = _named(named) if revision is None else Named(_named(named).id, revision)
+        (refusal,) = _close_together(runtime.store, audit, [one], how)
+        if refusal:
+            raise UsageError(refusal)
+        return 1
+    if revision is not None:
+        raise UsageError("A revision goes with the id of one case.")
+    chosen = cases.find(runtime, until_now(runtime, which)) if named is None else named
+    return _close_many(runtime, audit, chosen, how)
+
+
+def _close_many(
+    runtime: Runtime, audit: Audit, chosen: Iterable[RecoveryCase | str], how: Decision
+) -> int:
+    """Close the cases that can be closed, a page to a transaction, and count them."""
+    named, resolved = map(_named, chosen), 0
+    while page := list(islice(named, PAGE)):
+        distinct = list({each.id: each for each in page}.values())
+        resolved += _close_together(runtime.store, audit, distinct, how).count(None)
+    return resolved
+
+
+def until_now(runtime: Runtime, which: Choice) -> Choice:
+    """Leave out the cases that open from now on, such as one that is freed and fails again."""
+    now, until = runtime.store.cases.now() + 1, which.get("until")
+    return which | {"until": from_milliseconds(min(now, to_milliseconds(until)) if until else now)}
+
+
+def _named(case: RecoveryCase | str) -> Named:
+    if isinstance(case, RecoveryCase):
+        return Named(id_of(case.id), case.revision)
+    return Named(id_of(case), None)
+
+
+def _close_together(
+    store: Store, audit: Audit, page: list[Named], how: Decision
+) -> list[str | None]:
+    """Return, for each case, why it has not been closed, or ``None`` if it has."""
+
+    def close_each() -> Iterator[str | None]:
+        found = store.cases.read([named.id for named in page], lock=True)
+        for named, stored in zip(page, found, strict=True):
+            try:
+                case, call = _check(store, stored, named.revision, how.action)
+            except UsageError as refusal:
+                yield str(refusal)
+            else:
+                close(store, stored, case, call, how)
+                caller, route = cases.caller_in(case, call), cases.route_of_stored(stored)
+                prefix = caller_prefix(caller) if caller else None
+                audit.enter(how.action, stored.id, route, prefix, how.status)
+                yield None
+
+    return audit.transact(lambda: list(close_each()))
+
+
+def _check(
+    store: Store, stored: Stored, revision: str | None, action: Resolution
+) -> tuple[Case | None, Call | None]:
+    if not (stored.unsettled or stored.parked):
+        raise UsageError("That is not an open case. `flask idem cases` lists them.")
+    if revision not in (None, cases.revision_of(stored)):
+        raise UsageError(_HAS_CHANGED)
+    if stored.unsettled and stored.unsettled.running:
+        raise UsageError("That attempt is still running. Wait for it to end.")
+    case, call = cases.open_payloads(store, stored)
+    if action not in cases.actions_for(stored, case, call):
+        is_undone = case is not None and case.is_given_up
+        not_free = _IS_UNDONE if is_undone else _RESUMES_ANYWAY
+        raise UsageError(_NOT_A_TASK if action == "discard" else not_free)
+    return case, call
+
+
+def close(
+    store: Store, stored: Stored, case: Case | None, call: Call | None, how: Decision
+) -> None:
+    """Carry out a decision on rows that are locked."""
+    if how.action == "free":
+        if case:
+            _free(store, stored, case)
+        if call:
+            store.task_queue().try_again(stored.id)
+        return
+    state = State.DONE if how.answer else State.ERASED
+    if call and not call.resumes:
+        if case or stored.record is None or stored.record.expired:
+            _write(store, stored, call, state, how.answer, runs.retention_of(call), how.status)
+        runs.point_to_result(store, stored.id, call)
+        store.task_queue().finish({stored.id: runs.retention_of(call)})
+        return
+    if case:
+        _write(store, stored, call, state, how.answer, case.retention_ms, how.status)
+    if call:
+        store.task_queue().dismiss([stored.id])
+
+
+def _free(store: Store, stored: Stored, case: Case) -> None:
+    if not case.steps:
+        revision = stored.record.revision if stored.record else 0
+        store.database.run(lambda pooled: store.fence.delete(pooled, stored.id, revision))
+        return
+    state, facts = progress_state(case.steps), replace(case.facts, error=None)
+    progress = Case(case.caller, None, case.retention_ms, steps=case.steps, facts=facts)
+    _write(store, stored, None, state, progress, None if state in UNSETTLED else case.retention_ms)
+
+
+def _write(
+    store: Store,
+    stored: Stored,
+    call: Call | None,
+    state: State,
+    content: object,
+    retention_ms: int | None,
+    status: int | None = None,
+) -> None:
+    seen: Row = stored.record
+    fence = store.fence
+    fingerprint = runs.fingerprint_of(stored.id, call) if call else seen.fingerprint
+    route, revision = cases.route_of_stored(stored), seen and seen.revision
+    record = fence.build(stored.id, state, fingerprint, route, content, status)
+    try:
+        store.database.run(
+            lambda pooled: fence.write(pooled, record, seen=revision, retention_ms=retention_ms)
+        )
+    except Overtaken:  # A call of the task has written the record that was not there to be locked.
+        raise UsageError(_HAS_CHANGED) from None

@@ -1,0 +1,60 @@
+"""Keeps the entries that say what operators have done."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from .compiled import Row
+from .database import Database
+from .expiry import BATCH
+from .tables import ROUTE_LENGTH
+
+
+class Entry(NamedTuple):
+    record_id: bytes | None
+    route: str | None
+    action: str
+    status: int | None
+    operator: str | None
+    reason: str | None
+    caller_hash: str | None
+
+
+class History:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._table = table = database.tables.history
+        row = {name: sa.bindparam(name, None, table.c[name].type) for name in Entry._fields}
+        insert = sa.insert(table).values(**row, written_at=database.dialect.now).inline()
+        self._insert = database.compile(insert)
+
+    def add(self, entry: Entry, connection: sa.Connection | None) -> None:
+        """Add an entry. Through the app's ``connection``, it counts as one of the app's writes."""
+        values = entry._replace(route=entry.route and entry.route[:ROUTE_LENGTH])._asdict()
+        if connection is None:
+            self._database.run(lambda pooled: self._insert.run(pooled, values))
+        else:
+            self._insert.execute(connection, values)
+
+    def page(
+        self, record_id: bytes | None, caller_hash: str | None, before: int | None, limit: int
+    ) -> list[Row]:
+        """Read the newest entries whose numbers are below ``before``."""
+        entry = self._table.c
+        query = sa.select(self._table).order_by(entry.number.desc()).limit(limit)
+        if record_id is not None:
+            query = query.where(entry.record_id == record_id)
+        if caller_hash is not None:
+            query = query.where(entry.caller_hash == caller_hash)
+        if before is not None:
+            query = query.where(entry.number < before)
+        return self._database.rows(query, scans=True)
+
+    def prune(self, before_ms: int) -> Iterator[int]:
+        """Delete the entries from before a time, and yield the size of each batch."""
+        entry, database = self._table.c, self._database
+        old = sa.select(entry.number).where(entry.written_at < before_ms)
+        while rows := database.rows(old.order_by(entry.number).limit(BATCH), scans=True):
+            numbers = [row.number for row in rows]
+            yield database.execute(sa.delete(self._table).where(entry.number.in_(numbers)))
