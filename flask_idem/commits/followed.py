@@ -161,7 +161,11 @@ class Followed:
         has_statements = connection.transaction.has_statements
         if recorder and recorder.has_written and not (hold or recorder.outcome):
             connection.drop_doubt()  # It is not worth a question to keep a case's list complete.
-        elif not has_statements and writes.authors.of_statement() is Author.VIEW:
+        # Inside a test's transaction we hear of a session's commit even if it has no connection.
+        elif (
+            not (has_statements or writes.is_enclosed)
+            and writes.authors.of_statement() is Author.VIEW
+        ):
             connection.doubt_a_silent_transaction()
         writes.catch_up_with(connection, ask=True)
         if hold and hold.takes_commit(connection, pooled):

@@ -43,6 +43,8 @@ class Watch:
 
     is_open = has_server_side_cursor = False
     _outer: "Watch | None" = None
+    #: It comes before the view's uncommitted writes, and after a hook's or a test's.
+    savepoint: SessionTransaction | None = None
 
     def __init__(
         self, database: Database, sessions: Sessions, is_owned: Callable[[sa.Engine], bool]
@@ -200,8 +202,13 @@ class Watch:
         for session in list(self.writes.authors.sessions):
             session.rollback()
 
-    def roll_back_view(self, savepoint: SessionTransaction | None) -> None:
-        """Undo the view's uncommitted writes, as far as ``savepoint`` if that is still open."""
+    def set_savepoint(self) -> None:
+        """Keep what the transaction holds so far from ``roll_back_view``."""
+        self.savepoint = self.session.get().begin_nested()
+
+    def roll_back_view(self) -> None:
+        """Undo the view's uncommitted writes, as far as the savepoint if that is still open."""
+        savepoint = self.savepoint
         with suppress(sa.exc.DBAPIError):  # With its connection gone, so is the transaction.
             (savepoint if savepoint and savepoint.is_active else self.session.get()).rollback()
         # The database's counters would still show what a savepoint has taken back.

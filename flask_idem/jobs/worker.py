@@ -237,7 +237,12 @@ class BackgroundWorker(Worker):
             if self._busy_threads == self._threads:
                 return
             self._busy_threads += 1
-        spawn(self._drain_while_woken, is_awaited=True)
+        try:
+            spawn(self._drain_while_woken, is_awaited=True)
+        except RuntimeError as error:  # No thread can be started. The next poll tries again.
+            with self._lock:
+                self._busy_threads -= 1
+            self.report_outage(error)
 
     def _on_work_found(self) -> None:
         self.wake()

@@ -7,7 +7,6 @@ from functools import partial
 
 from flask import Flask, has_app_context, has_request_context
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.orm import SessionTransaction
 
 from ..commits.authors import Author
 from ..commits.deferred import commit_lone_tasks
@@ -71,8 +70,6 @@ class Attempt:
     #: Stands for the key in the derived keys of a run that has none.
     _random_id: bytes | None = None
     _is_in_request = _has_given_up = False
-    #: A savepoint between the writes of the app's earlier hooks and the view's.
-    _before_view: SessionTransaction | None = None
 
     def __init__(self, runtime: Runtime, outer: "Attempt | None") -> None:
         """``outer`` is the attempt inside which this one runs, if there is one."""
@@ -156,7 +153,7 @@ class Attempt:
             session = self.runtime.sessions.in_transaction()
             if self.writes.is_enclosed or (session and has_uncommitted_changes(session)):
                 # The app's later hook commits what its earlier ones wrote, whatever the view does.
-                self._before_view = watch.session.get().begin_nested()
+                watch.set_savepoint()
         if self._mode is Mode.ATOMIC:
             watch.begin_hold(partial(self.callbacks.committed, is_held=True), is_strict=True)
 
@@ -340,7 +337,9 @@ class Attempt:
         is_task = self.operation is not None and self.operation.is_task
         if self.writes.find_uncommitted() or is_task:
             self.state.note_undone()
-            self.watch.roll_back_view(self._before_view)
+            self.watch.roll_back_view()
+        if is_task and self.writes.is_enclosed and not self.writes.hold:
+            self._leave_the_apps_transaction()  # Or the teardown would undo the key's release.
 
     def has_left_no_write(self) -> bool:
         """Find out whether a retry would run. If a commit's reply was lost, the record tells."""
@@ -382,7 +381,10 @@ class Attempt:
         """Have ``park`` make a task a case. With ``is_final``, no retry ever resumes it."""
         assert self._journal is not None
         self._leave_the_apps_transaction()
-        self._journal.give_up(park, is_final=is_final)
+        try:
+            self._journal.give_up(park, is_final=is_final)
+        except Exception as error:
+            self.writes.fatal.throw(error)  # It may have committed, so the view must not go on.
         self._has_given_up = True
 
     # Ending

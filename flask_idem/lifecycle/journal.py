@@ -106,7 +106,7 @@ class Journal:
         self._writer = RecordWriter(store, executor, operation.id, finding.record, retention_ms)
         #: What each commit has written, for the operator who has to settle a case.
         self._commits: list[Written] = []
-        #: The revisions that have joined the view's transactions.
+        #: The revisions that have joined a transaction with other writes.
         self._joined: set[int | None] = set()
 
     @property
@@ -247,11 +247,17 @@ class Journal:
     def give_up(self, beside: Work[None], *, is_final: bool) -> None:
         """Commit ``beside`` behind the fence. With ``is_final``, a case for good goes with it."""
         self.stop_if_overtaken()
-        if is_final:
-            self._writer.write_alone(self._case(is_given_up=True), beside=beside)
-            self.has_written = self.is_given_up = True
-        else:
-            self._writer.run_unless_overtaken(beside)
+        try:
+            if is_final:
+                record = self._case(is_given_up=True)
+                self._joined.add(record.revision)  # If the reply is lost, it may still stand.
+                self._writer.write_alone(record, beside=beside)
+                self.has_written = self.is_given_up = True
+            else:
+                self._writer.run_unless_overtaken(beside)
+        except Overtaken:
+            self._writer.is_overtaken = True
+            raise
 
     # The end of the attempt
 
@@ -303,8 +309,11 @@ class Journal:
     def withdraw(self, *, unbind: bool) -> None:
         """Take back a case that was opened for writes that did not happen, or do not count."""
         now = self._writer.read()
-        if self.steps and (now.state == _CASE or (now.state == _STEPS and self._has_new_facts)):
+        if now.state == _CASE and self.steps:
             self._writer.write_alone(self._progress(self.steps))
+        elif now.state == _STEPS and self.steps and self._has_new_facts:
+            # The steps are the same, and a new revision would stop an attempt that resumes them.
+            self._writer.write_alone(replace(self._progress(self.steps), revision=now.number))
         elif now.state == _CASE:
             self._writer.delete(now)
         if unbind and self.binding in (Binding.OURS, Binding.OURS_UNCOMMITTED):

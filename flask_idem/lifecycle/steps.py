@@ -54,6 +54,8 @@ class Steps:
     ) -> None:
         #: The steps that this attempt has run or skipped, in order.
         self.reached: list[str] = []
+        #: The tasks whose functions have returned.
+        self.returned: set[str] = set()
         self._mode = mode
         self._state = state
         self._watch = watch
@@ -121,6 +123,12 @@ class Steps:
     def run_task(self, task: str, function: Callable[[], Any], handoff: TaskHandoff | None) -> Any:
         """Run a task's steps as ours, and then commit what it leaves as one more, its result."""
         what, name, journal = f"task {task!r}", task_step(task), self._journal
+        self._writes.fatal.check()
+        if journal and journal.is_given_up:
+            raise UsageError(
+                f"Task {task!r} is called after a task has given up and its on_give_up task has"
+                " been deferred. Answer the request, and let the client send a new one."
+            )
         if journal is None or self._is_in_step or self._mode is Mode.AT_MOST_ONCE:
             result = self._results.encode(function(), what)
             if not self._is_in_step:
@@ -137,7 +145,7 @@ class Steps:
                 is_refusal = isinstance(error, HTTPException) and (error.code or 0) < 500
                 if handoff and self.reached[first:] and not is_refusal:
                     self._broken_off_at = len(self.reached)
-                    self._watch.session.get().rollback()  # As for a step that raises.
+                    self._watch.roll_back_view()  # As for a step that raises.
                 raise
             finally:
                 if handoff:
@@ -204,6 +212,8 @@ class Steps:
         finally:
             if needs_hold:
                 watch.end_hold()
+                if writes.is_enclosed and (watch.savepoint or self.is_in_task):
+                    watch.set_savepoint()  # A whole rollback might take the test's transaction.
         self._with_next_step = None
 
     def _commit(self) -> None:

@@ -58,6 +58,8 @@ def _split(value: Any, convert: Convert | None) -> tuple[object, Types]:
         return [plain for plain, _ in items], types
     if isinstance(value, datetime):
         zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+        if zone and value.date() in (date.min, date.max):
+            raise ValueError(f"{value} could not be read back in its zone")
         return value.isoformat(), f"datetime {zone}" if zone else "datetime"
     if isinstance(value, date):
         return value.isoformat(), "date"

@@ -49,7 +49,7 @@ class _Look(NamedTuple):
             if record.state == State.ERASED:
                 return Finding("not_stored")
             if not operation.matches(record.fingerprint):
-                return _REUSED
+                return Finding("reused", record)
             if record.state == State.DONE:
                 return Finding("done", record, self.age_ms)
         elif self.bound_to is not None and not operation.matches(self.bound_to):
@@ -198,9 +198,9 @@ class Reservations:
             lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements)
         )
 
-    def renew_in(self, pooled: PoolProxiedConnection, operation: Operation, lease_ms: int) -> None:
-        """In the transaction that made it, and as part of that commit, whose error it may raise."""
-        self._renew.run(pooled, _values(operation, lease_ms))
+    def renew_in(self, pooled: PoolProxiedConnection, operation: Operation, lease_ms: int) -> bool:
+        """Renew it as part of a transaction, and return whether it is still ours."""
+        return bool(self._renew.run(pooled, _values(operation, lease_ms)).rowcount)
 
     def releasing(self, operation: Operation) -> Work[object]:
         return lambda pooled: self._release.run(pooled, _values(operation))

@@ -25,6 +25,7 @@ _OVERDUE = "overdue"
 class Waiting(NamedTuple):
     payload: bytes
     is_for_a_call: bool
+    is_case: bool
 
 
 class TaskQueue:
@@ -42,7 +43,7 @@ class TaskQueue:
         insert = database.dialect.insert_if_absent(table).inline()
         self._add = compile_(insert.values(**row, created_at=now, due_at=due_at, tries=zero))
         self._remove = compile_(sa.delete(table).where(this_task))
-        read = sa.select(columns.payload, columns.owner).where(this_task)
+        read = sa.select(columns.payload, columns.owner, columns.due_at).where(this_task)
         self._peek = compile_(read)
         self._read = compile_(
             read.with_for_update(read=True) if database.dialect.stale_reads else read
@@ -51,6 +52,7 @@ class TaskQueue:
         self._withdraw = compile_(sa.delete(table).where(is_calls))
         sooner = sa.case((columns.due_at > due_at, due_at), else_=columns.due_at)
         self._adopt = compile_(sa.update(table).where(is_calls).values(owner=None, due_at=sooner))
+        self._hasten = compile_(sa.update(table).where(this_task).values(due_at=sooner))
         parked = {name: given[name] for name in ("name", "payload", "error")}
         self._park = compile_(
             sa.update(table)
@@ -81,7 +83,7 @@ class TaskQueue:
         with self._database.translating(pooled := connection.connection):
             rows = (self._read if is_known else self._peek).run(pooled, {"its_id": task_id})
             found = rows.fetchall()
-        return Waiting(bytes(found[0][0]), found[0][1] == _CALL) if found else None
+        return _waiting(*found[0]) if found else None
 
     def adopt(self, connection: sa.Connection, task_id: bytes, delay_ms: int) -> bool:
         """Make a call's row a deferred task's, and return whether it was still the call's."""
@@ -101,13 +103,16 @@ class TaskQueue:
         name: str,
         payload: bytes,
         delay_ms: int,
-    ) -> bytes | None:
-        """Add a call's row, or return the payload of the row that is there."""
+    ) -> Waiting | None:
+        """Add a call's row, or return the row that is there."""
         values = _row(task_id, name, payload, delay_ms) | {"its_owner": _CALL}
         while not self._add.run(pooled, values).rowcount:
             if found := self._read.run(pooled, values).fetchall():
-                return bytes(found[0][0])
+                return _waiting(*found[0])
         return None
+
+    def hasten(self, pooled: PoolProxiedConnection, task_id: bytes, delay_ms: int) -> None:
+        self._hasten.run(pooled, {"its_id": task_id, "delay_ms": delay_ms})
 
     def withdraw_call(self, pooled: PoolProxiedConnection, task_id: bytes) -> None:
         self._withdraw.run(pooled, {"its_id": task_id})
@@ -185,7 +190,14 @@ class TaskQueue:
         """
         database, records = self._database, self._database.tables.records
         among = database.dialect.among
-        database.execute(sa.delete(self.table).where(among(self.table.c.id, [*retentions])))
+        # With no outcome, it has yet to be stored, or the row is that of the key's next task.
+        has_outcome = sa.exists().where(
+            records.c.id == self.table.c.id,
+            records.c.state.in_([State.DONE.value, State.ERASED.value]),
+            sa.or_(records.c.expires_at.is_(None), records.c.expires_at > self._now),
+        )
+        chosen = among(self.table.c.id, [*retentions])
+        database.execute(sa.delete(self.table).where(chosen, has_outcome))
         is_done = sa.and_(records.c.state == State.DONE.value, records.c.expires_at.is_(None))
         for retention_ms in {*retentions.values()} - {None}:
             ids = [id_ for id_, its in retentions.items() if its == retention_ms]
@@ -253,6 +265,10 @@ class TaskQueue:
     def make_all_due(self) -> None:
         waiting = sa.update(self.table).where(self.table.c.due_at.is_not(None))
         self._database.execute(waiting.values(due_at=self._now))
+
+
+def _waiting(payload: bytes, owner: int | None, due_at: int | None) -> Waiting:
+    return Waiting(bytes(payload), owner == _CALL, due_at is None)
 
 
 def _first_of(**tests: sa.ColumnElement[bool]) -> sa.ColumnElement[str]:

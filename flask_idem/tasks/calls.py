@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 
-from ..errors import GiveUp, UsageError
+from ..errors import GiveUp, IdempotencyError, Reason, UsageError
 from ..lifecycle import values
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import acting_for, running_attempt
@@ -127,8 +127,10 @@ def _run_reserved(
         waiting = executor.run_at_gate(
             lambda pooled: queue.add_for_call(pooled, task_id, task.name, payload, delay_ms)
         )
-        if waiting and call.key and (known := payloads.unpack(task_id, waiting, Call).key):
+        if waiting and call.key and (known := payloads.unpack(task_id, waiting.payload, Call).key):
             check_same_arguments(runtime, task.name, call.key, known.fingerprint)
+        if waiting and waiting.is_case:
+            raise _refusal(runtime, task, "outcome_unknown")
     except BaseException:
         runtime.leases.release(reserved[0], executor.run)
         raise
@@ -142,6 +144,8 @@ def _run_reserved(
         attempt.note_exception()
         if waiting is None and attempt.has_left_nothing:  # The caller hears of it, and decides.
             executor.run(lambda pooled: queue.withdraw_call(pooled, task_id))
+        elif waiting and attempt.will_resume:  # What has begun does not wait out a defer's delay.
+            executor.run(lambda pooled: queue.hasten(pooled, task_id, delay_ms))
         raise
 
 
@@ -153,8 +157,11 @@ def _earlier_result(runtime: Runtime, task: Definition, finding: Finding) -> obj
         stored = runtime.store.payloads.response(finding.record, finding.record.id)
         if stored and stored.body is not None:
             return values.decode(stored.body.decode() or "null")
-    reason = "not_stored" if verdict in ("done", "reserved") else verdict
-    raise runtime.settings.policy.error(reason, _DETAILS[reason].format(task.name))
+    raise _refusal(runtime, task, "not_stored" if verdict in ("done", "reserved") else verdict)
+
+
+def _refusal(runtime: Runtime, task: Definition, reason: Reason) -> IdempotencyError:
+    return runtime.settings.policy.error(reason, _DETAILS[reason].format(task.name))
 
 
 def _remove_row(runtime: Runtime, task_id: bytes, call: Call) -> None:

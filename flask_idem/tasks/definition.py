@@ -19,6 +19,8 @@ class Definition:
     def __init__(self, function: Callable[..., Any], options: TaskOptions) -> None:
         if not inspect.isfunction(inspect.unwrap(function)):
             raise UsageError("@idem.task takes a function, and options by keyword.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError("A task must not yield, since calling it would not run its body.")
         check_against(TaskOptions, options)
         self.function = function
         self.name = options.get("name", function.__name__)

@@ -15,12 +15,12 @@ from sqlalchemy.orm import Session
 
 from ..errors import UsageError
 from ..jobs.scheduler import Job
-from ..jobs.worker import BackgroundWorker, Ending, Result, Worker
+from ..jobs.worker import BackgroundWorker, Result, Worker
 from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
 from ..storage.compiled import Row
 from .deferral import COMMITTED_SINCE, follow_deferred_tasks
 from .registry import AppTasks, Registry
-from .tries import Try
+from .tries import Try, postpone
 
 W = TypeVar("W", bound=Worker)
 
@@ -57,9 +57,10 @@ class Outbox:
         )
 
     def _try(self, runtime: Runtime, row: Row) -> Result:
-        # MySQL may compare names without regard to case.
         app, task = self._app(), self.tasks.get(row.name)
-        return Try(app, runtime, task, row)() if app and task else Result(Ending.POSTPONED)
+        if app and task:
+            return Try(app, runtime, task, row)()
+        return postpone(runtime, row)  # MySQL may compare names without regard to case.
 
     def await_first_request(self) -> None:
         """Start at the app's next request, if it has tasks. One with none pays nothing."""

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ..errors import UsageError
 from .definition import Definition
@@ -24,6 +25,10 @@ class Registry:
         #: How many apps have been set up, and how many had been at each name's last declaration.
         self.apps = 0
         self._apps_at: dict[str, int] = {}
+        #: The names that were first declared before any app was set up. A factory's declaration of
+        #: such a name is for the app that comes next, and of any other for the app that came last.
+        self._early: set[str] = set()
+        self._by_number: WeakValueDictionary[int, AppTasks] = WeakValueDictionary()
 
     def declare(self, task: Definition) -> None:
         if known := self.latest.get(task.name):
@@ -32,23 +37,31 @@ class Registry:
             if not (is_repeated or _are_alike(known.function, task.function, set())):
                 raise UsageError(_TWO_TASKS.format(task.name))
         self.latest[task.name], self._apps_at[task.name] = task, self.apps
+        if not self.apps:
+            self._early.add(task.name)
+        elif task.name not in self._early and (newest := self._by_number.get(self.apps)):
+            newest.declared[task.name] = task
 
-    def count_app(self) -> int:
+    def add_app(self, tasks: "AppTasks") -> int:
+        """Give a new app the tasks that were declared for it, and return its number."""
         self.apps += 1
+        self._by_number[self.apps] = tasks
+        tasks.declared.update((name, self.latest[name]) for name in self._early)
         return self.apps
 
 
 class AppTasks:
-    """One app's tasks: those that it has used, and for any other name the latest declaration."""
+    """One app's tasks: those that it has used, or else that were declared for it, or last."""
 
     def __init__(self, registry: Registry) -> None:
         self.names = registry.latest.keys()
         self._registry = registry
-        self._number = registry.count_app()
+        self.declared: dict[str, Definition] = {}
+        self._number = registry.add_app(self)
         self._used: dict[str, Definition] = {}
 
     def get(self, name: str) -> Definition | None:
-        return self._used.get(name) or self._registry.latest.get(name)
+        return self._used.get(name) or self.declared.get(name) or self._registry.latest.get(name)
 
     def use(self, task: Definition) -> None:
         """Have this app run ``task`` for its name, or raise if a worker would run another."""
@@ -58,14 +71,15 @@ class AppTasks:
             raise UsageError(f"Task {task.name!r} belongs to the Idempotency of another app.")
         # A later declaration may be a later app's. With no later app, it is this one's.
         is_newest_app = self._number == self._registry.apps
-        rival = self.get(task.name) if is_newest_app else self._used.get(task.name)
+        rival = self._used.get(task.name) or (is_newest_app and self._registry.latest[task.name])
         if rival and not _are_alike(rival.function, task.function, set()):
             raise UsageError(_TWO_TASKS.format(task.name))
         self._used[task.name] = task
 
 
 def _code(function: Callable[..., Any]) -> object:
-    return inspect.unwrap(function).__code__
+    code = inspect.unwrap(function).__code__
+    return code, code.co_filename  # Code objects are equal whatever their files.
 
 
 def _are_alike(one: Any, other: Any, seen: set[int]) -> bool:
@@ -78,7 +92,9 @@ def _are_alike(one: Any, other: Any, seen: set[int]) -> bool:
         return False
     seen.add(id(one))
     ours, theirs = _captured(one), _captured(other)
-    is_same_code = one.__code__ == other.__code__ and len(ours) == len(theirs)
+    is_same_code = (
+        one.__code__ == other.__code__ and _code(one) == _code(other) and len(ours) == len(theirs)
+    )
     return is_same_code and all(_are_alike(a, b, seen) for a, b in zip(ours, theirs, strict=True))
 
 

@@ -24,6 +24,8 @@ from .definition import Definition
 
 #: How long a task's record stays if it has no key, to stop a frozen worker that took it before.
 _UNKEYED_RETENTION_MS = 24 * 60 * 60 * 1000
+#: How much of a ``GiveUp``'s message is kept.
+_REASON_LENGTH = 1000
 #: A pointer outlives its result, which starts to expire a moment after the pointer is written.
 _POINTER_MARGIN_MS = 60 * 60 * 1000
 
@@ -109,7 +111,7 @@ def start(
 def run_to_the_end(attempt: Attempt, task: Definition, call: Call) -> str | None:
     """Run a task under its own key. Return its result's text, unless nobody wants that."""
     with attempt.steps.in_task():
-        value = task.call(call.arguments)
+        value = _call(attempt, task, call.arguments)
     is_wanted = call.key is not None and call.key.is_called
     text = attempt.results.encode(value, f"task {task.name!r}") if is_wanted else None
     if not attempt.state.free_was_called:
@@ -124,14 +126,21 @@ def run_as_a_step(
 ) -> object:
     """Run a task inside an attempt that has another key, or none."""
     with attempt.steps.in_task():
-        return attempt.steps.run_task(task.name, partial(task.call, arguments), handoff)
+        return attempt.steps.run_task(task.name, partial(_call, attempt, task, arguments), handoff)
+
+
+def _call(attempt: Attempt, task: Definition, arguments: str) -> object:
+    value = task.call(arguments)
+    if not attempt.state.free_was_called:
+        attempt.steps.returned.add(task.name)
+    return value
 
 
 def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException) -> None:
     """Make the task a case, and defer its ``on_give_up`` task in the same transaction.
 
     That task undoes this one, so it is deferred only if we know how far this one got. The record
-    then keeps every retry out. The attempt still holds the key, so none can be running.
+    then keeps every retry out. None can be running, if the attempt still holds the key.
     """
     store, operation = attempt.runtime.store, attempt.operation
     queue = store.task_queue()
@@ -141,12 +150,18 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     is_deliberate = isinstance(error, GiveUp)
     # After an outage, the try may have done its work and failed only to record that.
     is_known = attempt.has_known_outcome(is_deliberate) and not store.database.is_transient(error)
-    compensation = task.on_give_up if is_known else None
-    reason = str(error) if is_deliberate else None
+    # One that has returned has done its work, whatever has gone wrong since.
+    compensation = task.on_give_up if is_known and task.name not in attempt.steps.returned else None
+    message = str(error) if is_deliberate else None
+    reason = message and message[:_REASON_LENGTH].encode(errors="backslashreplace").decode()
     error_name = GiveUp.__name__ if is_deliberate else type(error).__name__
     parked = store.payloads.pack(operation.id, replace(call, reason=reason, facts=attempt.facts))
 
+    lease_ms = int(attempt.runtime.leases.seconds * 1000)
+
     def park(pooled: PoolProxiedConnection) -> None:
+        if not store.reservations.renew_in(pooled, operation, lease_ms):
+            raise Overtaken
         queue.park(pooled, operation.id, task.name, parked, error_name)
         if compensation:
             its_id = digest(("on_give_up", operation.id, str(operation.owner)))

@@ -55,14 +55,16 @@ class Try:
     def _try(self) -> Result:
         row = self._row
         if not is_known_format(row.payload):
-            return self._postpone()  # It waits for a worker of the version that deferred it.
+            return postpone(
+                self._runtime, self._row
+            )  # It waits for a worker of the version that deferred it.
         try:
             call = self._runtime.store.payloads.unpack(row.id, row.payload, Call)
             with self._app.app_context(), runs.new_attempt(self._runtime) as attempt:
                 return self._reserve_and_run(attempt, call)
         except Overtaken:
             has_diverged = self._attempt is not None and self._attempt.steps.has_diverged
-            return self._park(None) if has_diverged else self._postpone()
+            return self._park(None) if has_diverged else postpone(self._runtime, self._row)
         # Even CancelledError or SystemExit is only a failed try, and must not end the thread.
         except BaseException as error:
             if not isinstance(error, GiveUp):
@@ -77,8 +79,10 @@ class Try:
         operation = runs.operation_of(self._task.name, self._row.id, call)
         self._route = operation.route
         finding = runs.reserve(attempt, operation)
-        if finding.verdict in ("in_progress", "unavailable"):
-            return self._postpone()
+        # A rival with other arguments that has no record may yet be turned away.
+        is_contested = finding.verdict == "reused" and finding.record is None
+        if is_contested or finding.verdict in ("in_progress", "unavailable"):
+            return postpone(self._runtime, self._row)
         if finding.verdict == "outcome_unknown":
             return self._park(None)
         if finding.verdict == "reused" and call.key:
@@ -107,7 +111,10 @@ class Try:
         except Overtaken:
             raise
         except BaseException as error:
-            if isinstance(error, GiveUp) or self._row.tries > task.retries:
+            # Running it again would not mend a result that cannot be stored.
+            is_futile = isinstance(error, UsageError) and task.name in attempt.steps.returned
+            is_last = is_futile or isinstance(error, GiveUp) or self._row.tries > task.retries
+            if is_last and not attempt.state.has_succeeded:
                 runs.give_up(attempt, task, call, error)
                 self._has_given_up = True
             raise
@@ -131,6 +138,8 @@ class Try:
         attempt, task, tries = self._attempt, self._task, self._row.tries
         if self._has_given_up:
             return Result(Ending.FAILED)
+        if attempt and attempt.state.has_succeeded:  # It was a callback that raised.
+            return postpone(self._runtime, self._row)
         is_case = attempt and not (attempt.state.free_was_called or attempt.has_left_no_write())
         # With no retries left, a try that could not give up is followed by the spare one.
         if is_case or tries > task.retries + 1 or (attempt is None and tries > task.retries):
@@ -151,10 +160,11 @@ class Try:
             announce_case(self._app, OpenedCase(self._row.id.hex(), kind.label, self._route))
         return Result(Ending.FAILED)
 
-    def _postpone(self) -> Result:
-        """Look again later, in case whoever has the key does not finish. That costs no try."""
-        self._queue.put_back([self._row], int(self._runtime.leases.seconds * 500), was_tried=False)
-        return Result(Ending.POSTPONED)
+
+def postpone(runtime: Runtime, row: Row) -> Result:
+    """Look again later, in case whoever has the key does not finish. That costs no try."""
+    runtime.store.task_queue().put_back([row], int(runtime.leases.seconds * 500), was_tried=False)
+    return Result(Ending.POSTPONED)
 
 
 class Freed(Exception):

@@ -1,18 +1,20 @@
 """An app's own tests, each inside a transaction that is rolled back."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 import sqlalchemy as sa
 from flask import abort, request
 
-from flask_idem import attempt
+from flask_idem import GiveUp, attempt
 from flask_idem.jobs.sweep import sweep
 from flask_idem.lifecycle import runtime
-from flask_idem.testing import expire_keys
+from flask_idem.testing import expire_keys, run_tasks
 from tests.support.bank import THREE, UNKNOWN, ignoring_result, is_replay, problem
 from tests.support.processes import wait_until
+from tests.tasks.test_giving_up import CLOSED, Payouts
+from tests.tasks.test_keys import in_context
 
 pytestmark = pytest.mark.databases("memory", *THREE)
 
@@ -91,3 +93,20 @@ def test_dropping_the_tables_logs_nothing(make_bank, caplog, monkeypatch):
     monkeypatch.setattr(runtime, "sweep", lambda *arguments: sweeps.append(1) or sweep(*arguments))
     wait_until(lambda: len(sweeps) > 1)
     assert caplog.text == ""
+
+
+@pytest.fixture
+def payouts(bank):
+    return Payouts(bank)
+
+
+@pytest.mark.parametrize("error", [TimeoutError, CLOSED])
+@pytest.mark.parametrize("way", ["view", "call", "defer"])
+def test_a_task_that_fails_after_a_step_keeps_the_test(bank, payouts, amounts, error, way):
+    payouts.errors.append(error)
+    bank.route()(lambda: payouts.task(5) or {})
+    keyed = payouts.task.using(key=1)
+    with suppress(TimeoutError, GiveUp):
+        bank.post() if way == "view" else in_context(bank, getattr(keyed, way, keyed), 5)
+    run_tasks(bank.app)
+    assert amounts() == ([-5, 1, 5] if error is CLOSED else [-5, 1, 1])

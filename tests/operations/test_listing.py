@@ -107,7 +107,7 @@ def test_tasks_that_wait_run_or_retry_are_listed(bank):
     [{"kind": "odd"}, {"after": "x"}, {"limit": -1}, {"route": "\0"}, {"since": "2027"}, {"by": 1}],
 )
 def test_a_wrong_filter_is_named(bank, wrong):
-    with bank.app.app_context(), pytest.raises(UsageError, match=f"{[*wrong][0]}|datetime"):
+    with bank.app.app_context(), pytest.raises(UsageError, match=f"{next(iter(wrong))}|datetime"):
         bank.idem.cases(**wrong)
 
 
