@@ -4,37 +4,26 @@ import click
 from tabulate import tabulate
 
 from tests.soak import sabotage
-from tests.soak.command import POSITIVE, exit_with_verdict, run_with_progress, show, soak_command
-from tests.soak.plan import FAULT_DECK, MODES, NETWORK_DECK
+from tests.soak.command import exit_with_verdict, run_with_progress, show, soak_command
+from tests.soak.plan import MODES
 from tests.soak.run import soak
 from tests.soak.setups import SETUPS
-from tests.soak.stage import Conditions
 
 
-@soak_command(setups=list(SETUPS), modes=MODES)
-@click.option("--network", is_flag=True, help="Add black holes and partitions.")
-@click.option("--driver", help="Such as psycopg2 or mysqldb, in place of psycopg or pymysql.")
-@click.option("--gevent", is_flag=True, help="Use gevent workers in place of threads.")
-@click.option("--lease", type=POSITIVE, default=3, help="In seconds.")
+@soak_command(setups=list(SETUPS), modes=MODES, lease=3)
 @click.option(
     "--without",
     "sabotaged",
     type=click.Choice(sabotage.GUARANTEES),
     help="Take a guarantee away, to see the checker fail. On postgresql only.",
 )
-def main(network, **options):
+def main(conditions):
     """Send duplicates while workers and the database fail, then check the ledger.
 
     Exits with 1 if there is a violation.
     """
-    conditions = Conditions(deck=NETWORK_DECK if network else FAULT_DECK, **options)
-    setup = SETUPS[conditions.setup]
     if conditions.sabotaged and conditions.setup != "postgresql":
         raise click.UsageError("--without needs --setup postgresql.")
-    if network and not setup.has_one_address:
-        raise click.UsageError(f"--network needs one address, which {conditions.setup} lacks.")
-    if conditions.driver not in (None, *setup.drivers):
-        raise click.UsageError(f"{conditions.setup} takes --driver {' or '.join(setup.drivers)}.")
 
     report = run_with_progress(soak, conditions, steps=2 * conditions.operations)
 

@@ -1,9 +1,7 @@
 """The API under soak. Each view posts to the ledger in another way, and returns the receipts."""
 
-import gc
 import json
 import os
-import sys
 import threading
 import time
 import uuid
@@ -11,14 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
-from flask import Blueprint, Flask, current_app, g, got_request_exception, request
+from flask import Blueprint, current_app, g, got_request_exception, request
 from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, attempt, idempotent
 from tests.soak import sabotage, visits
+from tests.soak.factory import AppFactory
 from tests.soak.ledger import accounts, entries, metadata, open_accounts
 from tests.soak.plan import AFTER_COMMIT, BEFORE_COMMIT, IN_SLOW_VIEW
-from tests.soak.timeouts import add_watchdog
 
 PAUSE_SECONDS = 1
 SLOW_VIEW_LEASES = 2.5
@@ -44,53 +42,16 @@ ADD_TO_BALANCE = (
 )
 
 
-def create_app(**config):
-    app = Flask(__name__)
-    app.config.from_prefixed_env()
-    app.config.update(config)
-    db.init_app(app)
-    idem.init_app(app)
+def set_up(app):
     app.before_request(authenticate)
     app.after_request(tell_what_happened)
     got_request_exception.connect(note_exception, app)
     app.register_blueprint(decorated)
     app.register_blueprint(hooked)
-    return app
 
 
-def create_preloaded_app():
-    app = create_app()
-    with app.app_context():
-        equip(db.engine, app.config["WATCHDOG_SECONDS"])
-    gc.freeze()  # or each new worker's collector would copy the master's memory, page by page
-    return app
-
-
-def equip(engine, watchdog_seconds):
-    """What any app needs for its own connections' sake, with or without the guard."""
-    if watchdog_seconds:
-        add_watchdog(engine, watchdog_seconds)
-    sa.event.listen(engine, "handle_error", leave_a_demoted_server)
-    if engine.driver == "psycopg2" and "gevent" in sys.modules:
-        from psycopg2 import extensions, extras
-
-        extensions.set_wait_callback(extras.wait_select)
-
-
-def leave_a_demoted_server(context):
-    if type(context.original_exception).__name__ == "ReadOnlySqlTransaction":
-        context.is_disconnect = True
-
-
-@contextmanager
-def local_app(url):
-    """The app in this process, inside its context."""
-    app = create_app(SQLALCHEMY_DATABASE_URI=url, IDEMPOTENCY_SWEEP_SECONDS=0)
-    with app.app_context():
-        yield app
-        db.session.close()
-        db.engine.dispose()
-    idem.close(app)
+factory = AppFactory(db, idem, set_up)
+create_app, local_app = factory.for_server, factory.local
 
 
 def create_tables(url, sabotaged=None):

@@ -2,20 +2,22 @@
 
 import sys
 from collections import Counter
+from functools import wraps
 from pathlib import Path
 
 import click
 from tabulate import tabulate
 
-from tests.soak.plan import DEFAULT
+from tests.soak.plan import DEFAULT, FAULT_DECK, NETWORK_DECK
 from tests.soak.setups import SETUPS
+from tests.soak.stage import Conditions
 
 VIOLATIONS_SHOWN = 20
 POSITIVE = click.IntRange(min=1)
 
 
-def soak_command(*, setups, modes):
-    """Make a command whose options, its own included, are the fields of `Conditions`."""
+def soak_command(*, setups, modes, lease):
+    """Make a command of a function that takes `Conditions`. Each option sets one of its fields."""
     directory = click.Path(exists=True, file_okay=False, path_type=Path)
     shared = [
         click.Option(
@@ -27,8 +29,33 @@ def soak_command(*, setups, modes):
         click.Option(["--fault-every"], type=POSITIVE, default=20, help="Operations to a fault."),
         click.Option(["--clients"], type=POSITIVE, default=16, help="Operations under way."),
         click.Option(["--logs"], type=directory, help="Keep the servers' logs here."),
+        click.Option(["--network"], is_flag=True, help="Add black holes and partitions."),
+        click.Option(
+            ["--driver"], help="Such as psycopg2 or mysqldb, in place of psycopg or pymysql."
+        ),
+        click.Option(["--gevent"], is_flag=True, help="Use gevent workers in place of threads."),
+        click.Option(["--lease"], type=POSITIVE, default=lease, help="In seconds."),
     ]
-    return click.command(params=shared, context_settings={"show_default": True})
+
+    def decorate(main):
+        @click.command(params=shared, context_settings={"show_default": True})
+        @wraps(main)
+        def command(**options):
+            main(_conditions(**options))
+
+        return command
+
+    return decorate
+
+
+def _conditions(network, **options):
+    conditions = Conditions(deck=NETWORK_DECK if network else FAULT_DECK, **options)
+    setup = SETUPS[conditions.setup]
+    if network and not setup.has_one_address:
+        raise click.UsageError(f"--network needs one address, which {conditions.setup} lacks.")
+    if conditions.driver not in (None, *setup.drivers):
+        raise click.UsageError(f"{conditions.setup} takes --driver {' or '.join(setup.drivers)}.")
+    return conditions
 
 
 def _installed(context, option, setup):

@@ -41,13 +41,7 @@ def soak(conditions, progress=lambda: None):
     """Perform every operation under faults, ask for each answer again in peace, then check."""
     with staged(conditions) as stage:
         setup = stage.setup
-        plan = make_plan(
-            conditions.operations,
-            conditions.seed,
-            conditions.fault_every,
-            stage.deck,
-            conditions.mode,
-        )
+        plan = stage.plan(make_plan, conditions.mode)
         create_tables(setup.url, conditions.sabotaged)
 
         paused, visits_file = stage.directory("paused"), stage.directory("visits") / "visits"

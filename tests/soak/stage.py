@@ -51,7 +51,7 @@ class Stage(ExitStack):
         self.conditions = conditions
         self.setup = setup
         self.deck = [kind for kind in conditions.deck if setup.can_crash or kind != DATABASE]
-        #: Each app server's own way to the database, if the network is to fail.
+        #: Each server's own way to the database, if the network is to fail.
         self.proxies = []
         self._started = time.monotonic()
 
@@ -59,11 +59,16 @@ class Stage(ExitStack):
     def seconds(self):
         return time.monotonic() - self._started
 
+    def plan(self, make_plan, *more):
+        """Return the operations that `make_plan` deals under these conditions."""
+        given = self.conditions
+        return make_plan(given.operations, given.seed, given.fault_every, self.deck, *more)
+
     def directory(self, name):
         return Path(self.enter_context(tempfile.TemporaryDirectory(prefix=f"flask-idem-{name}-")))
 
     def environment(self, server):
-        """The settings for the app server of this number. Ask once for each, in order."""
+        """Return the settings for the server of this number. Ask once for each, in order."""
         conditions = self.conditions
         url = sa.make_url(self.setup.url_for(server))
         if conditions.driver:
@@ -87,7 +92,7 @@ class Stage(ExitStack):
         # gevent must patch the standard library before the app is imported.
         threaded = {"threads": THREADS, "preload": True}
         options = {"worker_class": "gevent"} if self.conditions.gevent else threaded
-        app = f"{module}:create_preloaded_app()"
+        app = f"{module}:create_app()"
         servers = [Gunicorn(app, env=env, workers=WORKERS, **options) for env in environments]
         for server in servers:
             self.push(server)

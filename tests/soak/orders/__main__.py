@@ -8,22 +8,20 @@ from tests.soak.command import exit_with_verdict, run_with_progress, show, soak_
 from tests.soak.orders.run import soak
 from tests.soak.orders.sabotage import SABOTAGES
 from tests.soak.plan import ATOMIC, DEFAULT
-from tests.soak.stage import Conditions
 
 
-@soak_command(setups=["postgresql", "mariadb", "mysql", "sqlite"], modes=[DEFAULT, ATOMIC])
+@soak_command(setups=["postgresql", "mariadb", "mysql", "sqlite"], modes=[DEFAULT, ATOMIC], lease=2)
 @click.option(
     "--enqueue",
     "sabotaged",
     type=click.Choice(list(SABOTAGES)),
     help="Commit the outbox row before or after its order, to see the checker fail. Not on sqlite.",
 )
-def main(**options):
+def main(conditions):
     """Place orders and ask for payouts while workers and the database fail, then check the ledger.
 
     Exits with 1 if there is a violation.
     """
-    conditions = Conditions(**options)
     if conditions.sabotaged and conditions.setup == "sqlite":
         raise click.UsageError("--enqueue needs a second writer, which sqlite does not allow.")
 

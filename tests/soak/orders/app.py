@@ -1,15 +1,14 @@
 """The shop under soak. No task commits: each leaves its writes to the library."""
 
-import gc
 import uuid
-from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 
-from flask import Blueprint, Flask, current_app, has_request_context, request
+from flask import Blueprint, current_app, has_request_context, request
 from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, attempt, idempotent
+from tests.soak.factory import AppFactory
 from tests.soak.orders import books, plan
 from tests.soak.orders.mishaps import Mishaps
 from tests.soak.orders.sabotage import SABOTAGES
@@ -21,31 +20,8 @@ idem = Idempotency(db, scope=lambda: request.headers["Caller"])
 shop = Blueprint("shop", __name__)
 
 
-def create_app(**config):
-    app = Flask(__name__)
-    app.config.from_prefixed_env()
-    app.config.update(config)
-    db.init_app(app)
-    idem.init_app(app)
-    app.register_blueprint(shop)
-    return app
-
-
-def create_preloaded_app():
-    app = create_app()
-    gc.freeze()
-    return app
-
-
-@contextmanager
-def local_app(url):
-    """The app in this process, inside its context."""
-    app = create_app(SQLALCHEMY_DATABASE_URI=url, IDEMPOTENCY_SWEEP_SECONDS=0)
-    with app.app_context():
-        yield
-        db.session.close()
-        db.engine.dispose()
-    idem.close(app)
+factory = AppFactory(db, idem, lambda app: app.register_blueprint(shop))
+create_app, local_app = factory.for_server, factory.local
 
 
 @idem.task(backoff=BACKOFF)

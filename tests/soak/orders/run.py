@@ -40,9 +40,7 @@ def soak(conditions, progress=lambda: None, moments=FAULT_MOMENTS):
     """Perform every operation under faults, let the queue drain in peace, then check."""
     with staged(conditions) as stage:
         setup = stage.setup
-        plan = make_plan(
-            conditions.operations, conditions.seed, conditions.fault_every, stage.deck, moments
-        )
+        plan = stage.plan(make_plan, moments)
         with local_app(setup.url):
             db.create_all()
 
