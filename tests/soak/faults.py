@@ -12,7 +12,6 @@ from tests.support.processes import send_signal, wait_until
 
 FREEZE_LEASES = 2.5
 PARTITION_LEASES = 1.5
-CALM_LEASES = 2  # after each outage, or the next one would hide a slow recovery
 MAX_FROZEN = 3  # the other workers must be there to overtake them
 
 
@@ -25,6 +24,7 @@ class Strike:
     worker: int | None = None
     server: int | None = None  # the process id of the gunicorn that it was aimed at
     repaired_at: float = float("inf")
+    target: object = None  # the server that was struck, or whose worker was
 
     def overlaps(self, start, end):
         return self.began_at < end and start < self.repaired_at
@@ -41,6 +41,8 @@ class Strike:
 
 
 class Injector:
+    calm_leases = 2  # after each outage, or the next one would hide a slow recovery
+
     def __init__(self, stage, servers, paused_directory):
         self.strikes = []
         self._stage = stage
@@ -66,7 +68,8 @@ class Injector:
         fault = operation.fault if pid else operation.fault._replace(moment=AT_RANDOM)
         deal = {KILL: self._kill, FREEZE: self._freeze}.get(fault.kind, self._begin_outage)
         with self._choosing:
-            strike = Strike(fault, time.monotonic(), self._victim(server, pid))
+            server = self._target(server, pid)
+            strike = Strike(fault, time.monotonic(), self._victim(server, pid), target=server)
             if deal(strike, server):
                 self.strikes.append(strike)
 
@@ -81,6 +84,10 @@ class Injector:
         for marker in self._paused_directory.glob(f"{operation.key}.*"):
             return int(marker.suffix[1:])
         return None
+
+    def _target(self, server, paused_worker):
+        """Return the server to strike. A view runs on the one that was sent its request."""
+        return server
 
     def _victim(self, server, preferred):
         awake = [pid for pid in server.worker_pids() if pid not in self._frozen]
@@ -125,7 +132,7 @@ class Injector:
             strike.server = server.process.pid
         outages[strike.fault.kind](self._servers.index(server))
         strike.repaired_at = time.monotonic()
-        self._calm_until = strike.repaired_at + CALM_LEASES * self._lease
+        self._calm_until = strike.repaired_at + self.calm_leases * self._lease
 
     def _black_hole(self, number):
         """It is over when the app's timeouts have fired, and the database has freed the locks."""

@@ -1,1 +1,1 @@
-"""The soak of work that must finish: orders with a deferred task, and payouts that are a task."""
+"""The soak of work that must finish: deferred tasks, keyed tasks, payouts and their refunds."""

@@ -12,10 +12,10 @@ from tests.soak.plan import ATOMIC, DEFAULT
 
 @soak_command(setups=["postgresql", "mariadb", "mysql", "sqlite"], modes=[DEFAULT, ATOMIC], lease=2)
 @click.option(
-    "--enqueue",
+    "--sabotage",
     "sabotaged",
-    type=click.Choice(list(SABOTAGES)),
-    help="Commit the outbox row before or after its order, to see the checker fail. Not on sqlite.",
+    type=click.Choice(SABOTAGES),
+    help="Take a guarantee away, to see the checker fail. Not on sqlite.",
 )
 def main(conditions):
     """Place orders and ask for payouts while workers and the database fail, then check the ledger.
@@ -23,11 +23,11 @@ def main(conditions):
     Exits with 1 if there is a violation.
     """
     if conditions.sabotaged and conditions.setup == "sqlite":
-        raise click.UsageError("--enqueue needs a second writer, which sqlite does not allow.")
+        raise click.UsageError("--sabotage may need a second writer, which sqlite does not allow.")
 
     report = run_with_progress(soak, conditions, steps=conditions.operations)
 
-    click.echo(f"Payouts settled with no client waiting: {report.resumed:,}")
+    click.echo(f"Payouts that a view began and a worker settled: {report.resumed:,}")
     by_moment, by_victim = Counter(), Counter()
     for (kind, moment, victim), count in report.faults.items():
         by_moment[moment] += count

@@ -1,55 +1,29 @@
-"""The shop under soak. No task commits: each leaves its writes to the library."""
+"""The shop under soak. Each view hands work to a task in another way."""
 
-import uuid
 from datetime import timedelta
 from functools import partial
 
-from flask import Blueprint, current_app, has_request_context, request
-from flask_sqlalchemy import SQLAlchemy
+from flask import Blueprint, request
 
-from flask_idem import Idempotency, attempt, idempotent
+from flask_idem import GiveUp, idempotent
 from tests.soak.factory import AppFactory
-from tests.soak.orders import books, plan
-from tests.soak.orders.mishaps import Mishaps
-from tests.soak.orders.sabotage import SABOTAGES
+from tests.soak.orders import books, plan, sabotage
+from tests.soak.orders.shop import db, idem, meet, post
+from tests.soak.orders.tasks import pay_out, reward, ship
 
-BACKOFF = timedelta(seconds=0.2)
+#: A second claim may find its prize's task waiting, running or finished.
+REWARD_DELAY = timedelta(seconds=0.1)
 
-db = SQLAlchemy(metadata=books.metadata)
-idem = Idempotency(db, scope=lambda: request.headers["Caller"])
-shop = Blueprint("shop", __name__)
-
-
-factory = AppFactory(db, idem, lambda app: app.register_blueprint(shop))
-create_app, local_app = factory.for_server, factory.local
+views = Blueprint("shop", __name__)
+factory = AppFactory(db, idem, lambda app: app.register_blueprint(views))
 
 
-@idem.task(backoff=BACKOFF)
-def ship(order, reference, amount):
-    post(books.SHIPMENT, order, amount)
-    attempt.on_commit(partial(meet, plan.AFTER_TASK, reference))
-    meet(plan.IN_TASK, reference)
+def create_app():
+    """Flask's command line takes a function, and refuses a method."""
+    return factory.for_server()
 
 
-@idem.task(backoff=BACKOFF)
-def pay_out(reference, amount):
-    def send():
-        provider = books.Provider(current_app.config["PROVIDER_DIRECTORY"])
-        provider.pay(attempt.derived_key("send"), reference)
-        try:
-            meet(plan.AFTER_SENDING, reference)
-        except RuntimeError as error:
-            raise TimeoutError("The provider has paid, and its answer is lost.") from error
-
-    held = attempt.step("hold", lambda: post(books.HOLD, reference, amount))
-    meet(plan.AFTER_HOLD, reference)
-    attempt.step("send", send)
-    settled = post(books.SETTLEMENT, reference, amount)
-    meet(plan.IN_SETTLEMENT if has_request_context() else plan.IN_RESUMPTION, reference)
-    return [held, settled]
-
-
-@shop.post(plan.ORDERS)
+@views.post(plan.ORDERS)
 @idempotent
 def order():
     reference, amount = asked()
@@ -59,13 +33,24 @@ def order():
     return {"receipts": [receipt]}, 201
 
 
-@shop.post(plan.QUICK_ORDERS)
+@views.post(plan.QUICK_ORDERS)
 @idempotent(commit=True)
 def quick_order():
     return {"receipts": [place_order(*asked())]}, 201
 
 
-@shop.post(plan.BASKETS)
+@views.post(plan.LATE_ORDERS)
+@idempotent
+def late_order():
+    reference, amount = asked()
+    receipt = post(books.ORDER, reference, amount)
+    db.session.commit()
+    ship.defer(receipt, reference, amount)
+    meet(plan.AFTER_LATE_DEFER, reference)
+    return {"receipts": [receipt]}, 201
+
+
+@views.post(plan.BASKETS)
 @idempotent(commit=True)
 def basket():
     receipt = place_order(*asked())
@@ -75,7 +60,7 @@ def basket():
     return {"receipts": [receipt]}, 201
 
 
-@shop.post(plan.DECLINED_ORDERS)
+@views.post(plan.DECLINED_ORDERS)
 @idempotent
 def declined_order():
     place_order(*asked())
@@ -83,36 +68,60 @@ def declined_order():
     return {"error": "declined"}, 402
 
 
-@shop.post(plan.PAYOUTS)
+@views.post(plan.CLAIMS)
+@idempotent(commit=True)
+def claim():
+    return {"receipts": [claim_prize()]}, 201
+
+
+@views.post(plan.DECLINED_CLAIMS)
+@idempotent
+def declined_claim():
+    claim_prize()
+    db.session.rollback()
+    return {"error": "declined"}, 402
+
+
+@views.post(plan.PAYOUTS)
 @idempotent
 def payout():
+    reference, amount = asked()
     try:
-        return {"receipts": pay_out(*asked())}, 201
+        return {"receipts": pay_out(reference, amount)}, 201
     except TimeoutError:
         return {"status": "pending"}, 202
+    except GiveUp:
+        if amount % 2:  # Some apps will catch it, and some will not.
+            raise
+        return {"error": "refused"}, 402
+
+
+@views.post(plan.DEFERRED_PAYOUTS)
+@idempotent(commit=True)
+def deferred_payout():
+    reference, amount = asked()
+    receipt = post(books.PAYOUT_REQUEST, reference, amount)
+    pay_out.defer(reference, amount)
+    meet(plan.AFTER_DEFER, reference)
+    return {"receipts": [receipt]}, 201
 
 
 def asked():
-    (posting,) = request.json["postings"]
+    posting = request.json["postings"][0]
     return posting["reference"], posting["amount"]
 
 
 def place_order(reference, amount):
     receipt = post(books.ORDER, reference, amount)
-    if sabotage := SABOTAGES.get(current_app.config["SABOTAGED"]):
-        sabotage(db, partial(ship.defer, receipt, reference, amount))
-    else:
-        ship.defer(receipt, reference, amount)
+    sabotage.enqueue(db, partial(ship.defer, receipt, reference, amount))
     meet(plan.AFTER_DEFER, reference)
     return receipt
 
 
-def post(kind, reference, amount):
-    receipt = uuid.uuid4().hex
-    entry = {"receipt": receipt, "kind": kind, "reference": reference, "amount": amount}
-    db.session.execute(books.entries.insert(), entry | {"in_request": has_request_context()})
+def claim_prize():
+    reference, amount = asked()
+    prize = request.json["postings"][-1]["reference"]
+    receipt = post(books.CLAIM, reference, amount)
+    reward.using(key=sabotage.task_key(prize), delay=REWARD_DELAY).defer(prize)
+    meet(plan.AFTER_DEFER, reference)
     return receipt
-
-
-def meet(moment, reference):
-    Mishaps(current_app.config["MISHAPS_DIRECTORY"]).meet(moment, reference)

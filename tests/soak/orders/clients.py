@@ -1,51 +1,49 @@
-"""Clients of which some never retry, and faults that follow their work into any process."""
+"""The shop's clients, of which some never retry and some send messages in place of requests."""
 
-import time
+import json
 from concurrent.futures import wait
+from functools import partial
 
-from tests.soak.clients import Clients, send
-from tests.soak.faults import Injector
-from tests.soak.orders.plan import AFTER_THE_ANSWER, DECLINED_ORDERS
-
-#: How long a fault waits for a task to come to its moment. Then it strikes at random.
-AMBUSH_SECONDS = 15
+from tests.soak.clients import GIVE_UP_SECONDS, Answer, Clients, send
+from tests.soak.orders.plan import MESSAGES
+from tests.support.processes import wait_until
 
 
 class Shoppers(Clients):
+    def __init__(self, servers, injector, broker):
+        super().__init__(servers, injector)
+        self._broker = broker
+
     def perform(self, checkout):
-        if checkout.retries and checkout.path != DECLINED_ORDERS:
+        self._injector.prepare(checkout)
+        if checkout.path in MESSAGES:
+            self._publish_twice(checkout)
+        elif checkout.retries:
             super().perform(checkout)
-            return
+        else:
+            self._send_once(checkout)
+
+    def _send_once(self, checkout):
         server = next(self._servers_in_turn())
         request = self._senders.submit(send, checkout, server)
         if checkout.fault:
             self._injector.inject(checkout, server, request)
         wait([request])
 
+    def _publish_twice(self, checkout):
+        """Publish the message's copies at once, and one more when those are acknowledged."""
+        message = {"topic": checkout.path, **checkout.postings[0]._asdict()}
+        deliveries = [self._broker.publish(message) for _ in range(checkout.copies)]
+        if checkout.fault:
+            self._injector.inject(checkout, None, None)
+        try:
+            for delivery in deliveries:
+                self._await_acknowledgement(checkout, delivery)
+            self._await_acknowledgement(checkout, self._broker.publish(message))
+        except TimeoutError:
+            checkout.given_up = self._has_given_up = True
 
-class RoamingInjector(Injector):
-    """Takes `groups`, the app servers and the task workers, for one server."""
-
-    def __init__(self, stage, groups, paused_directory):
-        self._everyone = _Everyone(groups)
-        super().__init__(stage, [self._everyone], paused_directory)
-
-    def inject(self, checkout, server, request):
-        is_for_a_task = checkout.fault.moment in AFTER_THE_ANSWER
-        super().inject(checkout, self._everyone, _Ambush() if is_for_a_task else request)
-
-
-class _Everyone:
-    def __init__(self, groups):
-        self._groups = groups
-
-    def worker_pids(self):
-        return [pid for group in self._groups for pid in group.worker_pids()]
-
-
-class _Ambush:
-    def __init__(self):
-        self._deadline = time.monotonic() + AMBUSH_SECONDS
-
-    def done(self):
-        return time.monotonic() > self._deadline
+    def _await_acknowledgement(self, checkout, delivery):
+        seconds = 0 if self._has_given_up else GIVE_UP_SECONDS
+        status, body = wait_until(partial(self._broker.acknowledgement, delivery), seconds)
+        checkout.answers.append(Answer(status, json.dumps(body).encode()))

@@ -1,5 +1,7 @@
-"""Ways to take the outbox row out of the order's transaction, from outside the library."""
+"""Ways to take a guarantee away from outside the library, so that the checker has to fail."""
 
+import os
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -7,23 +9,53 @@ from flask import current_app
 
 from flask_idem import attempt
 
+EARLY, LATE = "early-enqueue", "late-enqueue"
+FRESH_KEYS, NO_REFUND, SPENT_RETRIES = "fresh-keys", "no-refund", "spent-retries"
+SABOTAGES = EARLY, LATE, FRESH_KEYS, NO_REFUND, SPENT_RETRIES
+
+# Tasks are declared before there is an app whose settings could be read.
+_CHOSEN = os.environ.get("FLASK_SABOTAGED")
+
+
+def enqueue(db, defer):
+    """Call `defer`, in the order's transaction unless it is to be taken out of it."""
+    if _CHOSEN == EARLY:
+        _defer_at_once(db, defer)
+    elif _CHOSEN == LATE:
+        attempt.on_commit(partial(_defer_at_once, db, defer))
+    else:
+        defer()
+
+
+def task_key(key):
+    """Return the key, unless each asker is to make up its own."""
+    return uuid.uuid4().hex if _CHOSEN == FRESH_KEYS else key
+
+
+def retries(usual):
+    """Return how many retries a payout has."""
+    return 0 if _CHOSEN == SPENT_RETRIES else usual
+
+
+def loses_every_answer():
+    """Return whether the provider is never heard from after it has paid."""
+    return _CHOSEN == SPENT_RETRIES
+
+
+def drop_the_refund(db):
+    """Roll the refund's entry back, if refunds are to have no effect."""
+    if _CHOSEN == NO_REFUND:
+        db.session.rollback()
+
 
 def _defer_at_once(db, defer):
-    """In a transaction of its own, which the attempt cannot see: as if to a broker."""
+    """Defer in a transaction that the attempt cannot see, as if to a broker."""
     app = current_app._get_current_object()
 
-    def enqueue():
+    def commit():
         with app.app_context():
             defer()
             db.session.commit()
 
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(enqueue).result()
-
-
-def _defer_after_the_commit(db, defer):
-    attempt.on_commit(partial(_defer_at_once, db, defer))
-
-
-EARLY, LATE = "early", "late"
-SABOTAGES = {EARLY: _defer_at_once, LATE: _defer_after_the_commit}
+        thread.submit(commit).result()

@@ -4,43 +4,110 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.soak.orders import checker
-from tests.soak.orders.books import HOLD, ORDER, SETTLEMENT, SHIPMENT
+from tests.soak.clients import Answer
+from tests.soak.orders import books, checker, plan
+from tests.soak.plan import Posting
 
-SHIPPED = [(ORDER, "o"), (SHIPMENT, "receipt 0")]
-SETTLED = [(HOLD, "p"), (SETTLEMENT, "p")]
+#: An entry is a kind and a reference. Its receipt is its place in the ledger.
+SHIPPED = [(books.ORDER, "a"), (books.SHIPMENT, "receipt 0")]
+CLAIMED = [(books.CLAIM, "a"), (books.CLAIM, "b")]
+REQUESTED, HELD = [(books.PAYOUT_REQUEST, "a")], [(books.HOLD, "a")]
+SETTLED, REFUNDED = [(books.SETTLEMENT, "a")], [(books.REFUND, "a")]
+REWARDED, TOPPED_UP = [(books.REWARD, "a")], [(books.TOP_UP, "a")]
+PAID = {"payments": ["a"]}
+REFUSED = {"refusals": ["a"], "cases": ["failed task"]}
+CUT_OFF = {"cases": ["outcome unknown"], "may_leave_a_case": True}
+SUCCESS = Answer(201, b'{"receipts": ["receipt 0"]}')
+UNKNOWN = Answer(409, b"IDEMPOTENCY_OUTCOME_UNKNOWN")
 
 
-def violations(entries=(), payments=(), routes=(), **stats):
+def violations(path, entries, payments=(), refusals=(), cases=(), stats=(), **about_the_checkout):
+    """Check the checkout "a", and "b", which is a second claim to the same prize."""
+    first = plan.Checkout("a", path, [Posting("a", 1, 5)], **about_the_checkout)
+    second = plan.Checkout("b", plan.CLAIMS, [Posting("b", 2, 5), *first.postings])
     entries = [
         SimpleNamespace(receipt=f"receipt {number}", kind=kind, reference=reference)
         for number, (kind, reference) in enumerate(entries)
     ]
-    cases = [SimpleNamespace(route=route) for route in routes]
-    stats = {"waiting_tasks": 0, "unfinished_steps": 0} | stats
-    return [kind for kind, _ in checker.check([], entries, payments, cases, stats)]
-
-
-def test_finished_work_passes():
-    assert violations(SHIPPED + SETTLED, ["p"], ["POST /orders"]) == []
+    cases = [SimpleNamespace(kind=kind, caller=("1",)) for kind in cases]
+    stats = {"waiting_tasks": 0, "unfinished_steps": 0} | dict(stats)
+    found = checker.Findings(entries, payments, refusals, cases, stats)
+    return [kind for kind, _ in checker.check([first, second], found)]
 
 
 @pytest.mark.parametrize(
-    ("facts", "violation"),
+    ("path", "entries", "facts"),
     [
-        ({"entries": SHIPPED + SHIPPED[1:]}, checker.DOUBLED),
-        ({"entries": SETTLED + SETTLED[:1], "payments": ["p"]}, checker.DOUBLED),
-        ({"entries": SETTLED, "payments": ["p", "p"]}, checker.DOUBLED),
-        ({"entries": SHIPPED[:1]}, checker.NO_EFFECT),
-        ({"entries": SHIPPED[1:]}, checker.STRAY_EFFECT),
-        ({"entries": SETTLED[:1]}, checker.STILL_HELD),
-        ({"entries": SETTLED}, checker.WRONG_PAYMENT),
-        ({"payments": ["p"]}, checker.WRONG_PAYMENT),
-        ({"waiting_tasks": 1}, checker.LEFT_OVER),
-        ({"unfinished_steps": 1}, checker.LEFT_OVER),
-        ({"routes": ["task ship"]}, checker.NEEDLESS_CASE),
-        ({"routes": ["POST /payouts"]}, checker.NEEDLESS_CASE),
+        (plan.ORDERS, SHIPPED, {"answers": [SUCCESS]}),
+        (plan.ORDERS, SHIPPED, CUT_OFF | {"answers": [UNKNOWN]}),
+        (plan.LATE_ORDERS, SHIPPED, CUT_OFF),
+        (plan.LATE_ORDERS, SHIPPED[:1], CUT_OFF),
+        (plan.DECLINED_ORDERS, [], {}),
+        (plan.CLAIMS, CLAIMED + REWARDED, {}),
+        (plan.DECLINED_CLAIMS, CLAIMED[1:] + REWARDED, {}),
+        (plan.TOP_UP_MESSAGES, TOPPED_UP, {"answers": [SUCCESS, SUCCESS]}),
+        (plan.PAYOUTS, HELD + SETTLED, PAID),
+        (plan.PAYOUTS, HELD + REFUNDED, REFUSED | {"answers": [Answer(500), UNKNOWN]}),
+        (plan.DEFERRED_PAYOUTS, REQUESTED + HELD + REFUNDED, REFUSED),
+        (plan.PAYOUT_MESSAGES, HELD + REFUNDED, REFUSED | {"answers": [Answer(402), UNKNOWN]}),
     ],
 )
-def test_each_fault_is_reported(facts, violation):
-    assert violations(**facts) == [violation]
+def test_finished_work_passes(path, entries, facts):
+    assert violations(path, entries, **facts) == []
+
+
+BROKEN = {
+    checker.DOUBLED: [
+        (plan.ORDERS, SHIPPED + SHIPPED[1:], {}),
+        (plan.CLAIMS, CLAIMED + REWARDED * 2, {}),
+        (plan.TOP_UP_MESSAGES, TOPPED_UP * 2, {}),
+        (plan.PAYOUTS, HELD * 2 + SETTLED, PAID),
+        (plan.PAYOUTS, HELD + SETTLED, {"payments": ["a", "a"]}),
+        (plan.PAYOUTS, HELD + REFUNDED * 2, REFUSED),
+        (plan.PAYOUTS, HELD + REFUNDED, REFUSED | {"refusals": ["a", "a"]}),
+    ],
+    checker.NO_EFFECT: [
+        (plan.ORDERS, SHIPPED[:1], CUT_OFF),
+        (plan.LATE_ORDERS, SHIPPED[:1], {}),
+        (plan.LATE_ORDERS, SHIPPED[:1], CUT_OFF | {"answers": [SUCCESS]}),
+        (plan.CLAIMS, CLAIMED, {}),
+        (plan.DECLINED_CLAIMS, CLAIMED[1:], {}),
+        (plan.TOP_UP_MESSAGES, [], {}),
+        (plan.PAYOUT_MESSAGES, [], {}),
+        (plan.DEFERRED_PAYOUTS, REQUESTED, {}),
+    ],
+    checker.STRAY_EFFECT: [
+        (plan.DECLINED_ORDERS, SHIPPED[1:], {}),
+        (plan.DECLINED_CLAIMS, REWARDED, {}),
+        (plan.DEFERRED_PAYOUTS, HELD + SETTLED, PAID),
+    ],
+    checker.STILL_HELD: [(plan.PAYOUTS, HELD, {})],
+    checker.WRONG_PAYMENT: [(plan.PAYOUTS, HELD + SETTLED, {}), (plan.PAYOUTS, [], PAID)],
+    checker.NOT_REFUNDED: [(plan.PAYOUTS, HELD, REFUSED)],
+    checker.PAID_AND_REFUNDED: [(plan.PAYOUTS, HELD + SETTLED + REFUNDED, PAID)],
+    checker.STRAY_REFUND: [(plan.PAYOUTS, HELD + REFUNDED, {}), (plan.PAYOUTS, REFUNDED, REFUSED)],
+    checker.LOST: [(plan.ORDERS, [], {"answers": [SUCCESS]})],
+    checker.STUCK: [(plan.ORDERS, [], {"given_up": True})],
+    checker.WRONG_ANSWER: [
+        (plan.PAYOUTS, HELD + SETTLED, PAID | {"answers": [UNKNOWN]}),
+        (plan.TOP_UP_MESSAGES, TOPPED_UP, {"answers": [Answer(422)]}),
+    ],
+    checker.WRONG_CASE: [(plan.PAYOUTS, HELD + REFUNDED, {"refusals": ["a"]})],
+    checker.NEEDLESS_CASE: [
+        (plan.QUICK_ORDERS, SHIPPED, {"cases": ["outcome unknown"]}),
+        (plan.ORDERS, SHIPPED, CUT_OFF | {"cases": ["failed task"]}),
+        (plan.PAYOUTS, HELD + REFUNDED, REFUSED | {"cases": ["failed task"] * 2}),
+    ],
+    checker.LEFT_OVER: [
+        (plan.ORDERS, [], {"stats": {"waiting_tasks": 1}}),
+        (plan.ORDERS, [], {"stats": {"unfinished_steps": 1}}),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("violation", "path", "entries", "facts"),
+    [(violation, *example) for violation, examples in BROKEN.items() for example in examples],
+)
+def test_each_fault_is_reported(violation, path, entries, facts):
+    assert violations(path, entries, **facts) == [violation]

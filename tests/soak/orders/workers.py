@@ -1,5 +1,6 @@
-"""``flask idem work`` processes, kept running as a supervisor would keep them."""
+"""The shop's processes that serve no requests, kept running as a supervisor would keep them."""
 
+import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -7,48 +8,63 @@ from contextlib import ExitStack, suppress
 from tests.support.processes import Server
 from tests.support.servers import PROJECT
 
-TASK_WORKERS = 2
-THREADS = 2
+THREADS = 4
 
 
-class TaskWorker(Server):
+class Daemon(Server):
+    """A process that is its own only worker."""
+
     working_directory = PROJECT
 
     def __init__(self, env):
         super().__init__()
         self.env = env
+        #: Whether it has ever ended for a reason that no fault explains.
+        self.has_failed = False
 
-    def command(self):
-        flask = sys.executable, "-m", "flask", "--app=tests.soak.orders.app"
-        return [*flask, "idem", "work", f"--threads={THREADS}"]
+    def prepare(self):
+        if self.process and self.process.returncode != -signal.SIGKILL:
+            # A task worker that starts during an outage says so and exits.
+            last_error = self.log().rpartition("Error: ")[2]
+            self.has_failed |= not last_error.startswith("The database failed")
 
     def ready(self):
         return True
 
+    def worker_pids(self):
+        return [self.process.pid] if self.running else []
+
+    def stop(self):
+        self.crash()  # The ledger has been read by then, so nothing is gained by waiting.
+
+
+class TaskWorker(Daemon):
+    def command(self):
+        flask = sys.executable, "-m", "flask", "--app=tests.soak.orders.app"
+        return [*flask, "idem", "work", f"--threads={THREADS}"]
+
+
+class Consumer(Daemon):
+    def command(self):
+        return [sys.executable, "-m", "tests.soak.orders.consumer"]
+
 
 class Supervisor(ExitStack):
-    def __init__(self, env):
+    def __init__(self, daemons):
         super().__init__()
-        self.workers = []
-        #: Every process that `worker_pids` has named, dead or alive.
-        self.pids = set()
-        self._env = env
+        self._daemons = daemons
         self._is_closing = threading.Event()
 
     def start(self):
-        self.workers = [self.enter_context(TaskWorker(self._env)) for _ in range(TASK_WORKERS)]
+        for daemon in self._daemons:
+            self.enter_context(daemon)
         thread = threading.Thread(target=self._restart_the_dead)
         thread.start()
         self.callback(thread.join)
         self.callback(self._is_closing.set)
 
-    def worker_pids(self):
-        pids = [worker.process.pid for worker in self.workers if worker.running]
-        self.pids.update(pids)
-        return pids
-
     def _restart_the_dead(self):
         while not self._is_closing.wait(0.1):
-            for worker in self.workers:
+            for daemon in self._daemons:
                 with suppress(RuntimeError):  # It was killed again at once.
-                    worker.start()
+                    daemon.start()
