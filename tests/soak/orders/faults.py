@@ -9,6 +9,7 @@ from tests.soak.app import PAUSE_SECONDS
 from tests.soak.faults import Injector
 from tests.soak.orders.mishaps import Mishaps
 from tests.soak.plan import OUTAGES
+from tests.support.proxy import Proxy
 
 #: How long a fault waits for a task to come to its moment. Then it strikes at random.
 AMBUSH_LEASES = 5
@@ -52,18 +53,25 @@ class RoamingInjector(Injector):
             self._outage.release()
 
     def _black_hole(self, number):
-        """Every second one opens between a commit and its reply, if a commit comes soon."""
-        proxy, has_opened = self._stage.proxies[number], threading.Event()
+        self._await_a_commit(number, Proxy.black_hole)
+        super()._black_hole(number)
 
-        def open_after_a_commit(moment, sql):
-            if moment == "after" and "COMMIT" in sql:
-                proxy.black_hole()
-                has_opened.set()
+    def _partition(self, number):
+        self._await_a_commit(number, lambda proxy: proxy.flowing.clear())
+        super()._partition(number)
+
+    def _await_a_commit(self, number, silence):
+        """Begin every second network fault between a commit and its reply, if one comes soon."""
+        proxy, has_begun = self._stage.proxies[number], threading.Event()
+
+        def begin_after_a_commit(moment, sql):
+            if moment == "after" and "COMMIT" in sql and not has_begun.is_set():
+                has_begun.set()
+                silence(proxy)
 
         if next(self._loses_a_commits_reply):
-            with proxy.watching(open_after_a_commit):
-                has_opened.wait(1.5 * PAUSE_SECONDS)
-        super()._black_hole(number)
+            with proxy.watching(begin_after_a_commit):
+                has_begun.wait(1.5 * PAUSE_SECONDS)
 
 
 class _Ambush:

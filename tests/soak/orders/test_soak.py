@@ -39,6 +39,17 @@ def test_all_work_is_finished_once_under_faults(setup, mode, outages):
     assert [kind for kind in effects if not report.entries[kind]] == []
 
 
+@pytest.mark.thorough
+def test_a_payout_is_refunded_once_if_the_reply_to_giving_up_is_lost():
+    # With this lease the partition outlasts the library's second try, on a new connection.
+    options = {"fault_every": 1, "clients": 1, "deck": [PARTITION], "lease": 2}
+
+    report = short_soak("postgresql", 3, [plan.AFTER_REFUSAL], **options)
+
+    assert report.violations == []
+    assert report.entries[books.REFUND] > 0
+
+
 @pytest.mark.parametrize(
     ("sabotaged", "moment", "violation"),
     [
