@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from time import monotonic
 
 import click
@@ -12,6 +13,7 @@ from flask import current_app
 
 from ..jobs.worker import Ending, Worker
 from ..lifecycle.runtime import Runtime
+from ..storage.failures import Unavailable
 from ..tasks.outbox import outbox_of
 from .shell import command, print_fields
 
@@ -45,7 +47,8 @@ def work(
     outbox = outbox_of(current_app)
     known = outbox.tasks.names
     worker = outbox.worker(threads, _chosen(known, only, left_out) if only or left_out else None)
-    worker.report_unknown_names(known)
+    with suppress(Unavailable):  # A worker that starts in an outage waits for it to end.
+        worker.report_unknown_names(known)
     if runtime.enclosing() is None:
         runtime.start()
 

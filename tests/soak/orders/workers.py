@@ -24,9 +24,7 @@ class Daemon(Server):
 
     def prepare(self):
         if self.process and self.process.returncode != -signal.SIGKILL:
-            # A task worker that starts during an outage says so and exits.
-            last_error = self.log().rpartition("Error: ")[2]
-            self.has_failed |= not last_error.startswith("The database failed")
+            self.has_failed = True
 
     def ready(self):
         return True
