@@ -23,6 +23,7 @@ SECTIONS = (
     "hot-row",
     "unguarded",
     "table-size",
+    "cases",
     "sweep",
     "task-start",
     "task-drain",
