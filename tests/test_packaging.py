@@ -34,6 +34,9 @@ def wheel(directory):
     run(source, sys.executable, "-m", "uv", "build", "--quiet")  # by way of an sdist
     built = next(source.glob("dist/*.whl"))
     modules = {path.relative_to(source).as_posix() for path in source.glob("flask_idem/**/*.py")}
+    modules |= {
+        path.relative_to(source).as_posix() for path in source.glob("*/console/templates/*")
+    }
     with ZipFile(built) as archive:
         assert modules <= set(archive.namelist())
     return built

@@ -1,0 +1,87 @@
+"""Builds the console's blueprint, with what holds for every one of its responses."""
+
+from functools import partial
+
+from flask import Blueprint, Response, request
+from flask.blueprints import BlueprintSetupState
+from sqlalchemy import exc
+
+from ..errors import UsageError
+from ..routing.marks import mark_exempt
+from ..signals import log
+from ..storage.failures import first_line
+from .access import Authorize, admit, operator
+from .pages import Operations, Pages
+from .refusal import Refusal
+from .rendering import render, style_sheet
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; form-action 'self'; base-uri 'none';"
+        " frame-ancestors 'none'"
+    ),
+    # Not no-referrer: over HTTPS, Flask-WTF refuses a POST that has none.
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+def build_console(idem: Operations, authorize: Authorize) -> Blueprint:
+    if not callable(authorize):
+        raise UsageError(
+            "authorize must be a function that returns the operator's name, or None to refuse."
+        )
+    console = Blueprint("idempotency_console", __name__, url_prefix="/idempotency")
+    mark_exempt(console)  # An operator is no caller, and revisions make the actions safe to repeat.
+    console.record(_require_secret_key)
+    console.before_request(partial(admit, authorize))
+    console.after_request(_add_headers)
+    console.register_error_handler(Refusal, _explain)
+    console.register_error_handler(UsageError, _explain_mistake)
+    console.register_error_handler(exc.DBAPIError, _explain_outage)
+    console.register_error_handler(exc.TimeoutError, _explain_outage)
+
+    pages = Pages(idem)
+    console.get("/")(pages.overview)
+    console.get("/cases")(pages.cases)
+    console.get("/cases/<case_id>")(pages.case)
+    console.post("/cases/<case_id>")(pages.resolve)
+    console.get("/tasks")(pages.tasks)
+    console.get("/search")(pages.search)
+    console.post("/search")(pages.look_up)  # A POST keeps the key out of URLs, and so out of logs.
+    console.get("/history")(pages.history)
+    console.get("/console.css")(style_sheet)
+    return console
+
+
+def _require_secret_key(state: BlueprintSetupState) -> None:
+    if not state.app.secret_key:
+        raise UsageError(
+            "The console keeps its CSRF token in the session. Set SECRET_KEY before you register"
+            " its blueprint."
+        )
+
+
+def _add_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    return response
+
+
+def _explain(refusal: Refusal) -> Response:
+    return render("refusal.html", refusal.status, refusal=refusal)
+
+
+def _explain_mistake(error: UsageError) -> Response:
+    log.error("%s", error)
+    advice = str(error) if operator() else "The app's log says why."
+    return _explain(Refusal(500, "The app is not set up for this", advice))
+
+
+def _explain_outage(error: Exception) -> Response:
+    log.warning("The console could not use the database: %s", first_line(error))
+    advice = "Reload this page in a moment."
+    if request.method == "POST":
+        advice += " An action may have been saved all the same, and will not be done twice."
+    return _explain(Refusal(503, "The database is not available", advice))

@@ -1,0 +1,103 @@
+"""Turns what an operator typed into arguments, or raises ``BadInput``."""
+
+import json
+import re
+from datetime import datetime
+from typing import Any, NoReturn, get_args
+
+from flask import request
+
+from ..errors import CaseKindName
+from ..storage.identity import parse_id
+from .refusal import BadInput
+
+KINDS: tuple[str, ...] = get_args(CaseKindName)
+
+_HEADER = re.compile(r"([\w-]+): *([ -~]*)", re.ASCII)
+
+
+def text(field: str) -> str | None:
+    """Return a field of the form or, for a GET, of the query. An empty one is ``None``."""
+    value = (request.form if request.method == "POST" else request.args).get(field, "")
+    if "\0" in value:
+        raise BadInput(field, f"Remove the NUL character from “{field}”.")
+    return value.replace("\r\n", "\n") or None
+
+
+def required(field: str, advice: str) -> str:
+    value = text(field)
+    if value is None or value.isspace():
+        raise BadInput(field, advice)
+    return value
+
+
+def caller() -> tuple[str, ...] | None:
+    """Return the caller, which is typed with one line for each part of the scope."""
+    lines = (text("caller") or "").strip("\n")
+    return tuple(lines.split("\n")) if lines else None
+
+
+def kind() -> str | None:
+    if (value := text("kind")) not in (None, *KINDS):
+        raise BadInput("kind", f"The kind is one of: {', '.join(KINDS)}.")
+    return value
+
+
+def time(field: str) -> datetime | None:
+    value = text(field)
+    try:
+        return datetime.fromisoformat(value) if value else None
+    except ValueError:
+        raise BadInput(field, f"Write “{field}” as a time, such as 2027-01-31T09:00.") from None
+
+
+def record_id(value: str) -> str:
+    try:
+        return parse_id(value).hex()
+    except ValueError:
+        raise BadInput("id", "An id is 64 hexadecimal digits.") from None
+
+
+def outcome() -> dict[str, Any]:
+    """Return the arguments of ``resolve`` that stand for the action which the form asks for."""
+    match text("action"):
+        case "free":
+            return {"free": True}
+        case "discard":
+            return {"discard": True}
+        case "answer":
+            return {"status": _status(), "body": _body(), "headers": _headers()}
+    raise BadInput("action", "Choose one of the actions on this page.")
+
+
+def _status() -> int:
+    try:
+        return int(text("status") or "")
+    except ValueError:
+        raise BadInput("status", "The status is a number, such as 201.") from None
+
+
+def _body() -> bytes | None:
+    """Return the JSON as it was typed, since decoding it could change an amount's digits."""
+    if not (body := (text("body") or "").strip()):
+        return None
+    try:
+        json.loads(body, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise BadInput("body", f"The body is not valid JSON: {error}.") from None
+    return body.encode()
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"JSON has no {name}")
+
+
+def _headers() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for line in filter(None, map(str.strip, (text("headers") or "").split("\n"))):
+        if not (header := _HEADER.fullmatch(line)):
+            raise BadInput("headers", "Write each header as “Name: value”, in ASCII.")
+        if header[1].lower() in map(str.lower, headers):
+            raise BadInput("headers", f"Give the header {header[1]} only once.")
+        headers[header[1]] = header[2]
+    return headers
