@@ -12,6 +12,7 @@ from flask import Blueprint, Flask, current_app
 from .cli import commands
 from .config.options import OnceOptions, Options, Scope, TaskOptions, check_options
 from .config.settings import Settings, load_settings
+from .console.blueprint import build_console
 from .contrib.smorest import document_apis
 from .errors import UsageError
 from .lifecycle import events
@@ -255,6 +256,14 @@ class Idempotency:
         """Stop the app's background jobs and close our connections, until its next request."""
         outbox_of(app).close()
         runtime_of(app).close()
+
+    def console(self, *, authorize: Callable[[], object]) -> Blueprint:
+        """Build the operator's pages, as a blueprint for the app to register.
+
+        :param authorize: Called for every request, to return the operator's name. Anything but a
+            non-empty string gives 403.
+        """
+        return build_console(self, authorize)
 
 
 def _choose_metadata(db: SQLAlchemy, given: object) -> sa.MetaData:
