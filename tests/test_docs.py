@@ -56,6 +56,8 @@ def test_example(name, tmp_path):
         with app.app_context():
             token = {"Authorization": f"Bearer {create_access_token('ann')}"}
     for rule, method in write_routes(app):
+        if rule.endpoint.startswith("idempotency_console."):
+            continue  # Its forms are for operators, and take no key.
         key = str(uuid.uuid4())
         headers = {"X-API-Key": "demo", "Idempotency-Key": key, "X-Request-Id": key} | token
         request = {"method": method, "headers": headers, "json": {"amount": 5, "id": key}}
