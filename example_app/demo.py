@@ -17,7 +17,7 @@ import click
 import requests
 from flask import Flask, Response, request_finished, request_started
 
-from . import create_app, merchant, provider
+from . import console_demo, create_app, merchant, provider
 from .auth import add_operator
 from .database import create_tables
 from .extensions import db, idem
@@ -71,6 +71,7 @@ def main(port: int) -> None:
             IDEMPOTENCY_RESUME_SECONDS=2,  # Nobody would watch a demo for five minutes.
         )
         running.callback(idem.close, app)
+        console_demo.mount(app)
         with app.app_context():
             create_tables(db)
             _, api_key, receiver.config["WALLET_SECRET"] = add_operator("Demo")
@@ -84,6 +85,8 @@ def main(port: int) -> None:
         payout_id = show_abandoned_payout(client, player, bank)
         show_webhook(receiver, payout_id)
         show("7. The balance", client.send(player))
+        console_demo.leave_work(app, client.send)
+        wait_for(lambda: console_demo.is_ready(app))
         invite(client, player)
         while True:
             time.sleep(3600)
@@ -183,5 +186,6 @@ def invite(client: Client, player: str) -> None:
     click.echo(client.curl(f"{player}/deposits", {"amount": 100}))
     click.echo(f"\nPlayground: {client.url}/#{client.api_key}")
     click.echo(f"Checkout:   {client.url}/shop/")
+    click.echo(f"Console:    {client.url}/idempotency/")
     click.echo(f"OpenAPI:    {client.url}/openapi.json")
     click.echo("\nServing until you press Ctrl-C.")

@@ -44,8 +44,9 @@ def demo(tmp_path):
             yield stdout.read_text()
             process.send_signal(signal.SIGINT)
             assert process.wait(30) == 0
-            (warning,) = stderr.read_text().splitlines()
+            warning, given_up = stderr.read_text().splitlines()
             assert "has no answer yet" in warning
+            assert "has become the case" in given_up
         finally:
             process.kill()
             process.wait()
@@ -75,6 +76,9 @@ def test_the_demo_runs_twice_and_steps_aside_from_a_taken_port(demo):
         assert_tour(output)
         assert f"Playground: http://127.0.0.1:{port}/#" in output
         assert_the_curl_line_moves_money_once(output)
+        overview = requests.get(re.search(r"Console: +(\S+)", output)[1], timeout=30).text
+        assert "outcome unknown" in overview
+        assert "failed task" in overview
 
     with socket.create_server(("127.0.0.1", port)), demo(port) as output:
         assert_tour(output)
