@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from ..commits.authors import Author
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import acting_for
-from ..wire import streams
+from ..storage.records import SessionChange
+from ..wire import cookies, receipts, streams
 from ..wire.browser import SessionSnapshot
 from ..wire.responses import completed, copy_head
 
@@ -33,8 +34,9 @@ class Capture:
             attempt.finish(self._status, None)
             return
         self._head = copy_head(response)
-        if self._session and (changes := self._session.changes()):
-            self._head = replace(self._head, session=changes)
+        changes = self._session.changes() if self._session else []
+        if changes or self._head.cookies:
+            self._give_receipt(response, changes)
         self.streamed = None if response.is_sequence else response
         if streams.runs_code(response) and on_stream_end and not attempt.commits_with_response:
             self.is_streaming, self._on_stream_end = True, on_stream_end
@@ -45,6 +47,12 @@ class Capture:
         if body is None and attempt.commits_with_response and attempt.watch.has_server_side_cursor:
             streams.spool(response)  # Our commit would close that cursor.
         attempt.finish(self._status, completed(self._head, body))
+
+    def _give_receipt(self, response: Response, changes: list[SessionChange]) -> None:
+        """Note what the answer does to the browser, and send a receipt for that along with it."""
+        receipt, found = receipts.new_receipt(), cookies.hash_found(self._head.cookies)
+        self._head = replace(self._head, session=changes, receipt=receipt, found_cookies=found)
+        response.headers.add("Set-Cookie", receipts.cookie_with(receipt))
 
     def undo_session(self) -> bool:
         """Take back the view's changes to ``flask.session``. Return whether it was still to do."""

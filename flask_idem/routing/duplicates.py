@@ -14,8 +14,7 @@ from ..lifecycle.runtime import Runtime
 from ..policies import Policy
 from ..storage.identity import redirect_id
 from ..storage.records import Finding, Operation, StoredResponse
-from ..wire.browser import PROMPT_REPLAY_MS, apply_changes
-from ..wire.responses import without_browser_state
+from ..wire import receipts
 
 IN_PROGRESS = Finding("in_progress")
 
@@ -98,10 +97,7 @@ def recall(
     assert finding.record is not None
     stored = runtime.store.payloads.response(finding.record, operation.secret)
     assert stored is not None
-    if finding.age_ms > PROMPT_REPLAY_MS or not has_request_context():
-        return without_browser_state(stored)
-    apply_changes(stored.session)
-    return stored
+    return receipts.catch_up(stored, finding.age_ms)
 
 
 def render(app: Flask, request: Request, error: IdempotencyError) -> Response:

@@ -77,6 +77,10 @@ class StoredResponse(Struct, frozen=True, array_like=True):
     session: list[SessionChange] = []
     #: Whether an operator has supplied it.
     is_supplied: bool = False
+    #: The id that a browser holds once it has received this answer.
+    receipt: str | None = None
+    #: For each of ``cookies``, a hash of what the first request held under its name.
+    found_cookies: list[bytes] = []
 
 
 #: The tables that one commit wrote to, each with the primary keys inserted where they are known.

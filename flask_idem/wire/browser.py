@@ -10,8 +10,6 @@ from flask.sessions import SessionMixin, session_json_serializer
 
 from ..storage.records import SessionChange
 
-#: How long after the first answer a replay still sets its cookies and changes its session.
-PROMPT_REPLAY_MS = 5 * 60 * 1000
 _ABSENT = object()
 
 

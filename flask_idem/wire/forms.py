@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from secrets import token_urlsafe
-from typing import IO, Any
+from typing import IO
 from urllib.parse import unquote_plus
 
 from flask import (
@@ -24,6 +24,7 @@ from werkzeug.sansio.multipart import Field
 from ..policies import FORM
 from . import multipart
 from .body import CHUNK, Body
+from .cookies import own_cookie
 
 BROWSER_COOKIE = "idempotency_browser"
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -69,14 +70,14 @@ def address_to_browser() -> None:
     request_finished.connect(_finish)  # It comes after the app's hooks and the session's Vary.
 
 
-def _finish(app: Flask, response: Response, **_: object) -> None:
+def _finish(_app: Flask, response: Response, **_: object) -> None:
     if _IS_ADDRESSED not in vars(request):
         return
     _keep_for_history_only(response)
     # A browser withholds its cookie from another site's POST, and a new one would replace it.
     is_withheld = request.method == "POST" and request.headers.get("Sec-Fetch-Site") == "cross-site"
     if not (browser_of(request) or is_withheld):
-        _set_cookie(app, response)
+        response.headers.add("Set-Cookie", own_cookie(BROWSER_COOKIE, token_urlsafe(16)))
 
 
 def _keep_for_history_only(response: Response) -> None:
@@ -90,25 +91,6 @@ def _keep_for_history_only(response: Response) -> None:
     # that varies by them is fetched again, and the browser puts the old values beside a new key.
     varies_by = parse_list_header(",".join(response.headers.getlist("Vary")))
     response.vary = [name for name in varies_by if name.lower() != "cookie"]
-
-
-def _set_cookie(app: Flask, response: Response) -> None:
-    sessions = app.session_interface
-    is_embedded = (sessions.get_cookie_samesite(app) or "").title() == "None"
-    # Werkzeug knows the word only from 3.1 on.
-    is_partitioned = app.config.get("SESSION_COOKIE_PARTITIONED")
-    partitioned: dict[str, Any] = {"partitioned": True} if is_partitioned else {}
-    response.set_cookie(
-        BROWSER_COOKIE,
-        token_urlsafe(16),
-        domain=sessions.get_cookie_domain(app),
-        path=sessions.get_cookie_path(app),
-        secure=sessions.get_cookie_secure(app) or request.is_secure,
-        httponly=True,
-        # Never Strict, under which each link from another site would replace the cookie.
-        samesite="None" if is_embedded else "Lax",
-        **partitioned,
-    )
 
 
 # The submitted form

@@ -54,7 +54,7 @@ def without_header(stored: StoredResponse, name: str) -> StoredResponse:
 
 
 def without_browser_state(stored: StoredResponse) -> StoredResponse:
-    return replace(stored, cookies=[], session=[])
+    return replace(stored, cookies=[], found_cookies=[], session=[], receipt=None)
 
 
 def with_body(stored: StoredResponse, body: bytes) -> StoredResponse:
