@@ -28,6 +28,7 @@ _DETAILS = {
     "not_stored": "This key has been used, and its record erased. Do not send it again.",
     "unavailable": "A newer version of this server has used this key. Retry with the same key.",
 }
+_WITHHELD = "This request has already run, but its answer cannot be shown. Do not send it again."
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
 
 
@@ -94,10 +95,24 @@ def recall(
     assert finding.verdict != "reserved"
     if finding.verdict != "done":
         raise policy.error(finding.verdict, _DETAILS[finding.verdict])
+    stored = stored_response(runtime, operation, finding)
+    return receipts.catch_up(stored, finding.age_ms)
+
+
+def withhold(
+    runtime: Runtime, policy: Policy, operation: Operation, finding: Finding
+) -> IdempotencyError:
+    """Return the error that says the request has run, and gives away only its status."""
+    status = int(stored_response(runtime, operation, finding).status[:3])
+    return policy.error("not_stored", _WITHHELD, first_status=status)
+
+
+def stored_response(runtime: Runtime, operation: Operation, finding: Finding) -> StoredResponse:
+    """Open the outcome of a key that has been found done."""
     assert finding.record is not None
     stored = runtime.store.payloads.response(finding.record, operation.secret)
     assert stored is not None
-    return receipts.catch_up(stored, finding.age_ms)
+    return stored
 
 
 def render(app: Flask, request: Request, error: IdempotencyError) -> Response:

@@ -243,7 +243,7 @@ class Exchange:
             return self._replay.refreshed(response)
         if not self.attempt.has_started:
             if not has_reached_gate and response.status_code in _REFUSALS_THAT_SUCCESS_CAUSES:
-                return self._answer_if_duplicate() or response
+                return self._answer_if_duplicate(response.status_code) or response
         elif self.capture and self._reporter.kind is None:
             on_stream_end = self._after_stream if self.is_served else None
             self.capture.take(response, on_stream_end=on_stream_end)
@@ -294,7 +294,7 @@ class Exchange:
             finding = finding or self._find(operation)
         return self._answer_duplicate(operation, finding or duplicates.IN_PROGRESS)
 
-    def _answer_if_duplicate(self) -> Response | None:
+    def _answer_if_duplicate(self, status: int) -> Response | None:
         if not self._may_be_keyed() or self._reporter.kind:
             return None
         request, terms = self._request, self.route.terms
@@ -305,7 +305,15 @@ class Exchange:
             return None  # ``scope`` may need what a decorator further in would have set.
         operation = self._operation
         finding = operation and self._find(operation)
-        return self._answer_duplicate(operation, finding) if operation and finding else None
+        if not (operation and finding):
+            return None
+        # Apps answer 404 to hide what a caller may no longer see, and a replay would show it.
+        is_hidden = status == 404 and request.method != "DELETE"
+        if is_hidden and finding.verdict == "done":
+            return self._render(
+                duplicates.withhold(self._runtime, terms.policy, operation, finding)
+            )
+        return self._answer_duplicate(operation, finding)
 
     def _find(self, operation: Operation) -> Finding | None:
         executor = self.attempt.watch.executor

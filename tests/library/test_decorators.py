@@ -353,7 +353,7 @@ def refusing_once_paid(bank, status):
     return before(lambda: abort(Response(status=status)) if bank.Payment.query.count() else None)
 
 
-@pytest.mark.parametrize("status", [402, 404, 409, 410, 412, 422])
+@pytest.mark.parametrize("status", [402, 409, 410, 412, 422])
 @pytest.mark.parametrize("check", ["decorator", "above @idempotent", "before_request"])
 def test_a_retry_that_is_refused_for_its_own_success_is_answered_as_at_the_gate(
     bank, status, check
@@ -371,6 +371,25 @@ def test_a_retry_that_is_refused_for_its_own_success_is_answered_as_at_the_gate(
     for other in ({"key": "new"}, {"key": None}, {"caller": "bob"}, {"caller": None}):
         refused = bank.post(**other)
         assert (refused.status_code, refused.mimetype) == (status, "text/html")
+    assert bank.amounts() == [5]
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])
+def test_a_404_gives_way_to_the_stored_answer_only_for_a_delete(bank, method):
+    def view():
+        bank.pay()
+        return {"members": "only"}, 201, {"Location": "/private", "Set-Cookie": "team=1"}
+
+    bank.app.route("/pay", methods=[method])(refusing_once_paid(bank, 404)(view))
+    bank.idem.protect(bank.app)
+    first, retry = bank.post(method=method), bank.post(method=method)
+    if method == "DELETE":
+        assert (retry.status_code, retry.json, is_replay(retry)) == (201, first.json, True)
+    else:
+        assert problem(retry) == (410, "IDEMPOTENCY_RESPONSE_NOT_STORED")
+        assert (retry.json["firstStatus"], "members" in retry.text) == (201, False)
+        assert not {"Location", "Set-Cookie"} & set(retry.headers.keys())
+    assert bank.post(method=method, key="new").status_code == 404
     assert bank.amounts() == [5]
 
 
