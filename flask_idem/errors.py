@@ -1,5 +1,6 @@
 """The errors that the API's callers get, those that its developers get, and ``GiveUp``."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,9 +20,14 @@ Reason = Literal[
     "unavailable",
     "outcome_unknown",
     "not_stored",
+    "already_sent",
 ]
 CaseKindName = Literal["outcome unknown", "changed steps", "unfinished steps", "failed task"]
 RETRYABLE: frozenset[Reason] = frozenset({"in_progress", "unavailable"})
+
+#: A browser drops spaces and control characters from a link before it looks for the scheme.
+_IGNORED_IN_LINKS = re.compile(r"[\x00-\x20]")
+_OTHER_SCHEME = re.compile(r"(?!https?:)[^/?#]*:", re.IGNORECASE | re.ASCII)
 
 
 class UsageError(RuntimeError):
@@ -68,6 +74,8 @@ class IdempotencyError(HTTPException):
         self.problem_type = problem_type
         self.retryable = reason in RETRYABLE
         self.first_status = first_status
+        #: Where the first answer led, if that is relative or http(s) and so safe to link to.
+        self.link = location if location and _is_web_address(location) else None
         self.headers = {"Retry-After": "1"} if self.retryable else {}
         if error_format.retry_header:
             self.headers[error_format.retry_header] = str(self.retryable).lower()
@@ -83,6 +91,10 @@ class IdempotencyError(HTTPException):
 
     def get_headers(self, environ: Any = None, scope: Any = None) -> list[tuple[str, str]]:
         return [("Content-Type", self._format.content_type), *self.headers.items()]
+
+
+def _is_web_address(location: str) -> bool:
+    return not _OTHER_SCHEME.match(_IGNORED_IN_LINKS.sub("", location))
 
 
 _STRIPE_TYPES: dict[Reason, str] = {
@@ -122,6 +134,11 @@ _FOR_VISITORS: dict[Reason, tuple[str, str]] = {
         "You have already sent this form",
         "We cannot show you the result again. There is no need to send it a second time.",
     ),
+    "already_sent": (
+        "You have already sent this form",
+        "We received it before, and nothing has been repeated. To send a new one, open the form"
+        " afresh.",
+    ),
 }
 _PAGE = Markup("""<!doctype html>
 <html lang="en">
@@ -130,9 +147,10 @@ _PAGE = Markup("""<!doctype html>
 <title>{heading}</title>
 <body style="max-width: 36rem; margin: 4rem auto; padding: 0 1rem; font: 1rem/1.5 system-ui">
 <h1>{heading}</h1>
-<p>{advice}</p>
+<p>{advice}</p>{link}
 <details><summary>Technical details</summary><code>{code}</code>: {detail}</details>
 """)
+_LINK = Markup('<p><a href="{}">See where it led the first time</a></p>')
 
 
 def _problem(error: IdempotencyError) -> dict[str, Any]:
@@ -156,8 +174,9 @@ def _stripe_error(error: IdempotencyError) -> dict[str, Any]:
 
 def _page(error: IdempotencyError) -> str:
     heading, advice = _FOR_VISITORS[error.reason]
+    link = _LINK.format(error.link) if error.link else ""
     return _PAGE.format(
-        heading=heading, advice=advice, code=error.error_code, detail=error.description
+        heading=heading, advice=advice, link=link, code=error.error_code, detail=error.description
     )
 
 

@@ -109,6 +109,9 @@ class Policy:
     #: A member that is set to ``true`` in the JSON object of a replay.
     replay_field: str | None = None
     wait: timedelta = timedelta(0)
+    #: For how long a browser that has received a redirect gets it again, and not ``already_sent``.
+    #: With ``None``, a redirect is replayed like any other answer.
+    resend_window: timedelta | None = None
 
     #: How long an outcome is kept. ``None`` keeps it for ever.
     retention: timedelta | None = timedelta(hours=24)
@@ -133,6 +136,7 @@ class Policy:
     unavailable: Problem = Problem(503, "IDEMPOTENCY_STORE_UNAVAILABLE")
     outcome_unknown: Problem = Problem(409, "IDEMPOTENCY_OUTCOME_UNKNOWN")
     not_stored: Problem = Problem(410, "IDEMPOTENCY_RESPONSE_NOT_STORED")
+    already_sent: Problem = Problem(409, "IDEMPOTENCY_ALREADY_SENT")
 
     def __post_init__(self) -> None:
         try:
@@ -220,6 +224,8 @@ FORM = Policy(
     caller_is_browser=True,
     changed_request_is_new=True,
     wait=timedelta(seconds=10),
+    # The second click of a double-click can carry the first answer's cookies, and so its receipt.
+    resend_window=timedelta(seconds=10),
     error_format=HTML_PAGE,
     unauthenticated=Problem(400, "IDEMPOTENCY_BROWSER_UNKNOWN"),
 )

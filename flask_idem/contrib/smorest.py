@@ -27,6 +27,7 @@ _MEANINGS: dict[Reason, str] = {
     "reused": "this key belongs to a different request",
     "outcome_unknown": "an earlier attempt may have taken effect, so do not retry",
     "not_stored": "the request has run but its response was not stored, so do not retry",
+    "already_sent": "this form has been sent and answered before, so do not retry",
     "unavailable": "the database is unavailable, so retry",
 }
 
@@ -114,6 +115,7 @@ class _OpenApi:
         absent = {
             "missing": not terms.required,
             "reused": policy.changed_request_is_new,
+            "already_sent": policy.resend_window is None,
             "outcome_unknown": terms.mode is Mode.ATOMIC,
         }
         by_status = defaultdict(list)

@@ -35,7 +35,7 @@ class Capture:
             return
         self._head = copy_head(response)
         changes = self._session.changes() if self._session else []
-        if changes or self._head.cookies:
+        if changes or self._head.cookies or attempt.terms.policy.resend_window is not None:
             self._give_receipt(response, changes)
         self.streamed = None if response.is_sequence else response
         if streams.runs_code(response) and on_stream_end and not attempt.commits_with_response:

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from datetime import timedelta
 
 from flask import Flask, Request, Response, has_request_context
 from msgspec.structs import replace
+from werkzeug.datastructures import Headers
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from ..commits.executor import Executor
@@ -29,6 +31,8 @@ _DETAILS = {
     "unavailable": "A newer version of this server has used this key. Retry with the same key.",
 }
 _WITHHELD = "This request has already run, but its answer cannot be shown. Do not send it again."
+_ALREADY_SENT = "This form has been sent and answered before. Nothing was repeated."
+_LEADS_TO_A_PAGE = ("301", "302", "303")
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
 
 
@@ -96,7 +100,18 @@ def recall(
     if finding.verdict != "done":
         raise policy.error(finding.verdict, _DETAILS[finding.verdict])
     stored = stored_response(runtime, operation, finding)
+    if _is_sent_again(policy, stored, finding.age_ms):
+        location = Headers(stored.headers).get("Location")
+        raise policy.error("already_sent", _ALREADY_SENT, location=location)
     return receipts.catch_up(stored, finding.age_ms)
+
+
+def _is_sent_again(policy: Policy, stored: StoredResponse, age_ms: int) -> bool:
+    """Tell whether the visitor, if redirected once more, would take it for a second success."""
+    if policy.resend_window is None or not stored.status.startswith(_LEADS_TO_A_PAGE):
+        return False
+    is_late = timedelta(milliseconds=age_ms) > policy.resend_window
+    return is_late and not receipts.was_missed(stored, age_ms)
 
 
 def withhold(

@@ -15,7 +15,7 @@ from ..errors import IdempotencyError, UsageError
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import ATTEMPT, acting_for, current, find_attempt
 from ..lifecycle.runtime import current_runtime
-from ..policies import Header
+from ..policies import FormField, Header
 from ..signals import log
 from ..storage.failures import first_line
 from ..storage.fence import Overtaken
@@ -242,7 +242,7 @@ class Exchange:
         if self._replay:
             return self._replay.refreshed(response)
         if not self.attempt.has_started:
-            if not has_reached_gate and response.status_code in _REFUSALS_THAT_SUCCESS_CAUSES:
+            if not has_reached_gate and self._may_be_due_to_success(response.status_code):
                 return self._answer_if_duplicate(response.status_code) or response
         elif self.capture and self._reporter.kind is None:
             on_stream_end = self._after_stream if self.is_served else None
@@ -250,6 +250,11 @@ class Exchange:
         else:
             self.attempt.finish(response.status_code, None)
         return response
+
+    def _may_be_due_to_success(self, status: int) -> bool:
+        # A form's view may clear the session, after which a CSRF check refuses the second click.
+        is_stale_form = status == 400 and isinstance(self.route.terms.policy.key, FormField)
+        return is_stale_form or status in _REFUSALS_THAT_SUCCESS_CAUSES
 
     def after_teardown(self, status: int | None) -> None:
         """Hear that the app has done with the request, and answered it with ``status``."""
