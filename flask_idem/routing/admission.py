@@ -35,7 +35,7 @@ def admit(request: Request, terms: Terms, settings: Settings) -> Operation | Non
     secret = identity.request_secret(caller, policy.key.source, key)
     ignore = options.get("ignore", ())
     if isinstance(policy.key, FormField):
-        ignore = [*ignore, *forms.csrf_fields(request, body)]
+        ignore = [*ignore, forms.SHOWN_ON, *forms.csrf_fields(request, body)]
     content = fingerprint(request, body, secret, options.get("vary", ()), ignore)
     record_id = identity.request_id(caller, policy.key.source, key)
     if policy.changed_request_is_new:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from flask import Response
+from flask import Response, request
 from msgspec.structs import replace
 
 from ..commits.authors import Author
@@ -12,6 +12,7 @@ from ..lifecycle.context import acting_for
 from ..storage.records import SessionChange
 from ..wire import cookies, receipts, streams
 from ..wire.browser import SessionSnapshot
+from ..wire.forms import SUBMISSION, Submission
 from ..wire.responses import completed, copy_head
 
 
@@ -35,7 +36,7 @@ class Capture:
             return
         self._head = copy_head(response)
         changes = self._session.changes() if self._session else []
-        if changes or self._head.cookies or attempt.terms.policy.resend_window is not None:
+        if changes or self._head.cookies or self._is_forms_answer():
             self._give_receipt(response, changes)
         self.streamed = None if response.is_sequence else response
         if streams.runs_code(response) and on_stream_end and not attempt.commits_with_response:
@@ -48,9 +49,15 @@ class Capture:
             streams.spool(response)  # Our commit would close that cursor.
         attempt.finish(self._status, completed(self._head, body))
 
+    def _is_forms_answer(self) -> bool:
+        policy = self._attempt.terms.policy
+        return policy.resend_window is not None or policy.changed_request_is_new
+
     def _give_receipt(self, response: Response, changes: list[SessionChange]) -> None:
         """Note what the answer does to the browser, and send a receipt for that along with it."""
-        receipt, found = receipts.new_receipt(), cookies.hash_found(self._head.cookies)
+        submission: Submission | None = vars(request).get(SUBMISSION)
+        receipt = submission.shown_on[-1] if submission else receipts.new_receipt()
+        found = cookies.hash_found(self._head.cookies)
         self._head = replace(self._head, session=changes, receipt=receipt, found_cookies=found)
         response.headers.add("Set-Cookie", receipts.cookie_with(receipt))
 

@@ -1,5 +1,6 @@
 """Takes a guarded request through Flask."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
@@ -21,9 +22,10 @@ from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation
 from ..wire.body import Body
+from ..wire.forms import SUBMISSION
 from ..wire.keys import may_have_key
 from ..wire.responses import Replay, invite_retry
-from . import duplicates
+from . import duplicates, shown_again
 from .admission import admit, has_caller, key_of
 from .capture import Capture
 from .reporting import Reporter
@@ -128,6 +130,8 @@ class Exchange:
         else:
             self._reporter.note_no_key()
         self.attempt.start(self.route.terms, reserved)
+        if reserved and shown_again.keeps_key(self.route.terms.policy):
+            shown_again.offer_key(self._request, self.attempt)
 
     def _reserve(self) -> tuple[Operation, Finding] | None:
         runtime, terms, attempt = self._runtime, self.route.terms, self.attempt
@@ -140,10 +144,19 @@ class Exchange:
             attempt.open_watch()
         if self.route.gate:
             attempt.watch.check_decorators()
-        finding = duplicates.reserve(runtime, attempt.watch.executor, terms, operation)
+        reserve = partial(duplicates.reserve, runtime, attempt.watch.executor, terms)
+        operation, finding = self._find_try(operation, reserve)
         if finding.verdict != "reserved":
             raise TurnedBack(self._answer_duplicate(operation, finding))
         return operation, finding
+
+    def _find_try(
+        self, operation: Operation, look_up: Callable[[Operation], shown_again.Found]
+    ) -> tuple[Operation, shown_again.Found]:
+        policy = self.route.terms.policy
+        found = shown_again.find_try(self._request, self._runtime, policy, operation, look_up)
+        self._operation = found[0]
+        return found
 
     def absorb(self, options: Options) -> None:
         """Take on an inner ``@idempotent``. It is too late for any option but ``secrets``."""
@@ -278,6 +291,7 @@ class Exchange:
             state = vars(self._request)
             state.pop(EXCHANGE, None)
             state.pop(ATTEMPT, None)
+            state.pop(SUBMISSION, None)
             if self._reporter.is_due:
                 self._announce()
 
@@ -308,9 +322,10 @@ class Exchange:
                 self._operation = admit(request, terms, self._runtime.settings)
         except Exception:
             return None  # ``scope`` may need what a decorator further in would have set.
-        operation = self._operation
-        finding = operation and self._find(operation)
-        if not (operation and finding):
+        if self._operation is None:
+            return None
+        operation, finding = self._find_try(self._operation, self._find)
+        if finding is None:
             return None
         # Apps answer 404 to hide what a caller may no longer see, and a replay would show it.
         is_hidden = status == 404 and request.method != "DELETE"

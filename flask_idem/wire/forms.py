@@ -1,11 +1,11 @@
 """Browser forms: rendering the key, reading it back, and the cookie that tells browsers apart."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from secrets import token_urlsafe
-from typing import IO
+from typing import IO, NamedTuple
 from urllib.parse import unquote_plus
 
 from flask import (
@@ -25,17 +25,32 @@ from ..policies import FORM
 from . import multipart
 from .body import CHUNK, Body
 from .cookies import own_cookie
+from .receipts import parse_receipts
 
 BROWSER_COOKIE = "idempotency_browser"
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
+#: The second hidden field of a form that is shown again.
+SHOWN_ON = "idempotency_shown_on"
 
-#: In the request's own ``vars``.
+#: These two are in the request's own ``vars``.
+SUBMISSION = "idempotency_submission"
 _IS_ADDRESSED = "idempotency_is_addressed"
+_HIDDEN = Markup('<input type="hidden" name="{}" value="{}">')
 _BROWSER_ID = re.compile(r"[A-Za-z0-9_-]{22,64}")
 #: A field is cut off here. No key is as long, so one that has been cut is still malformed.
 _FIELD_BYTES = 4096
 #: One for each of the WTForms forms that a page may nest. Every field is compared with each.
 _MAX_CSRF_TOKENS = 32
+
+
+class Submission(NamedTuple):
+    """The form that the view is running for. ``routing/shown_again.py`` explains its use."""
+
+    name: str
+    key: str
+    #: The receipts of the pages that have shown this form again. The last is this answer's.
+    shown_on: list[str]
+    has_written_nothing: Callable[[], bool]
 
 
 def offer_field_to_templates() -> dict[str, object]:
@@ -45,15 +60,33 @@ def offer_field_to_templates() -> dict[str, object]:
 
 
 def idempotency_field(name: str = FORM.key.name) -> Markup:
-    """The hidden field of a form whose view has ``policy=FORM``, with a new key in it."""
-    return Markup('<input type="hidden" name="{}" value="{}">').format(name, issue_key())
+    """Render the hidden field of a form whose view has ``policy=FORM``.
+
+    It holds a new key, unless the form is being shown again by a view that has written nothing.
+
+    :param name: The field's name, if the policy's ``FormField`` has another than the usual one.
+    """
+    return _HIDDEN.format(name, issue_key(name)) + shown_on_field(name)
 
 
-def issue_key() -> str:
-    """A new key, for the page that is being rendered."""
+def issue_key(name: str) -> str:
+    """Return the key for the field ``name`` of the page that is being rendered."""
     if has_request_context():
         address_to_browser()
-    return token_urlsafe(16)
+    submission = _shown_again(name)
+    return submission.key if submission else token_urlsafe(16)
+
+
+def shown_on_field(name: str) -> Markup:
+    """Render the field that goes with a key that is kept. With a new key there is none."""
+    submission = _shown_again(name)
+    return _HIDDEN.format(SHOWN_ON, ".".join(submission.shown_on)) if submission else Markup()
+
+
+def _shown_again(name: str) -> Submission | None:
+    submission: Submission | None = vars(request).get(SUBMISSION) if has_request_context() else None
+    is_kept = submission and submission.name == name and submission.has_written_nothing()
+    return submission if is_kept else None
 
 
 # The browser
@@ -100,6 +133,11 @@ def read_field(request: Request, body: Body, name: str) -> str | None:
     """The first, since a page that nests two forms has a key for each."""
     with body.rewound() as file:
         return next((value for field, value in _fields(request, file) if field == name), None)
+
+
+def read_shown_on(request: Request, body: Body) -> list[str]:
+    """Return the receipts of the pages that have shown this form again."""
+    return parse_receipts(read_field(request, body, SHOWN_ON) or "")
 
 
 def csrf_fields(request: Request, body: Body) -> list[str]:

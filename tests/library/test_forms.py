@@ -300,7 +300,7 @@ def test_an_apps_own_error_page_still_sets_the_cookie(bank):
 
 
 @pytest.mark.parametrize(("prefix", "name"), [("", "idempotency_key"), ("billing-", "nonce")])
-def test_a_flask_wtf_form_is_shown_again_with_a_new_key_and_then_runs_once(bank, prefix, name):
+def test_a_flask_wtf_form_is_shown_again_with_its_key_and_then_runs_once(bank, prefix, name):
     class Order(FlaskForm):
         once = IdempotencyField(key_name=name)
         amount = IntegerField(validators=[NumberRange(min=1)])
@@ -318,7 +318,8 @@ def test_a_flask_wtf_form_is_shown_again_with_a_new_key_and_then_runs_once(bank,
     browser = bank.app.test_client()
     blank = inputs(browser.get("/pay"))
     shown_again = inputs(browser.post("/pay", data=blank | {f"{prefix}amount": "0"}))
-    assert shown_again[name] != blank[name]
+    assert shown_again[name] == blank[name]
+    assert set(shown_again) - set(blank) == {"idempotency_shown_on"}
     for _ in range(2):
         assert browser.post("/pay", data=shown_again | {f"{prefix}amount": "5"}).json == {"id": 1}
     assert bank.amounts() == [5]
