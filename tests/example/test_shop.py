@@ -100,7 +100,9 @@ def test_back_repeats_nothing_but_a_changed_form_or_a_new_visit_is_a_new_order(p
     page.go_back()
     expect(page.get_by_label("Tickets")).to_have_value("2")
     order(page)
-    expect_orders(page, [2])
+    expect(page.get_by_role("heading", name="Your orders")).to_be_visible()
+    expect(page.get_by_role("status")).to_have_count(0)
+    assert ordered() == [2]
 
     page.go_back()
     page.get_by_label("Tickets").fill("3")
@@ -120,7 +122,7 @@ def test_a_corrected_form_orders_once(page):
     page.get_by_label("E-mail").fill("ann@example")
     order(page)
     expect(page.get_by_role("alert")).to_have_text("Use an address like ann@example.com.")
-    assert key.input_value() != first_key
+    assert key.input_value() == first_key
 
     page.get_by_label("E-mail").fill("ann@example.com")
     order(page)
