@@ -20,6 +20,7 @@ from .errors import (
 __all__ = [
     "DEFAULT",
     "FORM",
+    "HEADER_OR_FORM",
     "OPERATOR",
     "STRIPE",
     "TANITAR",
@@ -103,6 +104,9 @@ class Policy:
     caller_is_browser: bool = False
     #: Whether another request under a known key is a new operation, and not a mismatch.
     changed_request_is_new: bool = False
+    #: The policy for a form that lacks this one's header. Its errors are also the ones that a
+    #: request for HTML gets, and this policy's are for any other, wherever the key was.
+    for_forms: "Policy | None" = None
 
     #: The 4xx statuses that count as outcomes, and so are stored and replayed.
     stored_refusals: frozenset[int] = frozenset()
@@ -143,6 +147,10 @@ class Policy:
             re.compile(self.key_pattern)
         except re.error as error:
             raise UsageError(f"key_pattern is not a regular expression: {error}.") from error
+        if self.for_forms and not (
+            isinstance(self.key, Header) and isinstance(self.for_forms.key, FormField)
+        ):
+            raise UsageError("for_forms adds a policy with a FormField to one with a Header.")
         if not all(400 <= status < 500 for status in self.stored_refusals):
             raise UsageError("stored_refusals takes only statuses from 400 to 499.")
         if self.retention is not None and self.retention <= timedelta(0):
@@ -230,4 +238,9 @@ FORM = Policy(
     unauthenticated=Problem(400, "IDEMPOTENCY_BROWSER_UNKNOWN"),
 )
 
-BUILT_IN = {policy.name: policy for policy in (DEFAULT, OPERATOR, TANITAR, WALLET, STRIPE, FORM)}
+HEADER_OR_FORM = Policy(name="HEADER_OR_FORM", for_forms=FORM)
+
+BUILT_IN = {
+    policy.name: policy
+    for policy in (DEFAULT, OPERATOR, TANITAR, WALLET, STRIPE, FORM, HEADER_OR_FORM)
+}

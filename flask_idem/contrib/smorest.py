@@ -10,7 +10,7 @@ from flask import Flask
 
 from ..config.terms import Mode, Terms
 from ..errors import RETRYABLE, Reason
-from ..policies import FormField, Header
+from ..policies import FormField, Header, Policy
 from ..routing.routes import routes_of, write_routes
 from ..wire.forms import FORM_TYPES
 from ..wire.responses import REPLAY_HEADER
@@ -75,7 +75,14 @@ class _OpenApi:
                 )
             if terms.policy.replay_field and str(status).startswith("2"):
                 self._describe_replay_field(responses[status], terms.policy.replay_field)
-        self._describe_key(operation, terms)
+        policy = terms.policy
+        # Of two places for the key, neither is required by itself.
+        is_required = terms.required and not (
+            policy.for_forms or terms.options.get("document_as_optional")
+        )
+        self._describe_key(operation, policy, is_required)
+        if policy.for_forms and self.takes_form(operation):
+            self._describe_key(operation, policy.for_forms, required=False)
         self._describe_errors(responses, terms)
 
     def _describe_replay_field(self, response: Node, name: str) -> None:
@@ -85,10 +92,8 @@ class _OpenApi:
                 schema["properties"][name] = {"type": "boolean", "description": "True in a replay."}
                 holder["schema"] = schema
 
-    def _describe_key(self, operation: Node, terms: Terms) -> None:
-        policy = terms.policy
+    def _describe_key(self, operation: Node, policy: Policy, required: bool) -> None:
         description = f"Makes the request safe to retry: {policy.key_format}."
-        required = terms.required and not terms.options.get("document_as_optional")
         if not isinstance(policy.key, Header):
             field = {
                 "type": "object",
@@ -115,7 +120,7 @@ class _OpenApi:
         absent = {
             "missing": not terms.required,
             "reused": policy.changed_request_is_new,
-            "already_sent": policy.resend_window is None,
+            "already_sent": (policy.for_forms or policy).resend_window is None,
             "outcome_unknown": terms.mode is Mode.ATOMIC,
         }
         by_status = defaultdict(list)
@@ -153,6 +158,11 @@ class _OpenApi:
     def extend_body(self, operation: Node, schema: Node) -> None:
         content = operation.setdefault("requestBody", {}).setdefault("content", {})
         _combine(content.setdefault("application/json", {}), "allOf", schema)
+
+    def takes_form(self, operation: Node) -> bool:
+        in_swagger = any(each.get("in") == "formData" for each in operation.get("parameters", []))
+        content = operation.get("requestBody", {}).get("content", {})
+        return in_swagger or any(name in content for name in FORM_TYPES)
 
     def extend_form(self, operation: Node, schema: Node) -> None:
         content = operation.setdefault("requestBody", {}).setdefault("content", {})

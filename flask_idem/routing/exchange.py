@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
@@ -24,6 +25,7 @@ from ..storage.records import Finding, Operation
 from ..wire.body import Body
 from ..wire.forms import SUBMISSION
 from ..wire.keys import may_have_key
+from ..wire.negotiation import policy_for
 from ..wire.responses import Replay, invite_retry
 from . import duplicates, shown_again
 from .admission import admit, has_caller, key_of
@@ -76,14 +78,24 @@ class Exchange:
 
     def __init__(self, app: Flask, request: Request, route: Route, *, is_served: bool) -> None:
         """``is_served`` says that a server will pull on the response, and close it."""
-        self.route = route
-        self.is_served = is_served
-        self._app = app
         self._request = request
         self._runtime = current_runtime()
+        self.follow(route)
+        self.is_served = is_served
+        self._app = app
         self._reporter = Reporter(app, request)
         self._earlier = current.get()
         self.attempt = Attempt(self._runtime, find_attempt())
+
+    def follow(self, route: Route) -> None:
+        """Guard the request as ``route`` says, under the part of its policy that suits it."""
+        if route.terms.policy.for_forms:
+            route = replace(route, terms=self._suited(route.terms))
+        self.route = route
+
+    def _suited(self, terms: Terms) -> Terms:
+        policy = policy_for(self._request, terms.policy)
+        return Terms(terms.options | {"policy": policy}, self._runtime.settings)
 
     def _may_be_keyed(self) -> bool:
         request, terms = self._request, self.route.terms
@@ -161,7 +173,7 @@ class Exchange:
     def absorb(self, options: Options) -> None:
         """Take on an inner ``@idempotent``. It is too late for any option but ``secrets``."""
         terms = self.route.terms
-        inner = Terms(terms.options | options, self._runtime.settings)
+        inner = self._suited(Terms(terms.options | options, self._runtime.settings))
         if self._operation and not terms.agree_with(inner):
             raise UsageError(
                 f"An inner @idempotent sets {', '.join(options)}, but this request is already"

@@ -62,7 +62,7 @@ def enter_decorated_gate(decoration: Decoration, _gate: View, call: Callable[[],
             app, request, routes_of(app).of_decoration(app, request, decoration)
         )
     elif decoration not in exchange.route.decorations:
-        exchange.route = routes_of(app).of_decoration(app, request, decoration)
+        exchange.follow(routes_of(app).of_decoration(app, request, decoration))
     if vars(request).get(IS_DISPATCHING):
         _pass(exchange)
         return call()
