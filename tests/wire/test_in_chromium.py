@@ -42,7 +42,8 @@ def test_a_double_click_orders_once_and_thanks_once(shop, visit, gap_ms, view_ms
             time.sleep(0.2)
 
     shop.open(lambda: time.sleep(view_ms / 1000) or shop.check_out())
-    page = visit()
+    page, methods = visit(), []
+    page.on("request", lambda sent: methods.append(sent.method))
     box = page.get_by_role("button").bounding_box()
     page.mouse.click(box["x"] + 5, box["y"] + 5)
     time.sleep(gap_ms / 1000)
@@ -50,6 +51,7 @@ def test_a_double_click_orders_once_and_thanks_once(shop, visit, gap_ms, view_ms
     has_clicked_twice.set()
     expect_heading(page, "ann: Thank you")
     assert shop.bank.amounts() == [5]
+    assert methods.count("POST") == 2 or gap_ms == 0  # Chromium may merge clicks that are so close.
 
 
 def test_back_and_the_same_form_says_so_and_does_not_undo_a_logout(shop, visit):
