@@ -115,11 +115,16 @@ def _is_sent_again(policy: Policy, stored: StoredResponse, age_ms: int) -> bool:
 
 
 def withhold(
-    runtime: Runtime, policy: Policy, operation: Operation, finding: Finding
-) -> IdempotencyError:
-    """Return the error that says the request has run, and gives away only its status."""
-    status = int(stored_response(runtime, operation, finding).status[:3])
-    return policy.error("not_stored", _WITHHELD, first_status=status)
+    policy: Policy, stored: StoredResponse, method: str, refusal: int
+) -> IdempotencyError | None:
+    """Return an error if a retry that was refused above the gate may not see ``stored``."""
+    # Apps answer 404 to hide what a caller may no longer see. Only a DELETE explains its own.
+    if refusal == 404 and method != "DELETE":
+        return policy.error("not_stored", _WITHHELD, first_status=int(stored.status[:3]))
+    # A logout also makes a CSRF token stale, and that check comes before the one for a login.
+    if refusal == 400 and not stored.status.startswith(_LEADS_TO_A_PAGE):
+        return policy.error("already_sent", _ALREADY_SENT)
+    return None
 
 
 def stored_response(runtime: Runtime, operation: Operation, finding: Finding) -> StoredResponse:

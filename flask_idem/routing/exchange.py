@@ -339,12 +339,10 @@ class Exchange:
         operation, finding = self._find_try(self._operation, self._find)
         if finding is None:
             return None
-        # Apps answer 404 to hide what a caller may no longer see, and a replay would show it.
-        is_hidden = status == 404 and request.method != "DELETE"
-        if is_hidden and finding.verdict == "done":
-            return self._render(
-                duplicates.withhold(self._runtime, terms.policy, operation, finding)
-            )
+        if finding.verdict == "done":
+            stored = duplicates.stored_response(self._runtime, operation, finding)
+            if error := duplicates.withhold(terms.policy, stored, request.method, status):
+                return self._render(error)
         return self._answer_duplicate(operation, finding)
 
     def _find(self, operation: Operation) -> Finding | None:

@@ -44,6 +44,15 @@ def test_a_stale_csrf_token_is_still_refused_for_a_form_that_has_not_run(shop):
     assert shop.bank.runs == 1
 
 
+def test_a_stale_csrf_token_does_not_show_a_stored_page_after_a_logout(shop):
+    shop.open(lambda: "Your account number")
+    browser, form = shop.visit()
+    browser.post("/pay", data=form)
+    browser.delete_cookie("session")
+    again = browser.post("/pay", data=form)
+    assert (again.status_code, heading(again), shop.bank.runs) == (409, SENT_BEFORE, 1)
+
+
 @pytest.mark.parametrize("by_replay", [False, True])
 def test_a_redirect_that_sets_no_cookie_has_a_receipt_too(shop, by_replay):
     shop.open(lambda: redirect("/done?order=1&new"))
