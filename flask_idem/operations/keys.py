@@ -138,6 +138,7 @@ def traces_of(app: Flask, caller: tuple[str, ...], key: str) -> list[Trace]:
     runtime, routes = current_runtime(), routes_of(app)
     guarded = (routes.find(app, rule.endpoint, method) for rule, method in write_routes(app))
     policies = [*BUILT_IN.values(), *(route.terms.policy for route in guarded if route)]
+    policies += [policy.for_forms for policy in policies if policy.for_forms]
     traces = []
     for source in sorted({policy.key.source for policy in policies}):
         plain = identity.request_id(caller, source, key)

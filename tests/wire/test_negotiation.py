@@ -7,7 +7,7 @@ from flask_smorest import Api, Blueprint
 from marshmallow import Schema, fields
 
 from flask_idem import UsageError, idempotent
-from flask_idem.policies import DEFAULT, FORM, HEADER_OR_FORM, STRIPE, WALLET
+from flask_idem.policies import DEFAULT, FORM, HEADER_OR_FORM, STRIPE, WALLET, FormField
 from tests.support.bank import is_replay, problem
 
 pytestmark = pytest.mark.databases("sqlite")
@@ -92,6 +92,14 @@ def test_other_policies_can_be_paired_and_options_apply_to_both(shop):
     assert shop.bank.post(key=None, data={"amount": "5"}).status_code == 201
     malformed = shop.bank.post(key=None, data={"idempotency_key": ""})
     assert malformed.json["error"]["code"] == "IDEMPOTENCY_KEY_INVALID"
+
+
+def test_show_finds_a_key_in_a_field_of_another_name(shop):
+    shop.open(policy=replace(DEFAULT, for_forms=replace(FORM, key=FormField("nonce"))))
+    browser, _ = shop.visit()
+    browser.post("/pay", data={"nonce": "k", "amount": "5"})
+    caller = browser.get_cookie("idempotency_browser").value
+    assert "POST /pay" in shop.bank.cli("show", f"--caller={caller}", "--key=k").stdout
 
 
 @pytest.mark.parametrize(("policy", "for_forms"), [(WALLET, FORM), (DEFAULT, DEFAULT)])
