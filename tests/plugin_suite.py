@@ -2,7 +2,6 @@
 
 import io
 from functools import wraps
-from queue import Queue
 
 import pytest
 import sqlalchemy as sa
@@ -181,17 +180,40 @@ def test_an_app_without_the_extension():
     assert runs == [b"body"]
 
 
-def test_work_after_the_commit(bank, plain):
-    bank.route("/notify")(lambda: (bank.pay(), request.args and Queue().put(1))[0])
-    for query in ("", "?now=1", ""):
-        plain.post(f"/notify{query}")
-    assert bank.amounts() == [5] * 3
+def test_a_view_that_commits_early_only_sometimes(bank, plain):
+    bank.route("/early", commit=True)(lambda: bank.pay() if request.args else bank.add() and {})
+    bank.route("/late", commit=True)(lambda: bank.add() and {})
+    for path in ("/early", "/early?now=1", "/early", "/late"):
+        plain.post(path)
+    assert bank.amounts() == [5] * 4
+
+
+def test_routes_that_are_not_reached(bank, plain):
+    bank.app.before_request(lambda: ("", 403) if request.path == "/forbidden" else None)
+    bank.plain_route("/forgotten")(lambda: {})
+    bank.plain_route("/forbidden")(lambda: {})
+    bank.plain_route("/forgotten-but-exempt")(exempt(lambda: {}))
+    assert plain.post("/forbidden").status_code == 403
+
+
+def test_forms_that_a_browser_would_post_without_a_key(bank, plain):
+    for path in ("/html", "/button", "/fetch"):
+        bank.route(path)(lambda: redirect("/"))
+    plain.post("/html", data={"name": "ann"})
+    plain.post("/button")
+    plain.post("/fetch", data={"name": "ann"}, headers={"Idempotency-Key": "mine"})
+
+
+def test_a_body_with_no_room_for_a_key(bank, plain):
+    bank.route("/list", policy=policies.WALLET)(bank.pay)
+    assert plain.post("/list", json=[]).status_code == 400
 
 
 @pytest.mark.idem_once
 def test_the_marker(bank, plain):
     bank.route("/marked")(bank.pay)
     assert plain.post("/marked").status_code == 400
+    assert not is_replay(plain.post("/marked", headers={"Idempotency-Key": "mine"}))
 
 
 def test_check_endpoint_is_left_alone(bank, plain):

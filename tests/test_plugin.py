@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from flask_idem.testing.send import HEADER_ON_FORM
+from flask_idem.testing.timing import Timing
+from flask_idem.testing.verdicts import Heading
 from tests.support.servers import PROJECT
 
 
@@ -15,11 +18,11 @@ def run_pytest(*arguments):
 
 
 def summary_of(run):
-    """Each heading's first words, and its lines."""
+    """Return the lines under each heading."""
     assert run.returncode == 0, run.stdout + run.stderr
     text = run.stdout.partition("= idem-twice =")[2]
     return {
-        re.split("[:,.]", heading)[0]: [line.strip() for line in lines.splitlines()]
+        heading.partition(":")[0]: [line.strip() for line in lines.splitlines()]
         for heading, lines in re.findall(r"^(\S.*)\n((?:  .*\n)+)", text, re.M)
     }
 
@@ -31,29 +34,52 @@ def summary():
 
 def test_the_summary_lists_each_route_under_its_verdict(summary):
     suite = "as in tests/plugin_suite.py::test"
-    assert {"POST /pay x2", "POST /form x6", "POST /login x1"} < {*summary["Replayed cleanly"]}
-    assert "POST /enclosed x2" in summary["Replayed cleanly"]
-    assert summary["Wrote again"] == [
-        f"POST /counted x1: to payment, in a second run: 401, then 401, {suite}_repeated_writes",
-        f"POST /logged x1: to payment, outside the guard: 200, then 200, {suite}_repeated_writes",
+    assert {"POST /pay x2", "POST /form x6", "POST /login x1"} < {*summary[Heading.REPLAYED]}
+    assert "POST /enclosed x2" in summary[Heading.REPLAYED]
+    assert summary[Heading.WROTE_AGAIN] == [
+        f"POST /{name} x1: table payment; the view {what}, {suite}_repeated_writes"
+        for name, what in [
+            ("counted", "ran again; 401, then 401"),
+            ("logged", "did not run again; 200, then 200"),
+        ]
     ]
-    assert summary["Not protected"] == ["POST /bare x1", "POST /hook x1"]
-    assert summary["Refused twice"] == [
+    assert summary[Heading.UNGUARDED] == ["POST /bare x1", "POST /hook x1: exempt"]
+    (unkeyed,) = summary[Heading.UNKEYED]
+    assert unkeyed.startswith("POST /list x1: its key belongs in the operationId field")
+    assert summary[Heading.REFUSED] == [
+        "POST /forbidden x1: 403 before the guard",
         "POST /refused x1: 400 by the view",
         "POST /undone x1: 402 by the view",
     ]
-    assert summary["The retry was turned away"] == [
+    assert summary[Heading.TURNED_AWAY] == [
         f"POST /revoke x1: 200, then 401, {suite}_revoked_credentials"
     ]
-    (broken,) = summary["Not replayed"]
+    (broken,) = summary[Heading.OTHER]
     assert broken.startswith("POST /broken x1: raised ZeroDivisionError")
 
 
-def test_the_summary_says_which_mode_fits(summary):
-    assert "POST /pay" in summary["atomic=True fits"]
-    assert "POST /notify" not in summary["atomic=True fits"]
-    (notify,) = summary["Keep its commits real"]
-    assert notify.startswith("POST /notify: puts on a queue (plugin_suite.py:")
+def test_the_summary_says_when_writes_committed(summary):
+    assert {"POST /pay", "POST /early", "POST /enclosed"} < {*summary[Timing.BEFORE_RESPONSE]}
+    assert "POST /late" in summary[Timing.WITH_RESPONSE]
+    assert "POST /early" not in summary[Timing.WITH_RESPONSE]
+
+
+def test_the_summary_lists_guarded_routes_that_were_never_reached(summary):
+    routes = summary["Guarded, but no test got as far as the view"]
+    assert "PUT /pay" in routes
+    posts = [route for route in routes if route.startswith("POST")]
+    assert posts == ["POST /forbidden", "POST /forgotten", "POST /list"]
+
+
+def test_the_summary_points_out_a_header_key_on_a_form(summary):
+    assert summary[HEADER_ON_FORM] == ["POST /button", "POST /form", "POST /html", "POST /login"]
+
+
+def test_a_table_can_be_ignored():
+    test = "tests/plugin_suite.py::test_repeated_writes"
+    summary = summary_of(run_pytest(test, "--idem-twice", "--idem-ignore-table=payment"))
+    assert Heading.WROTE_AGAIN not in summary
+    assert summary[Heading.REPLAYED] == ["POST /logged x1"]
 
 
 def test_xdist_gives_the_same_summary(summary):

@@ -1,7 +1,7 @@
 """``check_endpoint``: whether one route is safe to retry."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -16,10 +16,11 @@ from ..errors import UsageError
 from ..lifecycle.runtime import runtime_of
 from ..routing.routes import routes_of
 from ..storage.records import Record, State
-from .advice import Fit
 from .database import commit_fixtures, is_enclosed, read_tables
 from .keys import Environ
-from .send import Send, shared_globals, with_globals
+from .locks import LockCheck
+from .send import HEADER_ON_FORM, Send, shared_globals, with_globals
+from .timing import Timing, reporting_records
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,17 @@ def check_endpoint(
     """
     __tracebackhide__ = True
     probe = _Probe(client, path, method, request, ignore_tables)
-    with _with_first_cookies(client.application):
+    with _with_first_cookies(client.application), reporting_records(Send.note_record):
         findings = [_check_failure(probe)]
-        first = probe.send(is_the_one_to_work=True)
-        if first.send.kind != "completed" or first.response is None or first.is_refusal:
-            probe.fail(f"the request should succeed, but {first}. Send one that is valid.")
+        first = _check_success(probe)
         findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
-        advice = first.send.advice
-        if advice and advice.fit is Fit.BROKEN:
-            probe.fail(str(advice))
         findings += _check_duplicate(probe), _check_change(probe, changed)
-    return Report((*findings, *([str(advice)] if advice else [])), first.response)
+    # Steps commit in the send that is failed on purpose, and the next send skips them.
+    findings += [f"{timing}." for timing in Timing if timing in probe.timings][-1:]
+    if first.send.has_header_on_form:
+        findings.append(f"{HEADER_ON_FORM}.")
+    assert first.response is not None
+    return Report(tuple(findings), first.response)
 
 
 def _check_failure(probe: "_Probe") -> str:
@@ -74,10 +75,26 @@ def _check_failure(probe: "_Probe") -> str:
     if not steps:
         probe.fail(
             f"a write to {failed.tables} escaped the transaction: it outlived a failure before the"
-            " commit, and a retry would repeat it. Look for another engine, a thread, a hook or"
-            " attempt.outside_transaction(). If it is meant to be, pass ignore_tables."
+            " commit, and a retry would repeat it. Look for another engine, a thread, a"
+            " before_request or after_request function, or attempt.outside_transaction(). If it is"
+            " meant to be, pass ignore_tables."
         )
     return f"A failure before the commit kept the writes of its steps, to: {failed.tables}."
+
+
+def _check_success(probe: "_Probe") -> "_Result":
+    locks = LockCheck() if probe.terms.mode is Mode.ATOMIC else None
+    with locks.watching() if locks else nullcontext():
+        first = probe.send(is_the_one_to_work=True)
+    if first.send.kind != "completed" or first.response is None or first.is_refusal:
+        probe.fail(f"the request should succeed, but {first}. Send one that is valid.")
+    if locks and locks.released:
+        probe.fail(
+            f"it released {' and '.join(sorted(locks.released))} after its commit() and before the"
+            " real commit, which atomic=True puts off until the response. The next holder of the"
+            " lock would not see its writes."
+        )
+    return first
 
 
 def _check_duplicate(probe: "_Probe") -> str:
@@ -86,8 +103,9 @@ def _check_duplicate(probe: "_Probe") -> str:
         probe.fail(f"a duplicate should be replayed, but {duplicate}.")
     if duplicate.tables:
         probe.fail(
-            f"a replay wrote to {duplicate.tables}, so that write is outside the guard: in a hook,"
-            " or in a decorator above @idempotent. If it is meant to be, pass ignore_tables."
+            f"a replay wrote to {duplicate.tables}, though the view did not run. Look at"
+            " before_request, after_request and teardown functions, and at decorators above"
+            " @idempotent. If it is meant to be, pass ignore_tables."
         )
     return "A duplicate was replayed, and wrote nothing."
 
@@ -172,6 +190,7 @@ class _Probe:
         self._ignored = ignore_tables
         commit_fixtures(self.app)  # Or their rows would go with the failure.
         self.terms = self._find_terms()
+        self.timings: set[Timing | None] = set()
         self._key = str(uuid4())
         self._globals = shared_globals(self.app).copy()
 
@@ -187,15 +206,15 @@ class _Probe:
             self.fail(route.fault)
         if route is None or not route.terms.stores:
             self.fail(
-                "the route is not protected. Put @idempotent beneath its route decorator, and"
-                " check IDEMPOTENCY_REPLAY_ENABLED."
+                "the route has no idempotency guard. Put @idempotent beneath its route decorator,"
+                " and check IDEMPOTENCY_REPLAY_ENABLED."
             )
         return route.terms
 
     def send(
         self, changes: Mapping[str, Any] | None = None, *, is_the_one_to_work: bool = False
     ) -> _Result:
-        send, response = Send(self.app, self._key, follows_calls=is_the_one_to_work), None
+        send, response = Send(self.app, self._key), None
         request = {**self._request, **(changes or {}), "buffered": True, "follow_redirects": False}
         before = read_tables(self.app, self._ignored)
         shared = {} if is_the_one_to_work else shared_globals(self.app)
@@ -204,6 +223,7 @@ class _Probe:
             response = self._client.open(**request)
         if send.outcome and send.outcome.mistake:
             self.fail(send.outcome.mistake)
+        self.timings.add(send.timing)
         after = read_tables(self.app, self._ignored)
         return _Result(send, response, ", ".join(sorted(t for t in after if after[t] != before[t])))
 

@@ -4,10 +4,18 @@ import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("flask-idem").addoption(
+    group = parser.getgroup("flask-idem")
+    group.addoption(
         "--idem-twice",
         action="store_true",
         help="Give each guarded write a key, send it twice, and hand the test the second answer.",
+    )
+    group.addoption(
+        "--idem-ignore-table",
+        action="append",
+        default=[],
+        metavar="TABLE",
+        help="A table that a retry is meant to write to, such as an access log. May be repeated.",
     )
 
 
@@ -16,4 +24,5 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("idem_twice"):
         from .session import TwiceSession
 
-        config.pluginmanager.register(TwiceSession(), "idem-twice")
+        session = TwiceSession(config.getoption("idem_ignore_table"))
+        config.pluginmanager.register(session, "idem-twice")

@@ -7,12 +7,20 @@ from typing import Any
 
 from flask import Flask, current_app, g, has_app_context, request, request_started
 
+from ..config.terms import Mode
+from ..policies import Header
 from ..routing.routes import ROUTES, Route, describe, routes_of
 from ..signals import Outcome, outcome_reached
-from .advice import Advice, advise
-from .aftermath import Aftermath
+from ..storage.records import Record, State
 from .keys import add_browser, add_key
 from .statements import Writes
+from .timing import Timing
+
+HEADER_ON_FORM = (
+    "A form post was given its key in a header, which a browser's form cannot send. If a browser"
+    " posts it, the route needs a policy that reads a form field"
+)
+_FORM_TYPES = "application/x-www-form-urlencoded", "multipart/form-data"
 
 current_send: ContextVar["Send | None"] = ContextVar("send", default=None)
 
@@ -20,25 +28,26 @@ current_send: ContextVar["Send | None"] = ContextVar("send", default=None)
 class Send:
     """The key is added once Flask has routed the request, so after any middleware."""
 
-    def __init__(self, app: Flask, key: str, *, follows_calls: bool = False) -> None:
+    def __init__(self, app: Flask, key: str) -> None:
         self._app = app
         self._key = key
-        self._follows_calls = follows_calls
-        self._aftermath = Aftermath()
+        self._records: list[Record] = []
         self._writes = Writes()
-        self._exits = ExitStack()
         self._has_started = False
         #: The method and the URL rule, if one matched.
         self.name: str | None = None
         self.route: Route | None = None
+        self.is_exempt = False
         self.is_keyed = False
+        #: The request's media type, if its key is in a header that we added.
+        self._type_given_header: str | None = None
         self.outcome: Outcome | None = None
         self.status: int | None = None
         self.error: Exception | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self._exits as exits:
+        with ExitStack() as exits:
             exits.callback(current_send.reset, current_send.set(self))
             exits.enter_context(request_started.connected_to(self._on_start, self._app))
             exits.enter_context(outcome_reached.connected_to(self._on_outcome, self._app))
@@ -57,14 +66,16 @@ class Send:
             return
         self.name = describe(request)
         if ROUTES in app.extensions:
-            self.route = routes_of(app).find(app, request.url_rule.endpoint, request.method)
+            routes, endpoint = routes_of(app), request.url_rule.endpoint
+            self.route = routes.find(app, endpoint, request.method)
+            self.is_exempt = not self.route and routes.is_exempt(app, endpoint, request.method)
         if self.route and self.route.terms.reads_key:
             policy = self.route.terms.policy
+            if isinstance(policy.key, Header) and policy.key.name not in request.headers:
+                self._type_given_header = request.mimetype
             self.is_keyed = add_key(request.environ, policy, self._key) and self.route.terms.stores
             if self.is_keyed and policy.caller_is_browser:
                 add_browser(request)
-        if self.is_keyed and self._follows_calls:
-            self._exits.enter_context(self._aftermath.following())
 
     def _on_outcome(self, _app: Flask, outcome: Outcome) -> None:
         if current_send.get() is self and outcome.route == self.name:
@@ -80,12 +91,30 @@ class Send:
         return self._writes.tables
 
     @property
-    def advice(self) -> Advice | None:
-        """Only for a run that did its work, since any other shows little of the view."""
-        has_worked = self._aftermath.has_committed or (self.kind == "completed" and self.tables)
-        if self.route and self.is_keyed and (has_worked or not self._aftermath.is_followed):
-            return advise(self.route.terms.mode, self._aftermath)
-        return None
+    def has_header_on_form(self) -> bool:
+        """Whether we added a header to a form. A bare post that is redirected counts as one."""
+        is_redirected = self.outcome is not None and self.outcome.status in (302, 303)
+        media_type = self._type_given_header
+        return self.is_keyed and (media_type in _FORM_TYPES or (media_type == "" and is_redirected))
+
+    @property
+    def timing(self) -> Timing | None:
+        """When the writes committed. It is ``None`` for a send that shows nothing of that."""
+        if self.route is None or self.outcome is None:
+            return None
+        states = {r.state for r in self._records if r.id.hex() == self.outcome.record_id}
+        if State.UNKNOWN in states:
+            is_case_first = self.route.terms.mode is Mode.AT_MOST_ONCE
+            return Timing.CASE_FIRST if is_case_first else Timing.BEFORE_RESPONSE
+        if State.STEPS in states:
+            return Timing.IN_STEPS
+        return Timing.WITH_RESPONSE if self.kind == "completed" and self.tables else None
+
+    @staticmethod
+    def note_record(record: Record) -> None:
+        """Tell the current send of a record that has committed."""
+        if send := current_send.get():
+            send._records.append(record)
 
 
 def has_own_context(app: Flask) -> bool:

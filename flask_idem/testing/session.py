@@ -1,11 +1,12 @@
 """The hooks of a pytest run under ``--idem-twice``."""
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from contextlib import nullcontext
 from typing import Any
 
 import pytest
 
+from .reach import Reach
 from .summary import Entry, summarise
 from .twice import sending_twice
 
@@ -13,14 +14,19 @@ _NAME = "idem-twice"
 
 
 class TwiceSession:
-    def __init__(self) -> None:
+    def __init__(self, ignored_tables: Collection[str]) -> None:
+        self._ignored = ignored_tables
+        self._reach = Reach()
         self._entries: list[Entry] = []
 
     def _run_phase(self, item: pytest.Item, phase: str) -> Generator[None, object, object]:
         own: list[Entry] = []
-        twice = sending_twice(lambda *sends: own.append(Entry.of(item.nodeid, *sends)))
+        twice = sending_twice(
+            lambda first, second: own.append(Entry.of(item.nodeid, first, second, self._ignored))
+        )
+        is_left_alone = item.get_closest_marker("idem_once")
         try:
-            with nullcontext() if item.get_closest_marker("idem_once") else twice:
+            with self._reach.watching(), nullcontext() if is_left_alone else twice:
                 return (yield)
         finally:
             self._entries += own
@@ -41,18 +47,22 @@ class TwiceSession:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if (output := getattr(session.config, "workeroutput", None)) is not None:
-            output[_NAME] = [tuple(entry) for entry in self._entries]
+            entries = [tuple(entry) for entry in self._entries]
+            output[_NAME] = entries, self._reach.guarded, self._reach.reached
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         # A worker that crashed has no output.
-        self._entries += map(Entry._make, getattr(node, "workeroutput", {}).get(_NAME, ()))
+        entries, guarded, reached = getattr(node, "workeroutput", {}).get(_NAME, ((), (), ()))
+        self._entries += map(Entry._make, entries)
+        self._reach.guarded.update(guarded)
+        self._reach.reached.update(reached)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section(_NAME)
         if not self._entries:
             terminalreporter.line("No test sent a write to a Flask app through a test client.")
-        for heading, lines in summarise(self._entries):
+        for heading, lines in summarise(self._entries, self._reach):
             terminalreporter.line(heading, bold=True)
             for line in lines:
                 terminalreporter.line(f"  {line}")

@@ -1,12 +1,17 @@
-"""The verdicts of a whole run, by route."""
+"""Sums up what a whole run saw, by route."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from .advice import ADVICE, Fit
-from .send import Send
+from .reach import Reach
+from .send import HEADER_ON_FORM, Send
+from .timing import Timing
 from .verdicts import Heading, judge
+
+_NEVER_REACHED = "Guarded, but no test got as far as the view"
+#: Under these headings nothing needs looking into, so no test is named.
+_EXPECTED = Heading.REPLAYED, Heading.REFUSED, Heading.UNGUARDED
 
 
 class Entry(NamedTuple):
@@ -16,44 +21,38 @@ class Entry(NamedTuple):
     test: str
     heading: str
     detail: str
-    fit: int | None
-    reasons: tuple[str, ...]
+    timing: str | None
+    has_header_on_form: bool
 
     @classmethod
-    def of(cls, test: str, first: Send, second: Send | None) -> "Entry":
-        (heading, detail), advice = judge(first, second), first.advice
-        fit, reasons = (advice.fit.value, advice.reasons) if advice else (None, ())
-        return cls(str(first.name), test, heading.value, detail, fit, reasons)
+    def of(cls, test: str, first: Send, second: Send | None, ignored: Collection[str]) -> "Entry":
+        heading, detail = judge(first, second, ignored)
+        timing = first.timing.value if first.timing else None
+        return cls(str(first.name), test, heading.value, detail, timing, first.has_header_on_form)
 
     def __str__(self) -> str:
         return f"{self.route}: {self.heading}" + (f" ({self.detail})" if self.detail else "")
 
 
-def summarise(entries: list[Entry]) -> Iterator[tuple[str, list[str]]]:
-    """Each heading with its lines. What most needs attention comes last, nearest the prompt."""
+def summarise(entries: list[Entry], reach: Reach) -> Iterator[tuple[str, list[str]]]:
+    """Yield each heading with its lines. What most needs attention comes last, by the prompt."""
+    timings = {e.route: timing for timing in Timing for e in entries if e.timing == timing}
+    lists = {str(t): {route for route in timings if timings[route] is t} for t in Timing}
+    lists[_NEVER_REACHED] = reach.guarded - reach.reached
+    lists[HEADER_ON_FORM] = {entry.route for entry in entries if entry.has_header_on_form}
+    for title, routes in lists.items():
+        if routes:
+            yield f"{title}:", sorted(routes)
     for heading in Heading:
         if found := [entry for entry in entries if entry.heading == heading]:
             yield f"{heading}: {len(found)}", list(_by_route(found, heading))
-    fits: dict[str, int] = {}
-    reasons: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
-    for entry in entries:
-        if entry.fit is not None:
-            fits[entry.route] = max(entry.fit, fits.get(entry.route, entry.fit))
-            reasons[entry.route, entry.fit].update(entry.reasons)
-    for fit in Fit:
-        if routes := sorted(route for route in fits if fits[route] == fit):
-            yield ADVICE[fit], [_line(route, sorted(reasons[route, fit])) for route in routes]
 
 
 def _by_route(entries: list[Entry], heading: Heading) -> Iterator[str]:
     counts = Counter((entry.route, entry.detail) for entry in entries)
     by_test = sorted(entries, key=lambda entry: entry.test)  # Workers finish in any order.
     tests = {(entry.route, entry.detail): entry.test for entry in by_test}
-    is_as_meant = heading in (Heading.REPLAYED, Heading.REFUSED, Heading.UNPROTECTED)
     for (route, detail), count in sorted(counts.items()):
-        example = "" if is_as_meant else f"as in {tests[route, detail]}"
-        yield _line(f"{route} x{count}", [detail, example])
-
-
-def _line(subject: str, remarks: Iterable[str]) -> str:
-    return ": ".join(filter(None, [subject, ", ".join(filter(None, remarks))]))
+        example = "" if heading in _EXPECTED else f"as in {tests[route, detail]}"
+        remarks = ", ".join(filter(None, [detail, example]))
+        yield f"{route} x{count}" + (f": {remarks}" if remarks else "")

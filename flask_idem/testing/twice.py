@@ -15,6 +15,7 @@ from werkzeug.test import run_wsgi_app
 from ..routing.routes import GUARDED_METHODS
 from .keys import Environ, peek_body
 from .send import Send, current_send, shared_globals, with_globals
+from .timing import reporting_records
 
 #: Gets the first send, and the second if there was one.
 Listener = Callable[[Send, Send | None], None]
@@ -37,7 +38,7 @@ def sending_twice(listener: Listener) -> Iterator[None]:
         start_response(status, headers.to_wsgi_list())
         return body
 
-    with patch.object(Flask, "__call__", call_twice):
+    with patch.object(Flask, "__call__", call_twice), reporting_records(Send.note_record):
         yield
 
 
@@ -47,7 +48,7 @@ def _send_twice(
     key, body = str(uuid4()), peek_body(environ)
     shared = shared_globals(app)
     earlier = shared.copy()
-    first, second = Send(app, key, follows_calls=True), None
+    first, second = Send(app, key), None
 
     def run(send: Send, **changes: object) -> tuple[Iterable[bytes], str, Headers]:
         with send.watching():

@@ -1,5 +1,6 @@
 """What two sends of one request show about its route."""
 
+from collections.abc import Collection
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -7,12 +8,13 @@ from .send import Send
 
 
 class Heading(StrEnum):
-    REPLAYED = "Replayed cleanly"
-    REFUSED = "Refused twice, and wrote nothing the second time"
-    TURNED_AWAY = "The retry was turned away, as when the first send revokes its credentials"
-    OTHER = "Not replayed"
-    UNPROTECTED = "Not protected"
-    WROTE_AGAIN = "Wrote again"
+    REPLAYED = "The retry got the stored answer, and wrote nothing"
+    REFUSED = "Both sends were refused alike, and the retry wrote nothing"
+    UNGUARDED = "Sent only once, because the route has no idempotency guard"
+    UNKEYED = "Sent only once, because the request could not be given a key"
+    TURNED_AWAY = "The retry was refused before the guard, as when a request revokes its own login"
+    OTHER = "The retry did not get the first answer"
+    WROTE_AGAIN = "The retry wrote to the database"
 
 
 class Verdict(NamedTuple):
@@ -20,13 +22,13 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-def judge(first: Send, second: Send | None) -> Verdict:
+def judge(first: Send, second: Send | None, ignored_tables: Collection[str]) -> Verdict:
     if second is None:
         return _judge_single(first)
     statuses = f"{_ending(first)}, then {_ending(second)}"
-    if tables := ", ".join(second.tables):
-        where = "outside the guard" if second.kind in (None, "replayed") else "in a second run"
-        return Verdict(Heading.WROTE_AGAIN, f"to {tables}, {where}: {statuses}")
+    if tables := ", ".join(table for table in second.tables if table not in ignored_tables):
+        ran = "did not run" if second.kind in (None, "replayed") else "ran"
+        return Verdict(Heading.WROTE_AGAIN, f"table {tables}; the view {ran} again; {statuses}")
     is_same = first.status == second.status
     if second.kind == "replayed" and is_same:
         return Verdict(Heading.REPLAYED)
@@ -36,17 +38,17 @@ def judge(first: Send, second: Send | None) -> Verdict:
         by = {None: "before the guard", "refused": "by the view"}.get(first.kind, "by the guard")
         return Verdict(Heading.REFUSED, f"{_ending(first)} {by}")
     if first.outcome and second.outcome and first.outcome.record_id != second.outcome.record_id:
-        statuses += ", for scope gave another caller"
+        statuses += ", because scope named another caller the second time"
     return Verdict(Heading.OTHER, statuses)
 
 
 def _judge_single(send: Send) -> Verdict:
     if send.route is None:
-        return Verdict(Heading.UNPROTECTED)
+        return Verdict(Heading.UNGUARDED, "exempt" if send.is_exempt else "")
     if not send.route.terms.stores:
-        return Verdict(Heading.UNPROTECTED, "its options or settings store nothing")
+        return Verdict(Heading.UNGUARDED, "its options or settings switch replay off")
     if not send.is_keyed:
-        return Verdict(Heading.UNPROTECTED, f"no room for {send.route.terms.policy.key}")
+        return Verdict(Heading.UNKEYED, f"its key belongs in {send.route.terms.policy.key}")
     return Verdict(Heading.OTHER, f"{_ending(send)}, so it was sent once")
 
 

@@ -3,17 +3,11 @@
 import asyncio
 import fcntl
 import io
-import logging
 import queue
-import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import wraps
-from logging.handlers import QueueHandler
-from unittest.mock import Mock
 
 import flask
 import pytest
@@ -21,6 +15,7 @@ import sqlalchemy as sa
 
 from flask_idem import attempt, idempotent, policies
 from flask_idem.testing import check_endpoint, expire_keys
+from flask_idem.testing.timing import Timing
 from tests.library.test_enclosed import engines_replaced, session_replaced
 from tests.support.bank import BODY, EVERYWHERE, SERVERS
 
@@ -44,10 +39,10 @@ def test_a_sound_endpoint(bank, client):
     bank.add(1)
     report = check(client)
     assert "wrote to: payment" in str(report)
-    assert "atomic=True fits" in str(report)
+    assert Timing.BEFORE_RESPONSE in str(report)
     assert report.response.status_code == 201
     for path in ("/held", "/ours"):
-        assert "Its mode fits" in str(check(client, path))
+        assert Timing.WITH_RESPONSE in str(check(client, path))
     assert (bank.amounts(), bank.runs, bank.cases()) == ([1, 5, 5, 5], 6, [])
 
 
@@ -84,15 +79,15 @@ def test_the_failure_comes_before_any_commit_and_leaves_no_case(bank, app, testi
 @pytest.mark.parametrize("recipe", [engines_replaced, session_replaced])
 def test_inside_a_transaction_that_is_rolled_back(bank, recipe, monkeypatch):
     bank.route()(bank.pay)
-    bank.route("/held", atomic=True)(lambda: (bank.pay(), queue.Queue().put(1))[0])
+    bank.route("/held", atomic=True)(holding(threading.Lock(), bank.pay))
     bank.route("/ours", commit=True)(lambda: bank.add() and (bank.session.flush() or {}))
     client = bank.app.test_client()
     with bank.engine.connect() as connection, connection.begin() as transaction:
         connection.execute(sa.insert(bank.Payment).values(amount=1))
         recipe(bank, connection, monkeypatch)
-        assert "atomic=True fits" in str(check(client))
-        assert "Its mode fits" in str(check(client, "/ours"))
-        with pytest.raises(AssertionError, match="puts on a queue"):
+        assert Timing.BEFORE_RESPONSE in str(check(client))
+        assert Timing.WITH_RESPONSE in str(check(client, "/ours"))
+        with pytest.raises(AssertionError, match="released a threading lock"):
             check(client, "/held")
         assert sorted(connection.scalars(sa.select(bank.Payment.amount))) == [1, 5, 5, 5]
         transaction.rollback()
@@ -135,8 +130,23 @@ def test_a_catch_all_handler_does_not_hide_a_mistake(bank, client, caplog):
 def test_steps_and_atomic_false_are_explained(bank, client):
     bank.route()(lambda: attempt.step("pay", bank.pay)[0])
     bank.route("/unsafe", atomic=False)(bank.pay)
-    assert "writes of its steps" in str(check(client))
-    assert "atomic=False" in str(check_endpoint(client, "/unsafe", headers={"Caller": "ann"}))
+    report = str(check(client))
+    assert "writes of its steps" in report
+    assert Timing.IN_STEPS in report
+    assert Timing.CASE_FIRST in str(check(client, "/unsafe"))
+
+
+def test_an_app_that_commits_after_the_view_leaves_no_case(bank, app, client):
+    app.after_request(lambda response: bank.session.commit() or response)
+    bank.route()(lambda: bank.add() and {})
+    assert Timing.WITH_RESPONSE in str(check(client))
+
+
+def test_a_header_key_on_a_form_is_pointed_out(bank, client):
+    bank.route()(bank.pay)
+    form = check_endpoint(client, "/pay", data={"a": 1}, headers={"Caller": "ann"})
+    assert "a browser's form cannot send" in str(form)
+    assert "browser" not in str(check(client))
 
 
 def insert(bank):
@@ -175,7 +185,7 @@ def test_a_write_that_is_meant_to_repeat_can_be_ignored(bank, client):
 
 def test_an_unprotected_endpoint(bank, client):
     bank.app.post("/pay")(lambda: bank.pay())
-    with pytest.raises(AssertionError, match="not protected"):
+    with pytest.raises(AssertionError, match="no idempotency guard"):
         check(client)
 
 
@@ -187,121 +197,81 @@ def test_expire_keys(bank, app):
     assert bank.post().json == {"id": 2}
 
 
-# What a view does after its commit
+# Locks under atomic=True
 
 
-def holding(lock):
-    def run(pay):
+def holding(lock, function):
+    def run():
         with lock:
-            pay()
+            return function()
 
     return run
 
 
-def by_hand(pay):
-    lock = threading.Lock()
-    lock.acquire()
-    pay()
-    lock.release()
+class RemoteLock:
+    """Like a Redis lock, it is made for each use and keeps its state elsewhere."""
+
+    def __init__(self, server):
+        self._server = server
+
+    def acquire(self):
+        self._server.add("key")
+
+    def release(self, *_):
+        self._server.discard("key")
+
+    def locked(self):
+        return "key" in self._server
+
+    __enter__, __exit__ = acquire, release
 
 
-def through_a_generator(pay):
-    @contextmanager
-    def locked():
-        with threading.Lock():
-            yield
-
-    holding(locked())(pay)
-
-
-def with_a_file_lock(pay):
+@contextmanager
+def file_lock():
     with open(__file__) as file:
         fcntl.flock(file, fcntl.LOCK_SH)
-        pay()
+        yield
         fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def send_on_an_open_socket(pay):
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        pay()
-        ours.sendall(b"paid")
-
-
-def hand_to_a_pool(pay):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        pay()
-        pool.submit(int)
-
-
-def then(effect):
-    return lambda pay: (pay(), effect())
-
-
-EFFECTS = {
-    "with": (holding(threading.RLock()), "releases a lock"),
-    "semaphore": (holding(threading.Semaphore()), "releases a lock"),
-    "condition": (holding(threading.Condition()), "releases a lock"),
-    "by hand": (by_hand, "releases a lock"),
-    "generator": (through_a_generator, "releases a lock"),
-    "file": (with_a_file_lock, "locks or unlocks a file"),
-    "socket": (send_on_an_open_socket, "sends on a socket"),
-    "pool": (hand_to_a_pool, "puts on a queue"),
-    "queue": (then(lambda: queue.Queue().put(1)), "puts on a queue"),
-    "event": (then(lambda: threading.Event().set()), "wakes a thread"),
-    "thread": (then(lambda: threading.Thread(target=int).start()), "starts a thread"),
-    "process": (then(lambda: subprocess.run(["true"])), "starts a process"),
+LOCKS = {
+    "Lock": (lambda shared: shared.setdefault("lock", threading.Lock()), "a threading lock"),
+    "RLock": (lambda shared: shared.setdefault("lock", threading.RLock()), "a threading lock"),
+    "Condition": (lambda shared: shared.setdefault("c", threading.Condition()), "a threading lock"),
+    "remote": (lambda shared: RemoteLock(shared.setdefault("keys", set())), "test_testing lock"),
+    "file": (lambda _: file_lock(), "a file lock"),
 }
 
 
-@pytest.mark.parametrize("name", EFFECTS)
-def test_what_atomic_would_break(bank, client, name):
-    run, words = EFFECTS[name]
+@pytest.mark.parametrize("name", LOCKS)
+def test_a_lock_that_ends_before_the_real_commit(bank, client, name):
+    (lock_of, words), shared = LOCKS[name], {}
 
-    def view():
-        run(bank.pay)
-        return {}
+    def locked(function):
+        return lambda: holding(lock_of(shared), function)()
 
-    bank.route()(view)
-    bank.route("/held", atomic=True)(view)
-    advice = check(client).findings[-1]
-    assert advice.startswith("Keep its commits real")
-    assert f"{words} (test_testing.py:" in advice
-    with pytest.raises(AssertionError, match=f"atomic=True breaks it.*{words}"):
+    bank.route()(locked(bank.pay))
+    bank.route("/held", atomic=True)(locked(bank.pay))
+    bank.route("/step", atomic=True)(locked(lambda: attempt.step("pay", bank.pay)[0]))
+    bank.route("/apart", atomic=True)(lambda: [locked(dict)(), bank.pay()[0], locked(dict)()])
+    assert Timing.BEFORE_RESPONSE in str(check(client))
+    with pytest.raises(AssertionError, match=f"{words} after its commit"):
         check(client, "/held")
+    assert Timing.IN_STEPS in str(check(client, "/step"))
+    assert Timing.WITH_RESPONSE in str(check(client, "/apart"))
 
 
 @pytest.mark.databases(*SERVERS)
-def test_an_advisory_lock_and_a_read_on_another_connection(bank, client, database):
+def test_an_advisory_lock(bank, client, database):
     unlock = "RELEASE_LOCK('a')" if database == "mariadb" else "pg_advisory_unlock(1)"
-
-    @bank.route(atomic=True)
-    def view():
-        bank.pay()
-        bank.run(f"SELECT {unlock}")
-        return {"amounts": bank.amounts()}
-
-    with pytest.raises(AssertionError, match=r"releases a lock.*reads on another connection"):
+    bank.route(atomic=True)(lambda: (bank.pay(), bank.run(f"SELECT {unlock}"))[0])
+    with pytest.raises(AssertionError, match="released an advisory lock"):
         check(client)
 
 
-def test_what_atomic_would_refuse(bank, client):
-    bank.route()(lambda: insert(bank) or {})
-    bank.route("/step")(lambda: bank.pay() and attempt.step("send", dict))
-    assert "writes on another connection" in str(check(client))
-    assert "runs a step" in str(check(client, "/step"))
-
-
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_decorators_lock_counts_and_a_hooks_send_does_not(bank, app, client, is_async):
-    def locked(view):
-        @wraps(view)
-        def wrapper():
-            with threading.Lock():
-                return app.ensure_sync(view)()
-
-        return wrapper
+def test_a_decorators_lock_counts(bank, app, client, is_async):
+    lock = threading.Lock()
 
     async def pay():
         answer = bank.pay()
@@ -310,53 +280,26 @@ def test_a_decorators_lock_counts_and_a_hooks_send_does_not(bank, app, client, i
 
     view = idempotent(atomic=True)(pay if is_async else lambda: bank.pay())
     app.post("/pay", endpoint="pay")(view)
-    app.post("/locked", endpoint="locked")(locked(view))
-    app.after_request(lambda response: queue.Queue().put(1) or response)
-    assert "Its mode fits" in str(check(client))
-    with pytest.raises(AssertionError, match="releases a lock"):
+    app.post("/locked", endpoint="locked")(wraps(view)(holding(lock, app.ensure_sync(view))))
+    assert Timing.WITH_RESPONSE in str(check(client))
+    with pytest.raises(AssertionError, match="released a threading lock"):
         check(client, "/locked")
 
 
 @pytest.mark.databases(*EVERYWHERE)
-@pytest.mark.parametrize("atomic", [None, True])
-def test_no_false_alarm(bank, client, atomic):
-    jobs, lock, log = queue.Queue(), threading.Lock(), logging.Logger("own")
-    log.addHandler(QueueHandler(jobs))
-    sa.event.listen(bank.session, "after_commit", lambda _: jobs.put("deferred"))
+def test_no_false_alarm_from_threads_or_a_lock_that_lasts_until_teardown(bank, app):
+    lock = threading.Lock()
+    app.before_request(lambda: lock.acquire() and None)
+    app.teardown_request(lambda _: lock.locked() and lock.release())
 
-    @bank.route(atomic=atomic)
-    def view():
-        with lock:
-            jobs.put("before the commit")
-        payment = bank.add()
-        bank.session.commit()
-        attempt.on_commit(lambda: jobs.put("waits for the real commit"))
-        with attempt.outside_transaction():
-            jobs.put("deliberate")
-        log.warning("paid")
-        with lock:
-            count = bank.session.query(bank.Payment).count()
-        with threading.Condition():
-            return flask.render_template_string("{{ p.id }} of {{ n }}", p=payment, n=count)
-
-    assert ("Its mode fits" if atomic else "atomic=True fits") in str(check(client))
-
-
-def test_a_lock_around_a_step_fits_any_mode(bank, client):
     @bank.route(atomic=True)
     def view():
-        with threading.Lock():
-            return attempt.step("pay", bank.pay)[0]
+        jobs = queue.Queue()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(jobs.get)
+            try:
+                return bank.pay()
+            finally:
+                jobs.put("paid")
 
-    assert "kept the writes of its steps" in str(check(client))
-
-
-def test_what_cannot_be_seen_is_not_called_safe(bank, client):
-    send_receipt = Mock()
-    bank.route()(lambda: (bank.pay(), send_receipt())[0])
-    assert "could not be seen. It calls a mock" in str(check(client))
-    sys.setprofile(lambda *_: None)
-    try:
-        assert "could not be seen. It ran under a profiler" in str(check(client))
-    finally:
-        sys.setprofile(None)
+    assert Timing.WITH_RESPONSE in str(check(app.test_client()))
