@@ -7,6 +7,7 @@ import uuid
 
 import flask
 import pytest
+import sqlalchemy as sa
 from flask_jwt_extended import create_access_token
 
 import flask_idem
@@ -60,10 +61,11 @@ def test_example(name, tmp_path):
             continue  # Its forms are for operators, and take no key.
         key = str(uuid.uuid4())
         headers = {"X-API-Key": "demo", "Idempotency-Key": key, "X-Request-Id": key} | token
-        request = {"method": method, "headers": headers, "json": {"amount": 5, "id": key}}
+        body = {"amount": 5, "id": key, "refresh_token": "first"}
+        request = {"method": method, "headers": headers, "json": body}
         first, retry = (fixtures["client"].open(rule.rule, **request) for _ in range(2))
         assert first.status_code == retry.status_code < 300, rule
-        is_exempt = "webhooks" in rule.rule
+        is_exempt = "webhooks" in rule.rule or rule.rule == "/login"
         assert ("Idempotent-Replayed" in retry.headers) != is_exempt, rule
     names["idem"].close(app)
 
@@ -97,6 +99,64 @@ def test_the_table_of_modes(name, path, payments, retry_status, tmp_path):
     assert send(**{"X-Fail": "yes"}) == (500, payments[0], cases)
     assert send() == (retry_status, payments[1], cases)
     idem.close(app)
+
+
+@pytest.fixture
+def accounts(tmp_path):
+    """The quickstart's app that has tokens, sessions and strangers."""
+    (name,) = (name for name, block in EXAMPLES.items() if "def holder_of" in block)
+    names = run(name, tmp_path)
+    yield names["app"]
+    names["idem"].close(names["app"])
+
+
+def post(client, path, headers=(), **body):
+    return client.post(path, json=body, headers={"Idempotency-Key": "same", **dict(headers)})
+
+
+def test_a_user_has_one_scope_by_token_and_by_session(accounts):
+    browser = accounts.test_client()
+    assert post(browser, "/payments", amount=5).status_code == 401
+    assert browser.post("/login").status_code == 200
+    assert post(browser, "/payments", amount=5).status_code == 201
+    retry = post(accounts.test_client(), "/payments", {"X-API-Key": "demo"}, amount=5)
+    assert "Idempotent-Replayed" in retry.headers
+
+
+def test_strangers_who_choose_one_key_are_kept_apart(accounts):
+    ann, bob = accounts.test_client(), accounts.test_client()
+    visits = [(ann, "ann"), (bob, "bob"), (ann, "ann")]
+    answers = [post(client, "/sign-up", email=name, password=name) for client, name in visits]
+    assert [answer.json for answer in answers] == [{"id": 2}, {"id": 3}, {"id": 2}]
+
+    first = post(ann, "/refresh", refresh_token="first")
+    assert post(bob, "/refresh", refresh_token="a guess").status_code == 401
+    assert post(ann, "/refresh", refresh_token="first").json == first.json
+
+
+@pytest.mark.parametrize(("commit", "left"), [(False, 1), (True, 0)])
+def test_the_checklists_traps(commit, left, tmp_path):
+    names = run("README-1", tmp_path)
+    app, db, payment = names["app"], names["db"], names["Payment"]
+    indexed, mailed = [], []
+    sa.event.listen(db.session, "before_commit", lambda session: indexed.extend(session.new))
+
+    @app.post("/write/<int:status>")
+    @flask_idem.idempotent(commit=commit)
+    def write(status):
+        db.session.add(payment(amount=status))
+        db.session.flush() if commit else db.session.commit()
+        with db.engine.connect() as mailer:
+            mailed.extend(mailer.scalars(sa.select(payment.id).filter_by(amount=status)))
+        return {}, status
+
+    for status in (201, 403):
+        headers = {"X-API-Key": "demo", "Idempotency-Key": str(status)}
+        assert app.test_client().post(f"/write/{status}", headers=headers).status_code == status
+    with app.app_context():
+        failures = payment.query.filter_by(amount=403).count()
+    assert (failures, len(indexed), len(mailed)) == (left, 2 * left, 2 * left)
+    names["idem"].close(app)
 
 
 def prose_of(page):
