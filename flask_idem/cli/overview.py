@@ -52,7 +52,7 @@ def _describe(route: Route | None) -> dict[str, Any]:
     retention = (
         str(timedelta(milliseconds=terms.retention_ms)) if terms.retention_ms else "for ever"
     )
-    entrance = "decorator" if route.decorations else "hooks"
+    entrance = "decorator" if route.decorations else "protect()"
     return {
         "guard": entrance if terms.stores else "unprotected",
         "policy": terms.policy.name,
