@@ -20,6 +20,11 @@ export const OUTCOMES = {
   unknown: ["Unknown", `The server failed to say what happened. ${RETRY}`],
 };
 
+/** The outcomes that leave a payment's fate open, so that their cards offer a retry. */
+export const OPEN = ["held", "lost", "silent", "unknown"];
+/** The outcomes of a request that went to the bank, and so has used up its key. */
+export const RAN = ["paid", "refused", "held"];
+
 const BY_CODE = {
   IDEMPOTENCY_KEY_IN_PROGRESS: "duplicate",
   IDEMPOTENCY_KEY_REUSED: "mismatch",

@@ -1,11 +1,12 @@
 // A plain client of the operator API. Its API key is the URL's fragment, which no server log sees.
 
 import { AMOUNT_HELP, centsIn, money } from "./money.js";
-import { OUTCOMES, outcomeOf, troubleWith } from "./outcomes.js";
+import { OPEN, OUTCOMES, RAN, outcomeOf, troubleWith } from "./outcomes.js";
 
 const API_KEY = location.hash.slice(1);
 const OPENING_BALANCE = 500_00;
 const DOUBLE_PRESS_MS = 1000;
+const LEDGER_POLL_MS = 2000;
 const TIMEOUT_MS = 30_000; // The server itself waits 20 s for the bank.
 
 const $ = (selector) => document.querySelector(selector);
@@ -34,11 +35,9 @@ const actions = {
   async change(amount) {
     const { last } = visit;
     if (amount === last.amount) return showUnsent("Type another amount in the Amount field first.");
-    const outcome = await pay({ ...last, amount });
-    // A rejected payment leaves its key free, and then this one takes it over.
-    if (["paid", "refused", "held"].includes(outcome) && last === visit.last) {
-      remember({ last: { ...last, amount } });
-    }
+    const ifItRuns = "The key was still free, as it is after a rejection, so this was a new payment.";
+    const outcome = await pay({ ...last, amount }, { ifItRuns });
+    if (RAN.includes(outcome) && last === visit.last) remember({ last: { ...last, amount } });
   },
 };
 
@@ -76,15 +75,25 @@ async function call(path, body, key = newKey()) {
   };
 }
 
-async function pay({ key, amount }, { loseResponse = false } = {}) {
+async function pay({ key, amount }, { loseResponse = false, ifItRuns = "" } = {}) {
   const card = newCard(`${money(amount)} · key ${short(key)}`);
   show(card, { outcome: "waiting", status: "…" });
   const answer = await call(`${visit.player}/payouts`, { amount, account: "playground" }, key);
   const result = loseResponse && answer.status ? { outcome: "lost" } : outcomeOf(answer);
+  if (ifItRuns && RAN.includes(result.outcome)) {
+    result.meaning = `${ifItRuns} ${OUTCOMES[result.outcome][1]}`;
+  }
   show(card, result);
+  if (OPEN.includes(result.outcome)) offerRetry(card, { key, amount });
   showLedger();
-  if (result.outcome === "refused") setTimeout(showLedger, 1000); // A task makes the refund.
   return result.outcome;
+}
+
+function offerRetry(card, payment) {
+  const button = card.querySelector("button");
+  button.hidden = false;
+  // The cards move down at a first click, so a second one may land on another payment's button.
+  button.addEventListener("click", ({ detail }) => detail < 2 && pay(payment));
 }
 
 function newCard(request) {
@@ -117,7 +126,7 @@ async function showLedger() {
   const answer = await call(`${visit.player}/entries`);
   $("#stale").textContent = answer.ok ? "" : `This may be out of date. ${troubleWith(answer)}`;
   const entries = answer.body;
-  if (!answer.ok || entries[0].id < newestEntry) return; // A later look may overtake this one.
+  if (!answer.ok || entries[0].id <= newestEntry) return; // A later look may overtake this one.
   newestEntry = entries[0].id;
   $("#balance").textContent = money(entries[0].balance);
   $("#entries").replaceChildren();
@@ -125,6 +134,12 @@ async function showLedger() {
     const row = $("#entries").insertRow();
     for (const text of [kind, money(amount), money(balance)]) row.insertCell().textContent = text;
   }
+}
+
+/** The server also moves money by itself, as when a task makes a refund. */
+async function keepLedgerFresh() {
+  if (!document.hidden) await showLedger();
+  setTimeout(keepLedgerFresh, LEDGER_POLL_MS);
 }
 
 async function openAccount() {
@@ -154,5 +169,5 @@ if (visit.last) $("#amount").value = money(visit.last.amount);
 if (visit.player) {
   $("#controls").disabled = false;
   showLastKey();
-  showLedger();
+  keepLedgerFresh();
 }

@@ -74,7 +74,7 @@ def sent(site):
 
 
 def button(page, label):
-    return page.get_by_role("button", name=label)
+    return page.locator("#payment").get_by_role("button", name=label)
 
 
 def press(page, label, amount=None):
@@ -117,6 +117,7 @@ def test_a_changed_amount_takes_over_the_key_of_a_rejected_payment(page):
     press(page, "Send a payment", "500.01")
     expect(newest(page)).to_contain_text("The balance does not cover this amount.")
     press(page, "Change the amount", "5")
+    expect(newest(page)).to_contain_text("The key was still free")
     press(page, "Retry")
 
     expect_page(page, ["Rejected", "Paid", "Replayed"], "495.00")
@@ -199,6 +200,24 @@ def test_a_lost_response_is_recovered_by_a_retry_even_after_a_reload(page):
     press(page, "Retry")
 
     expect_page(page, ["Replayed"], "460.00")
+
+
+def test_a_lost_card_retries_its_own_payment(page, sent):
+    press(page, "Lose the response", "40")
+    press(page, "Send a payment", "7")
+    page.locator("#answers").get_by_role("button", name="Retry").dblclick()
+
+    expect_page(page, ["Lost", "Paid", "Replayed"], "453.00")
+    assert sent()[2:] == [sent()[0]]
+
+
+def test_the_balance_follows_money_that_moves_elsewhere(page, site):
+    api_key = page.url.partition("#")[2]
+    player = page.evaluate("key => JSON.parse(sessionStorage[key]).player", api_key)
+    headers = {"Authorization": f"Bearer {api_key}", "Idempotency-Key": "k" * 16}
+    page.request.post(f"{site.url}/{player}/deposits", data={"amount": 100}, headers=headers)
+
+    expect_page(page, [], "501.00")
 
 
 @pytest.mark.parametrize("window", [PHONE, LOW_DESKTOP], ids=["phone", "low desktop"])
