@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from threading import Event
 from typing import Any
 from uuid import uuid4
@@ -67,9 +68,9 @@ def main(port: int) -> None:
         app = create_app(
             PROVIDER_URL=running.enter_context(serving(bank)),
             WEBHOOK_URL=running.enter_context(serving(receiver)) + "/webhooks",
-            SECRET_KEY=secrets.token_hex(),
             IDEMPOTENCY_RESUME_SECONDS=2,  # Nobody would watch a demo for five minutes.
         )
+        app.secret_key = app.secret_key or lasting_secret_key(Path(app.instance_path))
         running.callback(idem.close, app)
         console_demo.mount(app)
         with app.app_context():
@@ -91,6 +92,16 @@ def main(port: int) -> None:
         while True:
             time.sleep(3600)
     click.echo("\nStopped.")
+
+
+def lasting_secret_key(folder: Path) -> str:
+    """Keep one key for every run, so that a form which is open still works after a restart."""
+    folder.mkdir(exist_ok=True)
+    file = folder / "secret_key"
+    file.touch(mode=0o600)
+    if not file.read_text():
+        file.write_text(secrets.token_hex())
+    return file.read_text()
 
 
 def show_retries(client: Client, player: str) -> None:

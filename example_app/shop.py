@@ -2,7 +2,16 @@
 
 from uuid import UUID, uuid4
 
-from flask import Blueprint, current_app, flash, redirect, render_template, session, url_for
+from flask import (
+    Blueprint,
+    Response,
+    current_app,
+    flash,
+    redirect,
+    render_template,
+    session,
+    url_for,
+)
 from flask.typing import ResponseReturnValue
 from flask_wtf import FlaskForm
 from sqlalchemy import select
@@ -10,14 +19,15 @@ from sqlalchemy.orm import Mapped, mapped_column
 from wtforms import EmailField, IntegerField
 from wtforms.validators import InputRequired, Length, NumberRange, Regexp
 
-from flask_idem import idempotent, policies
+from flask_idem import IdempotencyError, idempotent, policies
 from flask_idem.forms import IdempotencyField
 
 from .database import MAX_TEXT, Model
 from .errors import Refusal
-from .extensions import db
+from .extensions import db, idem
 
 PRICE = 1800
+SENT_AGAIN = "Your order is confirmed. It was sent more than once, and nothing more was bought."
 
 blueprint = Blueprint("shop", __name__, url_prefix="/shop")
 
@@ -42,7 +52,14 @@ class CheckoutForm(FlaskForm):  # type: ignore[misc]
             Regexp(r"[!-~]+@[\w-]+(\.[\w-]+)+\Z", message="Use an address like ann@example.com."),
         ],
     )
-    quantity = IntegerField("Tickets", [InputRequired(), NumberRange(1, 10)], default=1)
+    quantity = IntegerField(
+        "Tickets",
+        [
+            InputRequired(),
+            NumberRange(1, 10, "Type a whole number from 1 to 10, with no decimals."),
+        ],
+        default=1,
+    )
 
 
 @blueprint.before_request
@@ -52,26 +69,53 @@ def require_secret_key() -> None:
 
 
 @blueprint.get("/")
-def checkout() -> str:
+def start() -> ResponseReturnValue:
+    return redirect(url_for(".checkout", checkout_id=uuid4()))
+
+
+@blueprint.get("/checkout/<uuid:checkout_id>")
+def checkout(checkout_id: UUID) -> str:
     return render_template("shop/checkout.html", form=CheckoutForm(), price=PRICE)
 
 
 # Not the form's own URL: a POST to that would drop the page, and its key, from the browser's cache.
-@blueprint.post("/orders")
+@blueprint.post("/checkout/<uuid:checkout_id>/order")
 @idempotent(policy=policies.FORM, commit=True)
-def place_order() -> ResponseReturnValue:
+def place_order(checkout_id: UUID) -> ResponseReturnValue:
     form = CheckoutForm()
     if not form.validate():
         return render_template("shop/checkout.html", form=form, price=PRICE), 422
 
-    # This logs a guest in. A duplicate gets the same login, flash and redirect.
-    customer_id = session.setdefault("customer_id", uuid4())
-    purchase = Purchase(customer_id=customer_id, total=PRICE * form.quantity.data)
-    form.populate_obj(purchase)
-    db.session.add(purchase)
-    db.session.flush()
-    flash(f"Thank you. Order {purchase.id} is confirmed.")
+    def buy() -> int:
+        # This logs a guest in. A browser that missed the answer gets the login with the replay.
+        customer_id = session.setdefault("customer_id", uuid4())
+        purchase = Purchase(customer_id=customer_id, total=PRICE * form.quantity.data)
+        form.populate_obj(purchase)
+        db.session.add(purchase)
+        db.session.flush()
+        return purchase.id
+
+    # Once this page has been loaded again, as in a second tab, Back may show it with a new key.
+    # The id in its address stays the same, and so still identifies the order.
+    number, ran = idem.once("order", f"{checkout_id}:{form.quantity.data}:{form.email.data}", buy)
+    return show_orders(f"Thank you. Order {number} is confirmed." if ran else SENT_AGAIN)
+
+
+def show_orders(message: str) -> ResponseReturnValue:
+    flash(message)
     return redirect(url_for(".orders"), 303)
+
+
+@blueprint.after_request
+def explain_a_prompt_resend(response: Response) -> Response:
+    if "Idempotent-Replayed" in response.headers:
+        flash(SENT_AGAIN)
+    return response
+
+
+@blueprint.errorhandler(IdempotencyError)
+def explain_a_late_resend(error: IdempotencyError) -> ResponseReturnValue:
+    return show_orders(SENT_AGAIN) if error.reason == "already_sent" else error
 
 
 @blueprint.get("/orders")
@@ -79,3 +123,8 @@ def orders() -> str:
     own = select(Purchase).filter_by(customer_id=session.get("customer_id"))
     purchases = db.session.scalars(own.order_by(Purchase.id.desc()).limit(100)).all()
     return render_template("shop/orders.html", purchases=purchases)
+
+
+@blueprint.get("/<path:_address>")
+def not_found(_address: str) -> ResponseReturnValue:
+    return render_template("shop/not_found.html"), 404

@@ -79,12 +79,22 @@ def test_the_demo_runs_twice_and_steps_aside_from_a_taken_port(demo):
         overview = requests.get(re.search(r"Console: +(\S+)", output)[1], timeout=30).text
         assert "outcome unknown" in overview
         assert "failed task" in overview
+        browser = requests.Session()
+        form = browser.get(re.search(r"Checkout: +(\S+)", output)[1], timeout=30).text
 
     with socket.create_server(("127.0.0.1", port)), demo(port) as output:
         assert_tour(output)
         assert f":{port}/" not in output
         playground = re.search(r"Playground: (\S+)", output)[1]
         assert "Try to pay twice" in requests.get(playground, timeout=30).text
+        assert_the_form_still_works(browser, form, playground.partition("/#")[0])
+
+
+def assert_the_form_still_works(browser, form, site):
+    fields = dict(re.findall(r'name="(\w+)" type="hidden" value="(.*?)"', form))
+    fields |= {"email": "ann@example.com", "quantity": 1}
+    action = re.search(r'action="(.*?)"', form)[1]
+    assert "Thank you" in browser.post(site + action, fields, timeout=30).text
 
 
 def assert_the_curl_line_moves_money_once(output):

@@ -1,15 +1,16 @@
 """The checkout, in headless Chromium."""
 
+import time
 from threading import Event, Semaphore
 
 import pytest
 from flask import request, request_started
 from playwright.sync_api import expect
-from sqlalchemy import event, select
+from sqlalchemy import event, select, text
 
 from example_app.extensions import db
 from example_app.loopback import serving
-from example_app.shop import Purchase
+from example_app.shop import SENT_AGAIN, Purchase
 from tests.example.marks import sqlite_only
 
 pytestmark = sqlite_only
@@ -46,10 +47,10 @@ def order(page):
     page.get_by_role("button", name="Place order").click()
 
 
-def expect_orders(page, quantities):
+def expect_orders(page, quantities, message=None):
     """The visitor is logged in, is thanked for the last order, and sees all that there are."""
-    thanks = f"Thank you. Order {len(quantities)} is confirmed."
-    expect(page.get_by_role("status")).to_have_text(thanks)
+    message = message or f"Thank you. Order {len(quantities)} is confirmed."
+    expect(page.get_by_role("status").first).to_contain_text(message)
     expect(page.locator("td:nth-child(3)")).to_have_text([str(n) for n in quantities[::-1]])
     assert ordered() == quantities
 
@@ -77,6 +78,20 @@ def test_a_double_click_orders_once(page, posts):
     expect_orders(page, [2])
 
 
+@pytest.mark.parametrize("gap", [0, 0.1, 0.2, 0.3, 0.4])
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_double_click_ends_on_the_confirmation(page, width, gap):
+    page.set_viewport_size({"width": width, "height": 800})
+    box = page.get_by_role("button", name="Place order").bounding_box()
+    page.mouse.click(box["x"] + 9, box["y"] + 9)
+    time.sleep(gap)
+    page.mouse.click(box["x"] + 9, box["y"] + 9)
+
+    expect_orders(page, [2], "is confirmed.")
+    for link in page.get_by_role("link").all():
+        assert link.bounding_box()["y"] + link.bounding_box()["height"] < box["y"]
+
+
 def test_a_reload_after_a_lost_answer_orders_once(app, page):
     serve = app.wsgi_app
 
@@ -100,9 +115,7 @@ def test_back_repeats_nothing_but_a_changed_form_or_a_new_visit_is_a_new_order(p
     page.go_back()
     expect(page.get_by_label("Tickets")).to_have_value("2")
     order(page)
-    expect(page.get_by_role("heading", name="Your orders")).to_be_visible()
-    expect(page.get_by_role("status")).to_have_count(0)
-    assert ordered() == [2]
+    expect_orders(page, [2], SENT_AGAIN)
 
     page.go_back()
     page.get_by_label("Tickets").fill("3")
@@ -114,6 +127,59 @@ def test_back_repeats_nothing_but_a_changed_form_or_a_new_visit_is_a_new_order(p
     page.get_by_label("Tickets").fill("3")
     order(page)
     expect_orders(page, [2, 3, 3])
+
+
+def test_a_late_resend_is_told_that_nothing_more_was_bought(page):
+    order(page)
+    expect_orders(page, [2])
+    page.go_back()
+    db.session.execute(text("UPDATE idempotency_records SET written_at = written_at - 60000"))
+    db.session.commit()
+    with page.expect_response("**/order") as answer:
+        order(page)
+    assert "idempotent-replayed" not in answer.value.headers
+    expect_orders(page, [2], SENT_AGAIN)
+
+
+@pytest.mark.parametrize("has_same_address", [False, True])
+def test_a_second_tab_does_not_let_back_order_again(page, has_same_address):
+    with page.expect_popup() as second_tab:
+        page.evaluate("url => { open(url) }", page.url if has_same_address else "/shop/")
+    expect(second_tab.value.get_by_label("Tickets")).to_be_visible()
+    order(page)
+    expect_orders(page, [2])
+    page.go_back()
+    expect(page.get_by_label("Tickets")).to_have_value("2")
+    order(page)
+    expect_orders(page, [2], SENT_AGAIN)
+
+
+def test_only_the_address_wraps_on_a_phone(page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.get_by_label("E-mail").fill("annabel.featherstonehaugh@mail.example.com")
+    page.get_by_label("Tickets").fill("10")
+    order(page)
+    expect_orders(page, [10])
+    count_lines = """cell => {
+        const text = new Range();
+        text.selectNodeContents(cell);
+        return text.getClientRects().length;
+    }"""
+    assert page.get_by_role("cell", name="180.00").evaluate(count_lines) == 1
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_a_quantity_with_decimals_gets_one_clear_message(page):
+    page.get_by_label("Tickets").fill("2.0")
+    order(page)
+    expect(page.get_by_role("alert")).to_have_text(
+        "Type a whole number from 1 to 10, with no decimals."
+    )
+
+
+def test_an_unknown_address_gets_a_page(page):
+    assert page.goto(f"{page.url}/order").status == 404
+    expect(page.get_by_role("heading", name="There is no such page")).to_be_visible()
 
 
 def test_a_corrected_form_orders_once(page):
