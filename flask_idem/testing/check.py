@@ -54,7 +54,7 @@ def check_endpoint(
         findings = [_check_failure(probe)]
         first = _check_success(probe)
         findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
-        findings += _check_duplicate(probe), _check_change(probe, changed)
+        findings += _check_duplicate(probe), _check_change(probe, first.send, changed)
     # Steps commit in the send that is failed on purpose, and the next send skips them.
     findings += [f"{timing}." for timing in Timing if timing in probe.timings][-1:]
     if first.send.has_header_on_form:
@@ -110,8 +110,8 @@ def _check_duplicate(probe: "_Probe") -> str:
     return "A duplicate was replayed, and wrote nothing."
 
 
-def _check_change(probe: "_Probe", changed: Mapping[str, Any] | None) -> str:
-    if probe.terms.policy.changed_request_is_new:
+def _check_change(probe: "_Probe", first: Send, changed: Mapping[str, Any] | None) -> str:
+    if first.policy and first.policy.changed_request_is_new:
         return "No changed request was tried: under this policy it would be a new operation."
     other = probe.send(changed or {"environ_overrides": {"QUERY_STRING": "changed"}})
     if other.send.kind != "reused":

@@ -34,7 +34,7 @@ class LockCheck:
         self.released: set[str] = set()
         # Threads make built-in locks of their own to wait on. So only one that is there and free
         # before the request can be a lock that requests share.
-        self._free = {lock for lock in _find_locks() if not _is_taken(lock)}
+        self._free = {k for k in _find_locks() if type(k) in _BUILT_IN and not _is_taken(k)}
         self._is_holding = False
         self._taken_at_commit: list[object] = []
         self._files: set[int] = set()

@@ -8,19 +8,20 @@ from typing import Any
 from flask import Flask, current_app, g, has_app_context, request, request_started
 
 from ..config.terms import Mode
-from ..policies import Header
+from ..policies import Header, Policy
 from ..routing.routes import ROUTES, Route, describe, routes_of
 from ..signals import Outcome, outcome_reached
 from ..storage.records import Record, State
+from ..wire.forms import FORM_TYPES
+from ..wire.negotiation import policy_for
 from .keys import add_browser, add_key
 from .statements import Writes
 from .timing import Timing
 
 HEADER_ON_FORM = (
     "A form post was given its key in a header, which a browser's form cannot send. If a browser"
-    " posts it, the route needs a policy that reads a form field"
+    " posts it, the route needs policies.FORM or HEADER_OR_FORM"
 )
-_FORM_TYPES = "application/x-www-form-urlencoded", "multipart/form-data"
 
 current_send: ContextVar["Send | None"] = ContextVar("send", default=None)
 
@@ -37,6 +38,8 @@ class Send:
         #: The method and the URL rule, if one matched.
         self.name: str | None = None
         self.route: Route | None = None
+        #: The policy that applies to this request, if the route reads a key.
+        self.policy: Policy | None = None
         self.is_exempt = False
         self.is_keyed = False
         #: The request's media type, if its key is in a header that we added.
@@ -70,7 +73,7 @@ class Send:
             self.route = routes.find(app, endpoint, request.method)
             self.is_exempt = not self.route and routes.is_exempt(app, endpoint, request.method)
         if self.route and self.route.terms.reads_key:
-            policy = self.route.terms.policy
+            self.policy = policy = policy_for(request, self.route.terms.policy)
             if isinstance(policy.key, Header) and policy.key.name not in request.headers:
                 self._type_given_header = request.mimetype
             self.is_keyed = add_key(request.environ, policy, self._key) and self.route.terms.stores
@@ -93,9 +96,11 @@ class Send:
     @property
     def has_header_on_form(self) -> bool:
         """Whether we added a header to a form. A bare post that is redirected counts as one."""
+        if self.route is None or self.route.terms.policy.for_forms:
+            return False
         is_redirected = self.outcome is not None and self.outcome.status in (302, 303)
         media_type = self._type_given_header
-        return self.is_keyed and (media_type in _FORM_TYPES or (media_type == "" and is_redirected))
+        return self.is_keyed and (media_type in FORM_TYPES or (media_type == "" and is_redirected))
 
     @property
     def timing(self) -> Timing | None:

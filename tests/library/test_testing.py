@@ -197,6 +197,14 @@ def test_expire_keys(bank, app):
     assert bank.post().json == {"id": 2}
 
 
+def test_a_route_for_both_is_sent_a_form_as_a_browser_would_send_it(bank, client):
+    bank.route(policy=policies.HEADER_OR_FORM)(bank.pay)
+    form = str(check_endpoint(client, "/pay", data={"a": 1}))
+    assert "a new operation" in form
+    assert "cannot send" not in form
+    assert "with the same key was refused" in str(check(client))
+
+
 # Locks under atomic=True
 
 
