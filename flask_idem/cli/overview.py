@@ -37,6 +37,8 @@ def routes(runtime: Runtime, strict: bool, as_json: bool) -> None:
         elif route and route.fault:
             guard["guard"] = "misconfigured"
             faults.append(route.fault)
+        if guard["guard"] == "hooks" and not as_json:
+            guard["guard"] = "protect()"
         rows.append({"method": method, "rule": rule.rule, "endpoint": rule.endpoint} | guard)
     print_rows(rows, as_json, "The app has no write routes.")
     if strict and any(row["guard"] == "unprotected" for row in rows):
@@ -52,7 +54,7 @@ def _describe(route: Route | None) -> dict[str, Any]:
     retention = (
         str(timedelta(milliseconds=terms.retention_ms)) if terms.retention_ms else "for ever"
     )
-    entrance = "decorator" if route.decorations else "protect()"
+    entrance = "decorator" if route.decorations else "hooks"
     return {
         "guard": entrance if terms.stores else "unprotected",
         "policy": terms.policy.name,

@@ -59,8 +59,7 @@ def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
                     _remove_task(store, stored, is_deferred=stored.id in tasks)
         inventory.erase(erased, EMPTY)
         inventory.forget(inventory.ids_of(prefix, State.POINTER))
-        if erased:
-            audit.enter("erase", None, None, prefix)
+        audit.enter("erase", None, None, prefix)
         counts = Erased(len(erased), unfinished)
         counts.waiting = waiting
         return counts

@@ -27,6 +27,10 @@ from .times import from_milliseconds, to_milliseconds
 
 _HAS_CHANGED = "The case has changed since it was read. Look at it again before you decide."
 _NOT_A_TASK = "Only a task's case can be discarded. Free this one, or supply its answer."
+_DONE_OR_DISCARDED = (
+    "A call with this task's key would take the body for the result of a success. Give a 2xx status"
+    " if the task is done, and otherwise discard it."
+)
 _IS_UNDONE = (
     "That task has given up, and its on_give_up task has been deferred to undo it, so it must not"
     " run again. Discard it, or close the case with a status."
@@ -128,7 +132,7 @@ def _close_together(
         found = store.cases.read([named.id for named in page], lock=True)
         for named, stored in zip(page, found, strict=True):
             try:
-                case, call = _check(store, stored, named.revision, how.action)
+                case, call = _check(store, stored, named.revision, how)
             except UsageError as refusal:
                 yield str(refusal)
             else:
@@ -142,7 +146,7 @@ def _close_together(
 
 
 def _check(
-    store: Store, stored: Stored, revision: str | None, action: Resolution
+    store: Store, stored: Stored, revision: str | None, how: Decision
 ) -> tuple[Case | None, Call | None]:
     if not (stored.unsettled or stored.parked):
         raise UsageError("That is not an open case. `flask idem cases` lists them.")
@@ -151,10 +155,12 @@ def _check(
     if stored.unsettled and stored.unsettled.running:
         raise UsageError("That attempt is still running. Wait for it to end.")
     case, call = cases.open_payloads(store, stored)
-    if action not in cases.actions_for(stored, case, call):
+    if call and call.key and call.key.is_called and (how.status or 0) >= 300:
+        raise UsageError(_DONE_OR_DISCARDED)
+    if how.action not in cases.actions_for(stored, case, call):
         is_undone = case is not None and case.is_given_up
         not_free = _IS_UNDONE if is_undone else _RESUMES_ANYWAY
-        raise UsageError(_NOT_A_TASK if action == "discard" else not_free)
+        raise UsageError(_NOT_A_TASK if how.action == "discard" else not_free)
     return case, call
 
 

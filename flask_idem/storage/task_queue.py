@@ -19,7 +19,7 @@ from .tables import ROUTE_LENGTH
 #: The ``owner`` of a row that a keyed call has added, in case it does not finish. No worker has it.
 _CALL = -1
 #: The ``error`` of a task that has run for longer than an attempt should.
-_OVERDUE = "overdue"
+OVERDUE = "overdue"
 
 
 class Waiting(NamedTuple):
@@ -130,7 +130,7 @@ class TaskQueue:
         values = {
             "its_id": task_id,
             "delay_ms": lease_ms,
-            "its_error": _OVERDUE if is_overdue else None,
+            "its_error": OVERDUE if is_overdue else None,
         }
         self._database.run(lambda pooled: self._keep.run(pooled, values))
 
@@ -154,7 +154,7 @@ class TaskQueue:
                 "due_at": self._now + lease_ms,
                 "tries": columns.tries + 1,
                 "owner": owner,
-                "error": sa.func.nullif(columns.error, _OVERDUE),
+                "error": sa.func.nullif(columns.error, OVERDUE),
             }
             database.execute(sa.update(self.table).where(chosen, is_due).values(values))
             if taken := database.rows(sa.select(self.table).where(chosen, columns.owner == owner)):
@@ -240,7 +240,7 @@ class TaskQueue:
     def census(self) -> list[Row]:
         """Count the pending tasks of each name and kind, and say how late the first of them is."""
         columns = self.table.c
-        is_overdue = sa.and_(columns.error == _OVERDUE, self._is_running())
+        is_overdue = sa.and_(columns.error == OVERDUE, self._is_running())
         kind = _first_of(overdue=is_overdue, retrying=columns.error.is_not(None)).label("kind")
         pending = sa.select(columns.name, columns.due_at, kind).where(columns.due_at.is_not(None))
         task = pending.subquery().c

@@ -35,7 +35,7 @@ def test_routes(bank):
     rows = [(r["rule"], r["guard"], r["policy"], r["retention"]) for r in as_json(bank, "routes")]
     assert rows == [
         *[("/debit", "decorator", "WALLET", "for ever")] * 2,
-        ("/hooked", "protect()", "DEFAULT", "1 day"),
+        ("/hooked", "hooks", "DEFAULT", "1 day"),
         ("/open", "exempt", None, None),
     ]
     assert bank.cli("routes", "--strict").exit_code == 0

@@ -301,7 +301,7 @@ def test_an_api_answers_as_it_does_unprotected(build, guard, caplog):
             assert (problem(error), error.json["retryable"]) == ((status, code), False)
             assert error.mimetype == "application/problem+json"
 
-        assert shop.guards()["/orders"] == ("protect()" if guard == "protect" else "decorator")
+        assert shop.guards()["/orders"] == ("hooks" if guard == "protect" else "decorator")
         if shop.document:
             ours, theirs = shop.get(shop.document), plain.get(shop.document)
             assert ours.json == theirs.json
@@ -378,7 +378,7 @@ def test_flask_admins_model_views():
             assert expected.seen == first.seen == retry.seen
             assert "successfully" in str(retry.seen[1]["_flashes"])
             assert (retry.is_replay, shop.count()) == (True, rows)
-        assert set(shop.guards().values()) == {"protect()"}
+        assert set(shop.guards().values()) == {"hooks"}
         shop.tokens.clear()
         assert submit(shop, "/admin/order/delete/", "delete/", id=1).seen[0][0] == "403 FORBIDDEN"
 
@@ -387,16 +387,14 @@ def test_flask_admins_views_are_exempt_by_their_class():
     with opened(admin, "protect") as shop:
         exempt(type(shop.app.view_functions["order.create_view"].__self__))
         guards = shop.guards()
-        assert (guards["/admin/order/new/"], guards["/admin/tools/"]) == ("exempt", "protect()")
+        assert (guards["/admin/order/new/"], guards["/admin/tools/"]) == ("exempt", "hooks")
 
 
 @pytest.mark.parametrize("guard", ["protect", 0, 1])
 def test_a_flask_admin_view_of_ones_own(guard):
     with opened(admin, guard) as shop:
         assert [submit(shop, "/admin/tools/").is_replay for _ in range(2)] == [False, True]
-        assert shop.guards()["/admin/tools/"] == (
-            "protect()" if guard == "protect" else "decorator"
-        )
+        assert shop.guards()["/admin/tools/"] == ("hooks" if guard == "protect" else "decorator")
         shop.tokens.clear()
         assert submit(shop, "/admin/tools/").seen[0][0] == "403 FORBIDDEN"
 
@@ -474,7 +472,7 @@ def test_flask_security_signs_up_and_logs_in_once_and_the_retry_is_logged_in():
 
         browser = clients[-1]
         assert [is_replay(send(browser, "/orders", KEY)) for _ in range(2)] == [False, True]
-        assert set(shop.guards().values()) == {"protect()"}
+        assert set(shop.guards().values()) == {"hooks"}
         with shop.app.app_context():
             shop.User.query.one().active = False
             shop.db.session.commit()
@@ -485,6 +483,6 @@ def test_flask_securitys_views_are_exempt_by_name_or_by_blueprint():
     with opened(security, "protect") as shop, opened(security, "protect") as other:
         exempt("security.login", app=shop.app)
         exempt(other.app.blueprints["security"])
-        assert [shop.guards()[path] for path in ("/login", "/register")] == ["exempt", "protect()"]
+        assert [shop.guards()[path] for path in ("/login", "/register")] == ["exempt", "hooks"]
         assert other.guards()["/register"] == "exempt"
         assert "code" not in shop.app.test_client().post("/login", json=ANN).json

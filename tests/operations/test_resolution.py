@@ -167,3 +167,16 @@ def test_the_advice_on_unfinished_steps_is_not_to_repeat_them(bank):
         False,
         ["answer"],
     )
+
+
+@pytest.mark.databases("sqlite")
+def test_a_refusal_is_not_supplied_as_a_keyed_calls_result(bank):
+    task = bank.task(lambda: attempt.step("hold", dict) or 1 / 0, retries=0).using(key=1)
+    with pytest.raises(ZeroDivisionError):
+        in_context(bank, task)
+    run_tasks(bank.app)
+    (case,) = call(bank, "cases")
+    with pytest.raises(UsageError, match="discard"):
+        call(bank, "resolve", case, status=422, body={"error": "no"})
+    call(bank, "resolve", case, status=200, body={"id": 7})
+    assert in_context(bank, task) == {"id": 7}
