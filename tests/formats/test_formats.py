@@ -21,7 +21,7 @@ from tests.support.bank import is_replay, problem
 
 FIXTURES = sorted(Path(__file__).parent.glob("v*.json"))
 FAR_FUTURE = 2**45
-BINARY = "id", "fingerprint", "payload"
+BINARY = "id", "record_id", "fingerprint", "payload"
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: path.stem)
@@ -39,9 +39,10 @@ def bank(make_bank, pinned):
 
 def load(bank, pinned):
     with bank.engine.begin() as connection:
-        for table in ("records", "tasks"):
+        for table in ("records", "tasks", "history"):
             for row in pinned.get(table, ()):
                 values = {n: bytes.fromhex(v) if n in BINARY else v for n, v in row.items()}
+                values.pop("number", None)  # PostgreSQL's sequence would not learn of it.
                 if row.get("expires_at"):
                     values["expires_at"] = values["written_at"] = FAR_FUTURE
                 connection.execute(
