@@ -1,7 +1,5 @@
 """Defines ``flask idem cases``, ``resolve`` and ``tasks``."""
 
-import json
-import re
 from collections.abc import Callable
 from itertools import islice
 from typing import Any, cast, get_args
@@ -13,6 +11,7 @@ from ..lifecycle.runtime import Runtime
 from ..operations import cases as recovery
 from ..operations import resolution
 from ..operations import tasks as pending
+from ..operations.arguments import headers_of, json_body
 from ..operations.cases import Choice, RecoveryCase
 from ..operations.history import Audit
 from .shell import (
@@ -28,7 +27,6 @@ from .shell import (
     timestamp,
 )
 
-_HEADER = re.compile(r"([\w-]+): *([ -~]*)", re.ASCII)
 #: A table has room for these. ``show --id`` and ``--json`` give the rest.
 _COLUMNS = (
     *("id", "opened", "kind", "route", "route_arguments", "caller", "key", "commits", "steps"),
@@ -126,7 +124,11 @@ def resolve(
             "Give either an ID, or any of --route, --since, --until, --caller and --kind."
         )
     try:
-        how = resolution.decide(free, discard, status, _json(body), dict(map(_header, header)))
+        content, headers = None if body is None else json_body(body), headers_of(header)
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
+    try:
+        how = resolution.decide(free, discard, status, content, headers)
     except UsageError:
         raise click.UsageError(
             "Give either --free, or --status with any --body and --header, or --discard."
@@ -171,19 +173,3 @@ def tasks(
         for task in islice(pending.find(runtime, name, state, None), limit)
     )
     print_rows(rows, as_json, "No task waits, runs or retries.")
-
-
-def _json(body: str | None) -> bytes | None:
-    if body is None:
-        return None
-    try:
-        json.loads(body)
-    except ValueError as error:
-        raise click.BadParameter(f"not JSON: {error}", param_hint="--body") from error
-    return body.encode()
-
-
-def _header(line: str) -> tuple[str, str]:
-    if not (header := _HEADER.fullmatch(line)):
-        raise click.BadParameter("write it as 'Name: value', in ASCII", param_hint="--header")
-    return header[1], header[2]

@@ -1,19 +1,16 @@
 """Turns what an operator typed into arguments, or raises ``BadInput``."""
 
-import json
-import re
 from datetime import datetime
-from typing import Any, NoReturn, get_args
+from typing import Any, get_args
 
 from flask import request
 
-from ..errors import CaseKindName
+from ..errors import CaseKindName, UsageError
+from ..operations.arguments import headers_of, json_body
 from ..storage.identity import parse_id
 from .refusal import BadInput
 
 KINDS: tuple[str, ...] = get_args(CaseKindName)
-
-_HEADER = re.compile(r"([\w-]+): *([ -~]*)", re.ASCII)
 
 
 def text(field: str) -> str | None:
@@ -78,26 +75,15 @@ def _status() -> int:
 
 
 def _body() -> bytes | None:
-    """Return the JSON as it was typed, since decoding it could change an amount's digits."""
-    if not (body := (text("body") or "").strip()):
-        return None
+    body = (text("body") or "").strip()
     try:
-        json.loads(body, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as error:
-        raise BadInput("body", f"The body is not valid JSON: {error}.") from None
-    return body.encode()
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"JSON has no {name}")
+        return json_body(body) if body else None
+    except UsageError as error:
+        raise BadInput("body", str(error)) from None
 
 
 def _headers() -> dict[str, str]:
-    headers: dict[str, str] = {}
-    for line in filter(None, map(str.strip, (text("headers") or "").split("\n"))):
-        if not (header := _HEADER.fullmatch(line)):
-            raise BadInput("headers", "Write each header as “Name: value”, in ASCII.")
-        if header[1].lower() in map(str.lower, headers):
-            raise BadInput("headers", f"Give the header {header[1]} only once.")
-        headers[header[1]] = header[2]
-    return headers
+    try:
+        return headers_of((text("headers") or "").split("\n"))
+    except UsageError as error:
+        raise BadInput("headers", str(error)) from None

@@ -1,9 +1,10 @@
-"""Checks what an operator has given: ids, callers, texts, limits and cursors."""
+"""Checks what an operator has given: ids, callers, texts, answers, limits and cursors."""
 
+import json
 import re
 from collections.abc import Iterable
 from itertools import islice
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from ..errors import UsageError
 from ..storage import identity
@@ -20,6 +21,7 @@ WHOLE_SCOPES_ONLY = (
 )
 
 _CURSOR = re.compile(r"([0-9]{1,18})-([0-9a-f]{64})")
+_HEADER = re.compile(r"([\w-]+): *([ -~]*)", re.ASCII)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -42,6 +44,30 @@ def checked_text(text: object, name: str, length: int) -> str | None:
     if not isinstance(text, str) or len(text) > length or _UNSTORABLE.search(text):
         raise UsageError(f"{name}= is text of at most {length:,} characters, with no NUL.")
     return text
+
+
+def json_body(text: str) -> bytes:
+    """Return the JSON as it was typed, since decoding it could change an amount's digits."""
+    try:
+        json.loads(text, parse_constant=_refuse_constant)
+        return text.encode()
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The body is not valid JSON: {error}.") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"JSON has no {name}")
+
+
+def headers_of(lines: Iterable[str]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for line in filter(None, map(str.strip, lines)):
+        if not (header := _HEADER.fullmatch(line)):
+            raise UsageError("Write each header as 'Name: value', in ASCII.")
+        if header[1].lower() in map(str.lower, headers):
+            raise UsageError(f"Give the header {header[1]} only once.")
+        headers[header[1]] = header[2]
+    return headers
 
 
 def first(items: Iterable[T], limit: int | None) -> list[T]:
