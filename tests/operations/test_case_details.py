@@ -9,7 +9,7 @@ from cryptography.fernet import Fernet
 from flask import abort
 
 from flask_idem import GiveUp, UsageError, attempt
-from tests.support.bank import THREE
+from tests.support.bank import THREE, Gate
 from tests.tasks.test_keys import in_context
 
 pytestmark = pytest.mark.databases(*THREE)
@@ -141,3 +141,20 @@ def test_notes_have_a_limit_and_stay_text_in_a_terminal(bank):
     assert "2J" in shown
     assert "\x1b" not in shown
     assert "\u202e" not in shown
+
+
+def test_the_error_of_an_attempt_that_lost_its_lease_does_not_stop_its_successor(make_bank):
+    bank, first, second = make_bank(TESTING=False), Gate(), Gate()
+    gates = [second, first]
+
+    @bank.route()
+    def view():
+        attempt.step("hold", dict)
+        (gate := gates.pop()).wait()
+        return fail() if gate is first else bank.pay()
+
+    with first.holding(bank.post) as frozen:
+        bank.lapse_reservations()
+        with second.holding(bank.post) as successor:
+            first.open(), frozen.result()
+    assert (successor.result().status_code, bank.amounts()) == (201, [5])
