@@ -50,7 +50,7 @@ class CurrentAttempt:
         with acting_for(running):
             return cast(T, running.steps.run(name, function))
 
-    def note(self, **facts: object) -> None:
+    def note(self, /, **facts: object) -> None:
         """Add facts to the case that this attempt may leave. They go with its next record."""
         _running().note(facts)
 

@@ -30,7 +30,7 @@ from ..storage.records import (
     Written,
 )
 from ..storage.store import Store
-from .record_writer import RecordWriter
+from .record_writer import RecordWriter, Revision
 from .task_results import progress_state
 
 #: A case lists this many commits one by one, and the rest as one.
@@ -98,7 +98,7 @@ class Journal:
         self.facts = (
             replace(earlier.facts, error=None) if earlier and earlier.facts.began_at else facts
         )
-        self._recorded_facts = earlier.facts if earlier else facts
+        self.is_resumed = earlier is not None
         self.binding = Binding.BY_AN_EARLIER_ATTEMPT if finding.is_bound else Binding.NONE
         self._store = store
         self._executor = executor
@@ -193,7 +193,7 @@ class Journal:
             return self._case(written, steps) if is_case else self._progress(steps)
         if is_last:
             return self.outcome
-        return None if self._is_at_most_once else self._case(written)
+        return None if self._is_at_most_once and not self.facts.notes else self._case(written)
 
     def can_send_with_commit(self, pooled: PoolProxiedConnection, commit: object) -> bool:
         # Only the insert of a first record is refused by an error, which keeps the COMMIT back.
@@ -253,6 +253,9 @@ class Journal:
                 self._joined.add(record.revision)  # If the reply is lost, it may still stand.
                 self._writer.write_alone(record, beside=beside)
                 self.has_written = self.is_given_up = True
+            elif self._writer.read().state in (None, State.FINISHED):
+                # An operator's decision needs a record that stays, whose key it can settle.
+                self._writer.write_alone(self._progress(self.steps, _STEPS), beside=beside)
             else:
                 self._writer.run_unless_overtaken(beside)
         except Overtaken:
@@ -295,12 +298,13 @@ class Journal:
             self._unbind()
 
     @property
-    def _has_new_facts(self) -> bool:
-        return self.facts.error is not None and self.facts != self._recorded_facts
+    def _has_late_facts(self) -> bool:
+        """Whether there are facts that may have come after the last record."""
+        return bool(self.facts.error or self.facts.notes)
 
     def leave_case(self) -> None:
         """Make sure of the case, and have it list all that was written."""
-        if not self.has_written or (self._is_at_most_once and not self._has_new_facts):
+        if not self.has_written or (self._is_at_most_once and not self._has_late_facts):
             return
         # A commit whose reply was lost has taken its own case along, and that one knows more.
         if not self.read_landed_commit() and self._writer.read().state != _DONE:
@@ -311,15 +315,21 @@ class Journal:
         now = self._writer.read()
         if now.state == _CASE and self.steps:
             self._writer.write_alone(self._progress(self.steps))
-        elif now.state == _STEPS and self.steps and self._has_new_facts:
+        elif now.state == _STEPS and self._has_late_facts and self._is_our_last(now):
             # The steps are the same, and a new revision would stop an attempt that resumes them.
-            self._writer.write_alone(replace(self._progress(self.steps), revision=now.number))
+            self._writer.write_alone(
+                replace(self._progress(self.steps, _STEPS), revision=now.number)
+            )
         elif now.state == _CASE:
             self._writer.delete(now)
         if unbind and self.binding in (Binding.OURS, Binding.OURS_UNCOMMITTED):
             self._unbind()
         elif self.binding is Binding.OURS_UNCOMMITTED:
             self._write_binding()
+
+    def _is_our_last(self, revision: Revision) -> bool:
+        """Tell whether we saw this commit. One whose reply was lost has a step that we lack."""
+        return self._writer.version > 0 and revision == self._writer.confirmed
 
     def keep_redirect(self, response: StoredResponse) -> None:
         """Store a 307 or 308 beside the freed key, for a retry that comes to the old address."""
@@ -349,9 +359,9 @@ class Journal:
         )
         return self._build(operation.id, _CASE, case, case.kind.value)
 
-    def _progress(self, steps: dict[str, str]) -> Record:
+    def _progress(self, steps: dict[str, str], state: State | None = None) -> Record:
         case = Case(self.operation.caller, None, self._retention_ms, steps=steps, facts=self.facts)
-        return self._build(self.operation.id, progress_state(steps), case)
+        return self._build(self.operation.id, state or progress_state(steps), case)
 
     def _outcome(self, response: StoredResponse, record_id: bytes) -> Record:
         sealed = seal(self.operation.secret, response)

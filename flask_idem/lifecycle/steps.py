@@ -156,7 +156,7 @@ class Steps:
             own_steps = self.reached[first:]
 
             def conclude() -> str:
-                if handoff and own_steps:
+                if handoff and (own_steps or journal.is_resumed):
                     handoff.call_off()
                 return TaskResult(result, own_steps).encode()
 

@@ -202,6 +202,8 @@ def _kind(stored: Stored, case: Case | None) -> CaseKind:
 def actions_for(stored: Stored, case: Case | None, call: Call | None) -> dict[Resolution, str]:
     """Say which resolutions are safe for a case, and what follows from each."""
     is_request = call is None or call.resumes is not None
+    if is_request and case is None:
+        return {"discard": "The task never runs. Its request has gone on without it."}
     who = "The client's next retry" if call is None else "A worker"
     what = "the view" if call is None else "the task"
     kind, actions = _kind(stored, case), dict[Resolution, str]()

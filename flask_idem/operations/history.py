@@ -1,16 +1,18 @@
 """Makes each of an operator's changes one transaction with the entry that says who made it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.orm import SessionTransactionOrigin
+from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
 from ..commits.pin import pin_of
 from ..commits.sessions import has_uncommitted_changes
 from ..lifecycle.runtime import Runtime
+from ..signals import log
 from ..storage.compiled import Row
 from ..storage.history import Entry
 from ..storage.identity import caller_prefix
@@ -21,6 +23,9 @@ from .times import from_milliseconds, to_milliseconds
 __all__ = ["BY_LENGTH", "REASON_LENGTH"]
 
 T = TypeVar("T")
+
+#: In the ``info`` of a session whose transaction an operator's change has joined.
+_UNCOMMITTED = "flask_idem.uncommitted_decision"
 
 Action = Literal["free", "answer", "discard", "forget", "erase"]
 
@@ -60,7 +65,13 @@ class Audit:
         if connection is None:
             return database.transact(changes)
         database.begin(connection)
-        return database.transact(changes, connection.connection)
+        pooled = connection.connection
+        is_autocommit = database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
+        # The app may catch an error, and commit.
+        with nullcontext() if is_autocommit else connection.begin_nested():
+            result = database.transact(changes, pooled)
+        _await_commit(runtime.sessions.current())
+        return result
 
     def _joins(self) -> bool:
         if (session := self._runtime.sessions.existing()) is None:
@@ -81,6 +92,28 @@ class Audit:
         caller_hash = prefix.hex() if prefix else None
         entry = Entry(record_id, route, action, status, self._by, self._reason, caller_hash)
         self._runtime.store.history.add(entry, self._connection)
+
+
+def _await_commit(session: Session) -> None:
+    """Log an error if the session's transaction ends with neither a commit nor a rollback."""
+    if not sa.event.contains(session, "after_transaction_end", _report_dropped):
+        sa.event.listen(session, "after_transaction_end", _report_dropped)
+        sa.event.listen(session, "after_commit", _note_ending)
+        sa.event.listen(session, "after_rollback", _note_ending)
+    session.info[_UNCOMMITTED] = True
+
+
+def _note_ending(session: Session) -> None:
+    if not session.in_nested_transaction():
+        session.info.pop(_UNCOMMITTED, None)
+
+
+def _report_dropped(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and session.info.pop(_UNCOMMITTED, None):
+        log.error(
+            "A resolve, forget or erase joined a transaction that ended with no commit, so it has"
+            " not taken effect. Call db.session.commit() after it."
+        )
 
 
 def entries(

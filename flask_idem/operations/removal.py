@@ -1,6 +1,6 @@
 """Erases what is stored, which leaves its keys used, or forgets it, which does not."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -39,16 +39,16 @@ class Erased(_Counts):
 def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
     store, parts = runtime.store, caller_of(caller)
     inventory, prefix = store.inventory, identity.caller_prefix(parts)
-    tasks = set(_deferred_for(store, parts))
+    tasks = dict(_tasks_of(store, parts))
 
     def erase_all() -> Erased:
         pointers = inventory.ids_of(prefix, State.POINTER)
-        results = (s.record.fingerprint for s in _read(store, pointers) if s.record)
+        results = _results_behind(store, pointers, tasks)
         ids = sorted({*inventory.ids_of(prefix, *_READABLE), *tasks, *results})
         erased, unfinished, waiting = [], 0, 0
         for stored in _read(store, ids):
             is_done = stored.record is not None and stored.record.state == State.DONE
-            if stored.task and stored.id in tasks and not (stored.parked or is_done):
+            if stored.task and tasks.get(stored.id) and not (stored.parked or is_done):
                 waiting += 1
             elif stored.task or (stored.record and stored.record.state in _READABLE):
                 erased.append(stored.id)
@@ -56,7 +56,7 @@ def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
                     unfinished += 1
                     audit.enter("erase", stored.id, cases.route_of_stored(stored), prefix)
                 if stored.task:
-                    _remove_task(store, stored, is_deferred=stored.id in tasks)
+                    _remove_task(store, stored, is_deferred=tasks.get(stored.id, False))
         inventory.erase(erased, EMPTY)
         inventory.forget(inventory.ids_of(prefix, State.POINTER))
         audit.enter("erase", None, None, prefix)
@@ -67,13 +67,25 @@ def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
     return audit.transact(erase_all)
 
 
-def _deferred_for(store: Store, caller: tuple[str, ...]) -> Iterator[bytes]:
-    """Yield the ids of the caller's tasks, but for those that stand in for a request."""
+def _tasks_of(store: Store, caller: tuple[str, ...]) -> Iterator[tuple[bytes, bool]]:
+    """Yield the id of each of the caller's tasks, and whether it has a key of its own."""
     if queue := store.tasks:
         for row in chain.from_iterable(store.inventory.pages(queue.table)):
             call = store.payloads.unpack(row.id, row.payload, Call)
-            if call.caller == caller and not call.resumes:
-                yield row.id
+            if cases.caller_in(None, call) == caller:
+                yield row.id, call.resumes is None
+
+
+def _results_behind(store: Store, pointers: list[bytes], tasks: Collection[bytes]) -> list[bytes]:
+    """Follow the pointers, but not to a key that has expired and is now someone else's."""
+    written = {
+        s.record.fingerprint: s.record.written_at for s in _read(store, pointers) if s.record
+    }
+    return [
+        id_
+        for id_, record, task in _read(store, sorted(written))
+        if record and record.written_at <= written[id_] and (task is None or id_ in tasks)
+    ]
 
 
 def _read(store: Store, ids: list[bytes]) -> Iterator[Stored]:

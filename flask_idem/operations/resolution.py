@@ -20,7 +20,7 @@ from ..storage.store import Store
 from ..tasks import runs
 from ..wire.responses import completed, copy_head
 from . import cases
-from .arguments import PAGE, id_of
+from .arguments import PAGE, headers_of, id_of, json_body
 from .cases import Choice, RecoveryCase, Resolution
 from .history import Audit
 from .times import from_milliseconds, to_milliseconds
@@ -31,6 +31,7 @@ _DONE_OR_DISCARDED = (
     "A call with this task's key would take the body for the result of a success. Give a 2xx status"
     " if the task is done, and otherwise discard it."
 )
+_GONE_ON = "The request that called this task has gone on without it. It can only be discarded."
 _IS_UNDONE = (
     "That task has given up, and its on_give_up task has been deferred to undo it, so it must not"
     " run again. Discard it, or close the case with a status."
@@ -68,11 +69,16 @@ def decide(
         )
     if status is None:
         return Decision("free" if free else "discard")
-    if not 200 <= status < 500:
-        raise UsageError("An outcome's status is from 200 to 499.")
-    content = body if body is None or isinstance(body, bytes) else flask.json.dumps(body)
-    response = Response(content, status, mimetype="application/json")
-    response.headers.update(headers)
+    if not (isinstance(status, int) and 200 <= status < 500):
+        raise UsageError("An outcome's status is a number from 200 to 499.")
+    try:
+        text = body.decode() if isinstance(body, bytes) else flask.json.dumps(body)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The body is not valid JSON: {error}.") from None
+    response = Response(
+        None if body is None else json_body(text), status, mimetype="application/json"
+    )
+    response.headers.update(headers_of(f"{name}: {value}" for name, value in headers.items()))
     stored = completed(copy_head(response), response.get_data())
     return Decision("answer", replace(stored, is_supplied=True))
 
@@ -158,8 +164,7 @@ def _check(
     if call and call.key and call.key.is_called and (how.status or 0) >= 300:
         raise UsageError(_DONE_OR_DISCARDED)
     if how.action not in cases.actions_for(stored, case, call):
-        is_undone = case is not None and case.is_given_up
-        not_free = _IS_UNDONE if is_undone else _RESUMES_ANYWAY
+        not_free = _GONE_ON if case is None else _IS_UNDONE if case.is_given_up else _RESUMES_ANYWAY
         raise UsageError(_NOT_A_TASK if how.action == "discard" else not_free)
     return case, call
 
@@ -170,15 +175,16 @@ def close(
     """Carry out a decision on rows that are locked."""
     if how.action == "free":
         if case:
-            _free(store, stored, case)
+            _free(store, stored, case, is_resumed_by_task=bool(call and call.resumes))
         if call:
             store.task_queue().try_again(stored.id)
         return
     state = State.DONE if how.answer else State.ERASED
     if call and not call.resumes:
-        if case or stored.record is None or stored.record.expired:
+        record = stored.record
+        if record is None or record.expired or record.state not in (State.DONE, State.ERASED):
             _write(store, stored, call, state, how.answer, runs.retention_of(call), how.status)
-        runs.point_to_result(store, stored.id, call)
+        runs.point_to_result(store, stored.id, call, is_supplied=how.answer is not None)
         store.task_queue().finish({stored.id: runs.retention_of(call)})
         return
     if case:
@@ -187,8 +193,8 @@ def close(
         store.task_queue().dismiss([stored.id])
 
 
-def _free(store: Store, stored: Stored, case: Case) -> None:
-    if not case.steps:
+def _free(store: Store, stored: Stored, case: Case, *, is_resumed_by_task: bool) -> None:
+    if not (case.steps or is_resumed_by_task):
         revision = stored.record.revision if stored.record else 0
         store.database.run(lambda pooled: store.fence.delete(pooled, stored.id, revision))
         return

@@ -1,9 +1,10 @@
 """Our tables, in stock types so that Alembic can generate and compare them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.mysql import LONGBLOB
+from sqlalchemy.schema import SchemaItem
 
 from .identity import CALLER_BYTES, ID_BYTES
 
@@ -28,12 +29,9 @@ def find_table(metadata: sa.MetaData, name: str) -> sa.Table | None:
 
 def declare_tables(metadata: sa.MetaData) -> Tables:
     """Times are milliseconds since 1970, by the database's clock."""
-    found = (find_table(metadata, name) for name in Tables._fields)
-    if declared := [table for table in found if table is not None]:
-        return Tables(*declared)
-    records = sa.Table(
-        "idempotency_records",
+    records = _declare(
         metadata,
+        "records",
         sa.Column("id", _HASH, nullable=False),
         sa.Column("state", sa.String(16), nullable=False),
         sa.Column("revision", sa.BigInteger, nullable=False),
@@ -45,25 +43,21 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
         sa.Column("expires_at", sa.BigInteger),
         sa.PrimaryKeyConstraint("id", name="pk_idempotency_records"),
         sa.Index("ix_idempotency_records_expires_at", "expires_at"),
-        mysql_engine="InnoDB",
-        mariadb_engine="InnoDB",
     )
     # Rows live for about a lease, so an index on expires_at would cost more than it saves.
-    reservations = sa.Table(
-        "idempotency_reservations",
+    reservations = _declare(
         metadata,
+        "reservations",
         sa.Column("id", _HASH, nullable=False),
         sa.Column("owner", sa.BigInteger, nullable=False),
         sa.Column("fingerprint", _HASH, nullable=False),
         sa.Column("expires_at", sa.BigInteger, nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_idempotency_reservations"),
         sqlite_with_rowid=False,
-        mysql_engine="InnoDB",
-        mariadb_engine="InnoDB",
     )
-    history = sa.Table(
-        "idempotency_history",
+    history = _declare(
         metadata,
+        "history",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("written_at", sa.BigInteger, nullable=False),
         sa.Column("action", sa.String(16), nullable=False),
@@ -75,19 +69,15 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
         sa.Column("caller_hash", sa.String(2 * CALLER_BYTES)),
         sa.PrimaryKeyConstraint("number", name="pk_idempotency_history"),
         sa.Index("ix_idempotency_history_record_id", "record_id"),
-        mysql_engine="InnoDB",
-        mariadb_engine="InnoDB",
     )
     return Tables(records, reservations, history)
 
 
 def declare_task_table(metadata: sa.MetaData) -> None:
     """Only with an app's first task, so that an app with none needs no migration."""
-    if find_table(metadata, "tasks") is not None:
-        return
-    sa.Table(
-        "idempotency_tasks",
+    _declare(
         metadata,
+        "tasks",
         sa.Column("id", _HASH, nullable=False),
         sa.Column("name", sa.String(ROUTE_LENGTH), nullable=False),
         sa.Column("payload", _BLOB, nullable=False),
@@ -101,6 +91,12 @@ def declare_task_table(metadata: sa.MetaData) -> None:
         sa.PrimaryKeyConstraint("id", name="pk_idempotency_tasks"),
         # By name first, so that no backlog of one task lies in the way of another.
         sa.Index("ix_idempotency_tasks_name_due_at", "name", "due_at"),
-        mysql_engine="InnoDB",
-        mariadb_engine="InnoDB",
     )
+
+
+def _declare(metadata: sa.MetaData, name: str, *parts: SchemaItem, **options: Any) -> sa.Table:
+    """Declare a table, unless another extension object or the app's reflection has."""
+    if (table := find_table(metadata, name)) is not None:
+        return table
+    engines: dict[str, Any] = {"mysql_engine": "InnoDB", "mariadb_engine": "InnoDB"}
+    return sa.Table(f"idempotency_{name}", metadata, *parts, **engines, **options)

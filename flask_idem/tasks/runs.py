@@ -39,14 +39,13 @@ def retention_of(call: Call) -> int | None:
     return call.key.retention_ms if call.key else _UNKEYED_RETENTION_MS
 
 
-def point_to_result(store: Store, task_id: bytes, call: Call) -> None:
-    """Let ``erase`` find a keyed task's result by its caller, once the task's row has gone."""
-    if call.key and call.key.is_called and call.caller:
-        pointer = store.fence.build(
-            pointer_id(call.caller, task_id), State.POINTER, task_id, "", None
-        )
-        retention_ms = call.key.retention_ms and call.key.retention_ms + _POINTER_MARGIN_MS
-        store.database.run(lambda pooled: store.fence.put(pooled, pointer, retention_ms))
+def point_to_result(store: Store, task_id: bytes, call: Call, *, is_supplied: bool = False) -> None:
+    """Let ``erase`` find a task's result by its caller, once the task's row has gone."""
+    if call.caller and (is_supplied or (call.key and call.key.is_called)):
+        its_id, retention_ms = pointer_id(call.caller, task_id), retention_of(call)
+        pointer = store.fence.build(its_id, State.POINTER, task_id, "", None)
+        lifetime_ms = retention_ms and retention_ms + _POINTER_MARGIN_MS
+        store.database.run(lambda pooled: store.fence.put(pooled, pointer, lifetime_ms))
 
 
 def fingerprint_of(task_id: bytes, call: Call) -> bytes:

@@ -105,3 +105,13 @@ def test_alembic_finds_the_tables_on_the_metadata_that_was_given():
     changes = pending_changes(sa.create_engine("sqlite://"), metadata)
     added = {subject.name for kind, subject in changes if kind == "add_table"}
     assert added == {*TABLES} - {"idempotency_tasks"}
+
+
+def test_an_app_that_has_reflected_the_older_tables_gets_the_new_one():
+    engine, metadata = sa.create_engine("sqlite://"), sa.MetaData()
+    with engine.begin() as connection:
+        for statement in FIRST_TABLES:
+            connection.exec_driver_sql(statement.format(**FIRST_TYPES["sqlite"]))
+    metadata.reflect(engine)
+    Idempotency(SQLAlchemy(), metadata=metadata, scope=str)
+    assert pending_changes(engine, metadata)[0][1].name == "idempotency_history"

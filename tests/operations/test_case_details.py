@@ -1,6 +1,7 @@
 """A case tells someone who was not there which work it is, and how far that got."""
 
 import json
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
@@ -9,7 +10,8 @@ from cryptography.fernet import Fernet
 from flask import abort
 
 from flask_idem import GiveUp, UsageError, attempt
-from tests.support.bank import THREE, Gate
+from tests.support.bank import THREE, Bank, Gate
+from tests.support.proxy import Proxy
 from tests.tasks.test_keys import in_context
 
 pytestmark = pytest.mark.databases(*THREE)
@@ -158,3 +160,39 @@ def test_the_error_of_an_attempt_that_lost_its_lease_does_not_stop_its_successor
         with second.holding(bank.post) as successor:
             first.open(), frozen.result()
     assert (successor.result().status_code, bank.amounts()) == (201, [5])
+
+
+@pytest.mark.databases("psycopg2", "mariadb")
+def test_an_error_does_not_replace_a_step_whose_reply_was_lost(database_url):
+    def lose_a_reply(moment, sql):
+        if in_second_step and (moment, sql.strip()) == ("after", "COMMIT"):
+            in_second_step.clear()
+            raise ConnectionError
+
+    def second():
+        bank.add(2)
+        in_second_step.extend([True] * (bank.runs == 1))
+
+    with Proxy(database_url) as proxy, closing(Bank(proxy.url, TESTING=False)) as bank:
+        in_second_step = []
+
+        @bank.route()
+        def view():
+            attempt.step("first", lambda: bank.add(1) and None)
+            return attempt.step("second", second) or {}
+
+        with proxy.watching(lose_a_reply):
+            assert bank.post().status_code >= 500
+        assert (bank.post().status_code, bank.amounts()) == (200, [1, 2])
+
+
+def test_notes_reach_a_case_that_was_opened_before_the_view(bank):
+    @bank.route(atomic=False)
+    def view():
+        attempt.note(self="early"), bank.pay()
+        assert b"early" in bank.stored_bytes()
+        attempt.note(invoice=7)
+        return {}, 502
+
+    bank.post()
+    assert cases_of(bank)[0].notes == {"self": "early", "invoice": 7}

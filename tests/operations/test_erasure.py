@@ -70,3 +70,15 @@ def test_a_domain_keys_result_is_looked_up_and_erased(bank):
     assert in_context(bank, once) == (None, False)
     (entry,) = in_context(bank, bank.idem.history)
     assert (entry.action, entry.route, entry.by) == ("erase", "bonus", "bob")
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_erase_leaves_a_key_that_has_expired_and_is_now_anothers(bank, has_run):
+    echo = bank.task(lambda text: bank.add() and text, name="echo")
+    in_context(bank, echo.using(key=1, caller="ann"), EMAIL)
+    bank.sql("UPDATE idempotency_records SET written_at = written_at - 10")
+    bank.sql("UPDATE idempotency_records SET expires_at = 0 WHERE state = 'done'")
+    bobs = echo.using(key=1, caller="bob")
+    in_context(bank, bobs if has_run else bobs.defer, "bob's")
+    in_context(bank, bank.idem.erase, "ann")
+    assert (in_context(bank, bobs, "bob's"), bank.amounts()) == ("bob's", [5, 5])

@@ -2,13 +2,13 @@
 
 import getpass
 import json
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from flask import abort
 
-from flask_idem import UsageError, attempt
+from flask_idem import GiveUp, UsageError, attempt
 from flask_idem.testing import run_tasks
 from tests.support.bank import EVERYWHERE, KEY, THREE, UNKNOWN, in_parallel, problem
 from tests.tasks.test_keys import in_context, reason_of
@@ -180,3 +180,93 @@ def test_a_refusal_is_not_supplied_as_a_keyed_calls_result(bank):
         call(bank, "resolve", case, status=422, body={"error": "no"})
     call(bank, "resolve", case, status=200, body={"id": 7})
     assert in_context(bank, task) == {"id": 7}
+
+
+@pytest.fixture
+def gave_up(make_bank):
+    """Give a bank whose view has called a task that gave up before any step."""
+    bank, errors = make_bank(TESTING=False), [GiveUp("Not today.")]
+
+    @bank.task
+    def book(email):
+        if errors:
+            raise errors.pop()
+        bank.add(5)
+
+    bank.route()(lambda: book("ann@example.com") or {})
+    bank.post()
+    return bank
+
+
+@pytest.mark.parametrize(
+    ("decision", "status", "amounts"),
+    [({"status": 202}, 202, []), ({"discard": True}, 410, []), ({"free": True}, 200, [5])],
+)
+def test_a_task_that_gave_up_before_a_step_is_settled(gave_up, decision, status, amounts):
+    assert call(gave_up, "resolve", kind="failed task", **decision) == 1
+    run_tasks(gave_up.app)
+    assert gave_up.amounts() == amounts
+    assert (gave_up.post().status_code, gave_up.amounts(), gave_up.cases()) == (status, amounts, [])
+
+
+def test_such_a_case_closes_when_a_retry_does_the_task(gave_up):
+    assert (gave_up.post().status_code, gave_up.amounts(), gave_up.cases()) == (200, [5], [])
+
+
+def test_such_a_case_is_erased(gave_up):
+    assert (call(gave_up, "erase", "ann"), gave_up.count("tasks")) == ((1, 1), 0)
+
+
+def test_a_task_whose_view_has_answered_can_only_be_discarded(bank):
+    @bank.task
+    def book():
+        raise GiveUp("Not today.")
+
+    @bank.route()
+    def view():
+        with suppress(GiveUp):
+            book()
+        return {}
+
+    bank.post()
+    assert call(bank, "resolve", kind="failed task", status=201) == 0
+    assert call(bank, "resolve", kind="failed task", discard=True) == 1
+    assert (bank.post().status_code, bank.cases()) == (200, [])
+
+
+def test_an_answer_for_a_deferred_task_closes_it_and_can_be_erased(bank):
+    inner = bank.task(lambda: None, name="inner")
+    outer = bank.task(lambda: inner() or 1 / 0, name="outer", retries=0)
+    in_context(bank, outer.using(caller="ann").defer), bank.work()
+    call(bank, "resolve", kind="failed task", status=200, body="ann@example.com")
+    assert (bank.cases(), call(bank, "erase", "ann")) == ([], (1, 0))
+    assert b"ann@example.com" not in bank.stored_bytes()
+
+
+def test_a_joined_decision_that_fails_leaves_nothing_to_commit(bank):
+    case = open_a_case(bank)
+    bank.sql("DROP TABLE idempotency_history")
+    with bank.app.app_context():
+        bank.add(-5)
+        with pytest.raises(UsageError):
+            bank.idem.resolve(case, free=True)
+        bank.session.commit()
+    assert (bank.amounts(), call(bank, "cases")) == ([5, -5], [case])
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize("ending", ["commit", "rollback", "close"])
+def test_a_joined_decision_that_is_never_committed_is_logged(bank, caplog, ending):
+    case = open_a_case(bank)
+    with bank.app.app_context():
+        bank.add(-5), bank.idem.resolve(case, free=True), getattr(bank.session, ending)()
+    assert ("has not taken effect" in caplog.text) == (ending == "close")
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize(
+    "wrong", [{"status": "201"}, {"body": object()}, {"body": b"{no"}, {"headers": {"A": "b\nc"}}]
+)
+def test_an_answer_that_cannot_be_sent_is_refused(bank, wrong):
+    with pytest.raises(UsageError, match=next(iter(wrong)).removesuffix("s")):
+        call(bank, "resolve", open_a_case(bank), **{"status": 201} | wrong)
