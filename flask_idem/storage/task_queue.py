@@ -191,11 +191,10 @@ class TaskQueue:
         database, records = self._database, self._database.tables.records
         among = database.dialect.among
         # With no outcome, it has yet to be stored, or the row is that of the key's next task.
-        has_outcome = sa.exists().where(
-            records.c.id == self.table.c.id,
-            records.c.state.in_([State.DONE.value, State.ERASED.value]),
-            sa.or_(records.c.expires_at.is_(None), records.c.expires_at > self._now),
-        )
+        # A join in place of this subquery gets a slow plan from stale statistics.
+        is_kept = sa.or_(records.c.expires_at.is_(None), records.c.expires_at > self._now)
+        state = sa.select(records.c.state).where(records.c.id == self.table.c.id, is_kept)
+        has_outcome = state.scalar_subquery().in_([State.DONE.value, State.ERASED.value])
         chosen = among(self.table.c.id, [*retentions])
         database.execute(sa.delete(self.table).where(chosen, has_outcome))
         is_done = sa.and_(records.c.state == State.DONE.value, records.c.expires_at.is_(None))
