@@ -276,7 +276,7 @@ class TracedConnection(sqlite3.Connection):
 @pytest.mark.databases("sqlite")
 @pytest.mark.parametrize(
     "options",
-    [{"poolclass": sa.SingletonThreadPool}, {"connect_args": {"factory": TracedConnection}}],
+    [{"poolclass": sa.pool.SingletonThreadPool}, {"connect_args": {"factory": TracedConnection}}],
     ids=["a pool with its own connect", "a tracer's cursor"],
 )
 def test_a_raw_cursor_that_is_hard_to_see(bank, options):
