@@ -46,7 +46,7 @@ test-lowest: .venv/.test
 	$(INSTALL_LOWEST) -e ".[test-core$(MYSQLCLIENT:%=,%)]"
 	.venv-lowest/bin/python -m tests.support.floors postgresql psycopg2 pg8000 mysql $(MYSQLCLIENT) otel
 	.venv-lowest/bin/$(PYTEST) --one-database -k "not ($(LEFT_OUT))" \
-		tests/formats tests/commits tests/tasks $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
+		tests/formats tests/commits tests/operations tests/tasks $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
 	$(INSTALL_LOWEST) -e ".[test-extras]"
 	.venv-lowest/bin/pytest --one-database $(EXTRA_TESTS:%=tests/library/test_%.py) $(ARGS)
 

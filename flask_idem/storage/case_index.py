@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from .compiled import Row
 from .database import Database
+from .dialects import Dialect
 from .identity import ID_BYTES
 from .records import TASK_ROUTE, UNSETTLED, CaseKind, State
 
@@ -67,7 +68,7 @@ class CaseIndex:
 
     def positions(self, which: Selection, after: Position | None, limit: int) -> list[Position]:
         """List the oldest cases that come after a position."""
-        case = self._cases().c
+        case, dialect = self._cases().c, self._database.dialect
         query = sa.select(case.opened_at, case.id).order_by(case.opened_at, case.id).limit(limit)
         if which.route is not None:
             query = query.where(case.route == which.route)
@@ -78,10 +79,11 @@ class CaseIndex:
         if which.kind is not None:
             query = query.where(sa.or_(case.kind == _constant(which.kind), case.kind.is_(None)))
         if (prefix := which.caller_prefix) is not None:
-            is_callers = case.id.between(prefix, prefix.ljust(ID_BYTES, b"\xff"))
+            bounds = prefix, prefix.ljust(ID_BYTES, b"\xff")
+            is_callers = case.id.between(*map(dialect.constant_id, bounds))
             query = query.where(is_callers | case.route.startswith(TASK_ROUTE))
         if after:
-            query = query.where(comes_after(after, case.opened_at, case.id))
+            query = query.where(comes_after(dialect, after, case.opened_at, case.id))
         return [Position(*row) for row in self._database.rows(query, scans=True)]
 
     def census(self) -> list[Row]:
@@ -140,10 +142,10 @@ class CaseIndex:
 
 
 def comes_after(
-    position: Position, time: sa.ColumnElement[int], id_: sa.ColumnElement[bytes]
+    dialect: Dialect, position: Position, time: sa.ColumnElement[int], id_: sa.ColumnElement[bytes]
 ) -> sa.ColumnElement[bool]:
     since = _big(position.time)
-    return sa.and_(time >= since, sa.or_(time > since, id_ > position.id))
+    return sa.and_(time >= since, sa.or_(time > since, id_ > dialect.constant_id(position.id)))
 
 
 def _constant(kind: CaseKind) -> sa.ColumnElement[int]:

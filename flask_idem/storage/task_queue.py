@@ -228,9 +228,11 @@ class TaskQueue:
         query = sa.select(self.table, its_state.label("state")).where(columns.due_at.is_not(None))
         query = query.order_by(columns.due_at, columns.id).limit(limit)
         if state:
-            query = query.where(its_state == _text(state))
+            query = query.where(its_state == state)
         if after:
-            query = query.where(comes_after(after, columns.due_at, columns.id))
+            query = query.where(
+                comes_after(self._database.dialect, after, columns.due_at, columns.id)
+            )
         # The index is by name first, so each name's rows are read by themselves.
         names = self.names() if name is None else [name]
         pages = (self._database.rows(query.where(columns.name == n), scans=True) for n in names)
@@ -275,8 +277,8 @@ def _first_of(**tests: sa.ColumnElement[bool]) -> sa.ColumnElement[str]:
     return sa.case(*((test, _text(name)) for name, test in tests.items()), else_=_text("waiting"))
 
 
-def _text(text: str) -> sa.ColumnElement[str]:
-    return sa.literal(text, sa.String, literal_execute=True)
+def _text(constant: str) -> sa.ColumnElement[str]:
+    return sa.literal_column(f"'{constant}'", sa.String)
 
 
 def _row(task_id: bytes, name: str, payload: bytes, delay_ms: int) -> dict[str, Any]:

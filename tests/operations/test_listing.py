@@ -54,6 +54,7 @@ def test_pages_under_any_filter_give_each_case_once(bank, monkeypatch):
             paged = []
             while page := bank.idem.cases(**which, limit=3, after=paged[-1] if paged else None):
                 paged += page
+                assert len(paged) <= len(opened)
             assert paged == bank.idem.cases(**which)
             assert paged == sorted(paged, key=lambda case: (case.opened_at, case.id))
             wanted = {*which.values()}

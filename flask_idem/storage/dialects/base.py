@@ -95,6 +95,10 @@ class Dialect:
     def rollback_left_writes(self, raw: Any) -> bool:
         return False
 
+    def constant_id(self, id_: bytes) -> sa.ColumnElement[bytes]:
+        """Return an id to compare with a column of a subquery."""
+        return sa.literal(id_, sa.LargeBinary)
+
     def among(self, column: sa.Column[bytes], ids: Sequence[bytes]) -> sa.ColumnElement[bool]:
         return column.in_(ids)
 

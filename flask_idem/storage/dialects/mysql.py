@@ -55,6 +55,10 @@ class MySQL(Dialect):
             code == self._INCOMPLETE_ROLLBACK for _, code, _ in self.send(raw, "SHOW WARNINGS")
         )
 
+    def constant_id(self, id_: bytes) -> sa.ColumnElement[bytes]:
+        # mysqlclient sends bytes as text, which MySQL garbles as it moves a test into a subquery.
+        return sa.literal_column(f"x'{id_.hex()}'", sa.LargeBinary)
+
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return sa.insert(table).prefix_with("IGNORE")
 
