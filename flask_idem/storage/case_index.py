@@ -79,8 +79,8 @@ class CaseIndex:
         if which.kind is not None:
             query = query.where(sa.or_(case.kind == _constant(which.kind), case.kind.is_(None)))
         if (prefix := which.caller_prefix) is not None:
-            bounds = prefix, prefix.ljust(ID_BYTES, b"\xff")
-            is_callers = case.id.between(*map(dialect.constant_id, bounds))
+            first, last = map(dialect.constant_id, (prefix, prefix.ljust(ID_BYTES, b"\xff")))
+            is_callers = case.id.between(first, last)
             query = query.where(is_callers | case.route.startswith(TASK_ROUTE))
         if after:
             query = query.where(comes_after(dialect, after, case.opened_at, case.id))
