@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from .compiled import Row
 from .database import Database
 from .dialects import Dialect
-from .identity import ID_BYTES
+from .identity import last_with
 from .records import TASK_ROUTE, UNSETTLED, CaseKind, State
 
 
@@ -79,7 +79,7 @@ class CaseIndex:
         if which.kind is not None:
             query = query.where(sa.or_(case.kind == _constant(which.kind), case.kind.is_(None)))
         if (prefix := which.caller_prefix) is not None:
-            first, last = map(dialect.constant_id, (prefix, prefix.ljust(ID_BYTES, b"\xff")))
+            first, last = map(dialect.constant_id, (prefix, last_with(prefix)))
             is_callers = case.id.between(first, last)
             query = query.where(is_callers | case.route.startswith(TASK_ROUTE))
         if after:

@@ -48,6 +48,11 @@ def caller_prefix(caller: tuple[str, ...]) -> bytes:
     return digest(caller)[:CALLER_BYTES]
 
 
+def last_with(prefix: bytes) -> bytes:
+    """Return the highest id that starts with ``prefix``."""
+    return prefix.ljust(ID_BYTES, b"\xff")
+
+
 def request_id(caller: tuple[str, ...], source: str, key: str) -> bytes:
     return caller_prefix(caller) + digest((source, key, *caller))[CALLER_BYTES:]
 

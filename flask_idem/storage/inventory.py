@@ -9,16 +9,12 @@ import sqlalchemy as sa
 from .compiled import Row
 from .database import Database
 from .expiry import BATCH, has_expired
-from .identity import ID_BYTES
+from .identity import ID_BYTES, last_with
 from .records import UNSETTLED, Record, State
 
 
 def as_record(entry: Row) -> Record:
     return Record(*(getattr(entry, name) for name in Record.__struct_fields__))
-
-
-def _last_with(prefix: bytes) -> bytes:
-    return prefix.ljust(ID_BYTES, b"\xff")
 
 
 class Inventory:
@@ -71,12 +67,12 @@ class Inventory:
 
     def ids_from(self, prefix: bytes) -> set[bytes]:
         """Of records and of reservations."""
-        bounds = {"id": prefix, "last": _last_with(prefix)}
+        bounds = {"id": prefix, "last": last_with(prefix)}
         return {row.id for row in self._database.rows(self._ids, bounds)}
 
     def ids_of(self, caller_prefix: bytes, *states: State) -> list[bytes]:
         ids = self._records.c.id
-        is_callers = ids.between(caller_prefix, _last_with(caller_prefix))
+        is_callers = ids.between(caller_prefix, last_with(caller_prefix))
         query = sa.select(ids).where(is_callers, self._is(*states))
         return [row.id for row in self._database.rows(query, scans=True)]
 

@@ -38,7 +38,8 @@ class Store:
         self.expiry = Expiry(database)
         self.inventory = Inventory(database)
         self.history = History(database)
-        self._resume_ms = int(settings.resume_seconds * 1000)
+        #: How long steps wait for a retry, before a worker or an operator takes them over.
+        self.resume_ms = int(settings.resume_seconds * 1000)
         self._tasks: TaskQueue | None = None
 
     @property
@@ -52,7 +53,7 @@ class Store:
     @property
     def cases(self) -> CaseIndex:
         tasks = self.tasks.table if self.tasks else None
-        return CaseIndex(self.database, self.inventory.entries, tasks, self._resume_ms)
+        return CaseIndex(self.database, self.inventory.entries, tasks, self.resume_ms)
 
     def task_queue(self) -> TaskQueue:
         if (queue := self.tasks) is None:

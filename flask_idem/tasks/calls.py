@@ -71,7 +71,7 @@ def _handoff(runtime: Runtime, task: Definition, request_id: bytes, call: Call) 
         if call.resumes and call.resumes.earlier_steps:
             call_off()  # A worker that finished an earlier task may not have removed its row.
         payload = runtime.store.payloads.pack(request_id, call)
-        delay_ms = int(runtime.settings.resume_seconds * 1000)
+        delay_ms = runtime.store.resume_ms
         queue.add(runtime.main_connection(), request_id, task.name, payload, delay_ms)
 
     return TaskHandoff(arrange, call_off)
@@ -122,7 +122,7 @@ def _run_reserved(
     """Defer the task with a delay, so that a worker finishes it if we do not, and then run it."""
     runtime, executor, task_id = attempt.runtime, attempt.watch.executor, reserved[0].id
     queue, payloads = runtime.store.task_queue(), runtime.store.payloads
-    payload, delay_ms = payloads.pack(task_id, call), int(runtime.settings.resume_seconds * 1000)
+    payload, delay_ms = payloads.pack(task_id, call), runtime.store.resume_ms
     try:
         waiting = executor.run_at_gate(
             lambda pooled: queue.add_for_call(pooled, task_id, task.name, payload, delay_ms)
