@@ -7,8 +7,8 @@ from zipfile import ZipFile
 
 import pytest
 
+from tests.docs.test_docs import README_APP
 from tests.support.servers import PROJECT
-from tests.test_docs import README_APP
 
 CHECK = """
 import importlib.metadata, importlib.resources, importlib.util, sys
