@@ -7,11 +7,15 @@ WORKERS = 4
 PYTEST = pytest --numprocesses=$(WORKERS) --dist=worksteal
 INSTALL = .venv/bin/uv pip install --quiet --python
 INSTALL_LOWEST = $(INSTALL) .venv-lowest --resolution lowest-direct
-CORE_TESTS = attempt browser_state cli domain_keys driver_commits drivers encryption entrances \
-	escapes fingerprint hidden_writes later_commits observability outcomes policies races recovery \
-	replay secrets session setup steps sweep testing operations enclosed
-SAMPLE = attempt driver_commits drivers replay
-EXTRA_TESTS = lite openapi
+# Paths under tests/. These need no more than the test-core extra.
+CORE_TESTS = cli commits config formats jobs lifecycle operations tasks \
+	routing/test_guarded_routes.py storage/test_drivers.py storage/test_encryption.py \
+	testing/test_helpers.py testing/test_rollback_fixtures.py wire/test_cookies_and_session.py \
+	wire/test_fingerprint.py wire/test_redaction.py wire/test_replay.py
+EXTRA_TESTS = contrib/test_smorest.py contrib/test_sqlalchemy_lite.py
+SAMPLE = commits/test_driver_commits.py lifecycle/test_callbacks_and_derived_keys.py \
+	storage/test_drivers.py wire/test_replay.py
+MYSQL_SAMPLE = commits or lifecycle or storage
 # These are slow, but for the last, which needs Flask-SQLAlchemy 3.1 to pick a Core insert's bind.
 LEFT_OUT = leaks_neither or memory_does_not_grow or a_deadlock_never or kills_its_workers \
 	or sigterm_finishes or another_bind_is_an_escape
@@ -45,10 +49,9 @@ test-lowest: .venv/.test
 	.venv/bin/uv venv --quiet --clear --python .venv/bin/python .venv-lowest
 	$(INSTALL_LOWEST) -e ".[test-core$(MYSQLCLIENT:%=,%)]"
 	.venv-lowest/bin/python -m tests.support.floors postgresql psycopg2 pg8000 mysql $(MYSQLCLIENT) otel
-	.venv-lowest/bin/$(PYTEST) --one-database -k "not ($(LEFT_OUT))" \
-		tests/formats tests/commits tests/operations tests/tasks $(CORE_TESTS:%=tests/library/test_%.py) $(ARGS)
+	.venv-lowest/bin/$(PYTEST) --one-database -k "not ($(LEFT_OUT))" $(CORE_TESTS:%=tests/%) $(ARGS)
 	$(INSTALL_LOWEST) -e ".[test-extras]"
-	.venv-lowest/bin/pytest --one-database $(EXTRA_TESTS:%=tests/library/test_%.py) $(ARGS)
+	.venv-lowest/bin/pytest --one-database $(EXTRA_TESTS:%=tests/%) $(ARGS)
 
 test-mysql: $(TESTABLE) | $(MYSQL)
 	$(WITH_PROGRAMS) .venv/bin/$(PYTEST) --server mysql $(ARGS)
@@ -63,9 +66,9 @@ test-python313: | .venv/bin/uv $(PYTHON313)
 
 # A part of each of those three, with every test that can run nowhere else. -k matches markers too.
 test-samples: $(TESTABLE)
-	$(MAKE) test-mysql WORKERS=0 ARGS="--one-database -k 'mysql or library'"
-	$(MAKE) test-postgresql18 WORKERS=0 ARGS="--one-database $(SAMPLE:%=tests/library/test_%.py)"
-	$(MAKE) test-python313 WORKERS=0 ARGS="--one-database -k 'python312$(SAMPLE:%= or test_%.py)'"
+	$(MAKE) test-mysql WORKERS=0 ARGS="--one-database -k 'mysql or $(MYSQL_SAMPLE)'"
+	$(MAKE) test-postgresql18 WORKERS=0 ARGS="--one-database $(SAMPLE:%=tests/%)"
+	$(MAKE) test-python313 WORKERS=0 ARGS="--one-database -k 'python312$(patsubst %, or %,$(notdir $(SAMPLE)))'"
 
 lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check

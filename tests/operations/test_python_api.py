@@ -1,4 +1,4 @@
-"""The operator's Python API. test_cli and test_recovery go through the commands."""
+"""The operator's Python API. tests/cli and test_recovery.py go through the commands."""
 
 import dataclasses
 from datetime import UTC, datetime, timedelta

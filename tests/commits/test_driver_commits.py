@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import sqlalchemy as sa
 
-from tests.library.test_hidden_writes import DISGUISES, INSERT
+from tests.commits.test_hidden_writes import DISGUISES, INSERT
 from tests.support.bank import UNKNOWN, problem
 
 AUTOCOMMIT = {"isolation_level": "AUTOCOMMIT"}

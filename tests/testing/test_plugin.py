@@ -29,11 +29,11 @@ def summary_of(run):
 
 @pytest.fixture(scope="module")
 def summary():
-    return summary_of(run_pytest("tests/plugin_suite.py", "--idem-twice"))
+    return summary_of(run_pytest("tests/testing/plugin_suite.py", "--idem-twice"))
 
 
 def test_the_summary_lists_each_route_under_its_verdict(summary):
-    suite = "as in tests/plugin_suite.py::test"
+    suite = "as in tests/testing/plugin_suite.py::test"
     assert {"POST /pay x2", "POST /form x6", "POST /login x1"} < {*summary[Heading.REPLAYED]}
     assert "POST /enclosed x2" in summary[Heading.REPLAYED]
     assert summary[Heading.WROTE_AGAIN] == [
@@ -76,14 +76,17 @@ def test_the_summary_points_out_a_header_key_on_a_form(summary):
 
 
 def test_a_table_can_be_ignored():
-    test = "tests/plugin_suite.py::test_repeated_writes"
+    test = "tests/testing/plugin_suite.py::test_repeated_writes"
     summary = summary_of(run_pytest(test, "--idem-twice", "--idem-ignore-table=payment"))
     assert Heading.WROTE_AGAIN not in summary
     assert summary[Heading.REPLAYED] == ["POST /logged x1"]
 
 
 def test_xdist_gives_the_same_summary(summary):
-    assert summary_of(run_pytest("tests/plugin_suite.py", "--idem-twice", "-n", "2")) == summary
+    assert (
+        summary_of(run_pytest("tests/testing/plugin_suite.py", "--idem-twice", "-n", "2"))
+        == summary
+    )
 
 
 def test_without_the_flag_nothing_is_loaded_or_patched(tmp_path):

@@ -10,8 +10,8 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from flask_idem import exempt, policies
 from flask_idem.testing import check_endpoint
-from tests.library.test_enclosed import engines_replaced, session_replaced
 from tests.support.bank import Bank, is_replay
+from tests.testing.test_rollback_fixtures import engines_replaced, session_replaced
 
 
 @pytest.fixture

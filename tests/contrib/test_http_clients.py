@@ -113,7 +113,7 @@ def post_from_node(url, body, skips_pauses):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     database_url = f"sqlite:///{tmp_path_factory.mktemp('clients')}/bank.db"
-    app = f"tests.library.unsteady:create_app({database_url!r})"
+    app = f"tests.contrib.flaky_server:create_app({database_url!r})"
     with Gunicorn(app, workers=1, preload=True) as server:
         yield server
 

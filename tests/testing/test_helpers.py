@@ -16,8 +16,8 @@ import sqlalchemy as sa
 from flask_idem import attempt, idempotent, policies
 from flask_idem.testing import check_endpoint, expire_keys
 from flask_idem.testing.timing import Timing
-from tests.library.test_enclosed import engines_replaced, session_replaced
 from tests.support.bank import BODY, EVERYWHERE, SERVERS
+from tests.testing.test_rollback_fixtures import engines_replaced, session_replaced
 
 pytestmark = pytest.mark.databases("sqlite")
 
@@ -246,7 +246,7 @@ LOCKS = {
     "Lock": (lambda shared: shared.setdefault("lock", threading.Lock()), "a threading lock"),
     "RLock": (lambda shared: shared.setdefault("lock", threading.RLock()), "a threading lock"),
     "Condition": (lambda shared: shared.setdefault("c", threading.Condition()), "a threading lock"),
-    "remote": (lambda shared: RemoteLock(shared.setdefault("keys", set())), "test_testing lock"),
+    "remote": (lambda shared: RemoteLock(shared.setdefault("keys", set())), "test_helpers lock"),
     "file": (lambda _: file_lock(), "a file lock"),
 }
 
