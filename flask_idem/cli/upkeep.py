@@ -2,12 +2,11 @@
 
 import io
 import sys
-from itertools import chain
 
 import click
 
-from ..errors import UsageError
 from ..lifecycle.runtime import Runtime
+from ..operations import encryption
 from ..storage.expiry import BATCH
 from .shell import command, print_fields
 
@@ -35,16 +34,7 @@ def rekey(runtime: Runtime, as_json: bool) -> None:
     """Encrypt every record and waiting task with the first of IDEMPOTENCY_ENCRYPTION_KEYS."""
     if not runtime.settings.encryption_keys:
         raise click.ClickException("IDEMPOTENCY_ENCRYPTION_KEYS is not set.")
-    payloads, encrypted, unreadable = runtime.store.payloads, 0, 0
-    inventory, tasks = runtime.store.inventory, runtime.store.tasks
-    for table in (runtime.store.database.tables.records, *([tasks.table] if tasks else [])):
-        for row in chain.from_iterable(inventory.pages(table)):
-            try:
-                content = payloads.unpack(row.id, row.payload, object)
-            except UsageError:
-                unreadable += 1
-            else:
-                encrypted += inventory.rewrite_payload(table, row, payloads.pack(row.id, content))
+    encrypted, unreadable = encryption.rekey(runtime.store)
     print_fields({"records_encrypted": encrypted, "records_unreadable": unreadable}, as_json)
     if unreadable:
         raise click.ClickException("Some records need a key that is not set. Add it and run again.")

@@ -80,7 +80,8 @@ def run_once(
                     raise UsageError(ROLLED_BACK)
                 return Once(values.decode(result), ran=True)
     first_fingerprint, payload = earlier
-    if first_fingerprint != fingerprint and record_id not in (first_fingerprint, fingerprint):
+    is_compared = record_id not in (first_fingerprint, fingerprint)
+    if is_compared and not store.fingerprints.is_same(record_id, first_fingerprint, fingerprint):
         running = running_attempt()
         policy = running.terms.policy if running else runtime.settings.policy
         raise policy.error("reused", f"This {name} is already known, with other details.")

@@ -15,7 +15,7 @@ from ..commits.written import merged
 from ..signals import log
 from ..storage.failures import first_line
 from ..storage.fence import Overtaken
-from ..storage.identity import binding_id, redirect_id
+from ..storage.identity import binding_id
 from ..storage.payloads import seal
 from ..storage.pool import Work
 from ..storage.records import (
@@ -334,7 +334,7 @@ class Journal:
     def keep_redirect(self, response: StoredResponse) -> None:
         """Store a 307 or 308 beside the freed key, for a retry that comes to the old address."""
         operation, fence = self.operation, self._store.fence
-        record = self._outcome(response, redirect_id(operation.id, operation.fingerprint))
+        record = self._outcome(response, self._store.fingerprints.redirect_ids(operation)[0])
         self._executor.run(lambda pooled: fence.put(pooled, record, self._retention_ms))
 
     # Building records

@@ -14,7 +14,6 @@ from ..config.terms import Terms
 from ..errors import IdempotencyError
 from ..lifecycle.runtime import Runtime
 from ..policies import Policy
-from ..storage.identity import redirect_id
 from ..storage.records import Finding, Operation, StoredResponse
 from ..wire import receipts
 
@@ -45,8 +44,10 @@ def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Opera
 
     finding = try_to_reserve()
     if finding.verdict == "reused":
-        aside = replace(operation, id=redirect_id(operation.id, operation.fingerprint))
-        return executor.run_at_gate(runtime.store.reservations.finding(aside)) or finding
+        for redirect_id in runtime.store.fingerprints.redirect_ids(operation):
+            aside = replace(operation, id=redirect_id)
+            if redirect := executor.run_at_gate(runtime.store.reservations.finding(aside)):
+                return redirect
     if finding.verdict != "in_progress" or not terms.wait_seconds:
         return finding
     # If waiting ends a transaction, and with it any SET LOCAL or lock that authentication set up,

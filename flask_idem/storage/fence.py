@@ -9,6 +9,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from .compiled import Values
 from .database import Database
 from .failures import Failure, Unavailable
+from .fingerprints import Fingerprints
 from .payloads import Payloads
 from .records import Record, State
 from .tables import ROUTE_LENGTH
@@ -24,9 +25,10 @@ class Overtaken(BaseException):
 class Fence:
     """``seen`` is always the revision that the writer last saw, or ``None`` for no record."""
 
-    def __init__(self, database: Database, payloads: Payloads) -> None:
+    def __init__(self, database: Database, payloads: Payloads, fingerprints: Fingerprints) -> None:
         self._database = database
         self._payloads = payloads
+        self._fingerprints = fingerprints
         records = database.tables.records
         dialect, compile_ = database.dialect, database.compile
         row = {
@@ -76,6 +78,7 @@ class Fence:
         status: int | None = None,
     ) -> Record:
         payload = self._payloads.pack(record_id, content)
+        fingerprint = self._fingerprints.encrypt(record_id, fingerprint, state)
         route = route[:ROUTE_LENGTH]
         return Record(record_id, state.value, randbits(63), fingerprint, payload, route, status)
 

@@ -127,12 +127,14 @@ class Inventory:
             yield rows
             after = rows[-1].id
 
-    def rewrite_payload(self, table: sa.Table, row: Row, payload: bytes) -> int:
-        """A record's revision stays, as its content does, so a running attempt is not disturbed."""
-        as_seen = table.c.id == row.id
-        if table is self._records:
-            as_seen &= table.c.revision == row.revision
-        return self._database.execute(sa.update(table).where(as_seen).values(payload=payload))
+    def rewrite(self, table: sa.Table, row: Row, **values: bytes) -> int:
+        """Store a row's content in another form, unless it has changed since it was read.
+
+        A record keeps its revision, so that a running attempt is not disturbed.
+        """
+        version = "revision" if table is self._records else "created_at"
+        as_seen = (table.c.id == row.id) & (table.c[version] == getattr(row, version))
+        return self._database.execute(sa.update(table).where(as_seen).values(values))
 
     def _is(self, *states: State) -> sa.ColumnElement[bool]:
         return self._records.c.state.in_([state.value for state in states])

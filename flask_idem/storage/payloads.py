@@ -81,7 +81,11 @@ class Payloads:
             content = b""
         if content.startswith(record_id):
             return content.removeprefix(record_id)
-        raise UsageError(
-            f"Record {record_id.hex()} cannot be decrypted, and its request will not run again."
-            " Put the key that encrypted it back in IDEMPOTENCY_ENCRYPTION_KEYS."
-        )
+        raise undecryptable(record_id)
+
+
+def undecryptable(record_id: bytes) -> UsageError:
+    return UsageError(
+        f"Record {record_id.hex()} cannot be decrypted, and its request will not run again."
+        " Put the key that encrypted it back in IDEMPOTENCY_ENCRYPTION_KEYS."
+    )

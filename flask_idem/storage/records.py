@@ -186,10 +186,6 @@ class Operation(Struct, frozen=True):
     is_task: bool = False
     facts: Facts = NO_FACTS
 
-    def matches(self, fingerprint: bytes | memoryview) -> bool:
-        stored = bytes(fingerprint)
-        return stored == self.fingerprint or stored == self.first_fingerprint()
-
 
 class Finding(Struct, frozen=True):
     """How a key stands. A verdict that turns the operation away is an error's ``reason``."""

@@ -10,6 +10,7 @@ from .compiled import Values
 from .database import Database
 from .expiry import has_expired, purge_statements
 from .failures import Failure
+from .fingerprints import Fingerprints
 from .identity import binding_id
 from .payloads import is_known_format
 from .pool import Work
@@ -40,7 +41,7 @@ class _Look(NamedTuple):
         fingerprint, payload = bytes(self.fingerprint), bytes(self.payload)
         return Record(record_id, self.state, self.revision, fingerprint, payload)
 
-    def judge(self, operation: Operation) -> Finding | None:
+    def judge(self, operation: Operation, fingerprints: Fingerprints) -> Finding | None:
         """What turns ``operation`` away, if anything does, short of an open case."""
         if record := self.record(operation.id):
             # A newer format may compute its fingerprints another way.
@@ -48,20 +49,21 @@ class _Look(NamedTuple):
                 return Finding("unavailable")
             if record.state == State.ERASED:
                 return Finding("not_stored")
-            if not operation.matches(record.fingerprint):
+            if not fingerprints.matches(operation, record.fingerprint):
                 return Finding("reused", record)
             if record.state == State.DONE:
                 return Finding("done", record, self.age_ms)
-        elif self.bound_to is not None and not operation.matches(self.bound_to):
+        elif self.bound_to is not None and not fingerprints.matches(operation, self.bound_to):
             return _REUSED
         if self.owner not in (None, operation.owner) and not self.lapsed:
-            return _IN_PROGRESS if operation.matches(self.reserved_for) else _REUSED
+            return _IN_PROGRESS if fingerprints.matches(operation, self.reserved_for) else _REUSED
         return None
 
 
 class Reservations:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, fingerprints: Fingerprints) -> None:
         self._database = database
+        self._fingerprints = fingerprints
         records, reservations, _ = database.tables
         dialect, compile_ = database.dialect, database.compile
 
@@ -119,7 +121,7 @@ class Reservations:
         ]
 
     def reserving(self, operation: Operation, lease_ms: int) -> Work[Finding]:
-        return partial(self._reserve, operation, _values(operation, lease_ms))
+        return partial(self._reserve, operation, self._values(operation, lease_ms))
 
     def _reserve(
         self, operation: Operation, values: Values, pooled: PoolProxiedConnection
@@ -131,7 +133,7 @@ class Reservations:
             look = _Look(*row)
             if look.state is None:
                 return _RESERVED
-            if not look.expired and (finding := look.judge(operation)):
+            if not look.expired and (finding := look.judge(operation, self._fingerprints)):
                 return finding
         elif self._reserve_if_new and self._reserve_if_new.run(pooled, values).rowcount:
             return _RESERVED
@@ -140,7 +142,7 @@ class Reservations:
             if look.expired:
                 for statement in self._purge:
                     statement.run(pooled, values)
-            elif finding := look.judge(operation):
+            elif finding := look.judge(operation, self._fingerprints):
                 return finding
             elif not (is_alone or self._is_first_in_line(pooled, operation)):
                 break
@@ -182,17 +184,17 @@ class Reservations:
         """What ``reserving`` would say, or ``None`` if it would let the operation run."""
 
         def find(pooled: PoolProxiedConnection) -> Finding | None:
-            look = self._look_at(pooled, _values(operation))
+            look = self._look_at(pooled, self._values(operation))
             if look.expired:
                 return None
             case = Finding("outcome_unknown") if look.state == State.UNKNOWN else None
-            return look.judge(operation) or case
+            return look.judge(operation, self._fingerprints) or case
 
         return find
 
     def renew(self, operation: Operation, lease_ms: int) -> bool:
         """Returns whether it is still ours. One that has been lost is put back if it can be."""
-        values = _values(operation, lease_ms)
+        values = self._values(operation, lease_ms)
         statements = self._renew, self._insert, self._take_over
         return self._database.run(
             lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements)
@@ -200,17 +202,16 @@ class Reservations:
 
     def renew_in(self, pooled: PoolProxiedConnection, operation: Operation, lease_ms: int) -> bool:
         """Renew it as part of a transaction, and return whether it is still ours."""
-        return bool(self._renew.run(pooled, _values(operation, lease_ms)).rowcount)
+        return bool(self._renew.run(pooled, self._values(operation, lease_ms)).rowcount)
 
     def releasing(self, operation: Operation) -> Work[object]:
-        return lambda pooled: self._release.run(pooled, _values(operation))
+        return lambda pooled: self._release.run(pooled, self._values(operation))
 
-
-def _values(operation: Operation, lease_ms: int = 0) -> Values:
-    return {
-        "key": operation.id,
-        "binding": binding_id(operation.id),
-        "me": operation.owner,
-        "request": operation.fingerprint,
-        "lease_ms": lease_ms,
-    }
+    def _values(self, operation: Operation, lease_ms: int = 0) -> Values:
+        return {
+            "key": operation.id,
+            "binding": binding_id(operation.id),
+            "me": operation.owner,
+            "request": self._fingerprints.encrypt(operation.id, operation.fingerprint),
+            "lease_ms": lease_ms,
+        }

@@ -10,6 +10,7 @@ from .case_index import CaseIndex
 from .database import Database, Deadlines
 from .expiry import Expiry
 from .fence import Fence
+from .fingerprints import Fingerprints
 from .history import History
 from .inventory import Inventory
 from .payloads import Payloads
@@ -33,8 +34,9 @@ class Store:
         database = Database(engine, tables, _deadlines(settings), enclosing, isolated)
         self.database = database
         self.payloads = Payloads(settings.encryption_keys)
-        self.fence = Fence(database, self.payloads)
-        self.reservations = Reservations(database)
+        self.fingerprints = Fingerprints(settings.encryption_keys)
+        self.fence = Fence(database, self.payloads, self.fingerprints)
+        self.reservations = Reservations(database, self.fingerprints)
         self.expiry = Expiry(database)
         self.inventory = Inventory(database)
         self.history = History(database)

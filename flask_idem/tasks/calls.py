@@ -128,7 +128,7 @@ def _run_reserved(
             lambda pooled: queue.add_for_call(pooled, task_id, task.name, payload, delay_ms)
         )
         if waiting and call.key and (known := payloads.unpack(task_id, waiting.payload, Call).key):
-            check_same_arguments(runtime, task.name, call.key, known.fingerprint)
+            check_same_arguments(runtime, task.name, task_id, call.key, known.fingerprint)
         if waiting and waiting.is_case:
             raise _refusal(runtime, task, "outcome_unknown")
     except BaseException:

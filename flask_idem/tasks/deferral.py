@@ -61,10 +61,12 @@ def _add_with_key(
         waiting = queue.read(connection, task_id, is_known=is_known)
         recorded = store.fence.read_fingerprint(connection, task_id)
         if recorded is not None:
-            check_same_arguments(runtime, name, key, recorded)
+            check_same_arguments(runtime, name, task_id, key, recorded)
         if waiting is not None:
             known = store.payloads.unpack(task_id, waiting.payload, Call).key
-            check_same_arguments(runtime, name, key, known.fingerprint if known else b"")
+            if known is None:
+                raise reused(runtime, name)
+            check_same_arguments(runtime, name, task_id, key, known.fingerprint)
             # A call that fails takes its own row back, so make sure that this one stays.
             if not waiting.is_for_a_call:
                 return False
@@ -77,8 +79,11 @@ def _add_with_key(
         is_known = True  # A rival has just added it.
 
 
-def check_same_arguments(runtime: Runtime, name: str, key: TaskKey, known: bytes) -> None:
-    if known != key.fingerprint and any(known):  # An erased record's is all zeros.
+def check_same_arguments(
+    runtime: Runtime, name: str, task_id: bytes, key: TaskKey, known: bytes
+) -> None:
+    is_erased = not any(known)
+    if not (is_erased or runtime.store.fingerprints.is_same(task_id, known, key.fingerprint)):
         raise reused(runtime, name)
 
 
