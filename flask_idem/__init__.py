@@ -41,14 +41,19 @@ __all__ = [
     "policies",
 ]
 
-_HOMES = ".decorators", ".errors", ".extension", ".lifecycle.handle", ".signals"
+#: Each public name is defined in one of these modules, or imported by one.
+_MODULES = ".decorators", ".errors", ".extension", ".lifecycle.handle", ".signals"
 
 
 def __getattr__(name: str) -> object:
-    """pytest imports this package for our plugin, which must not bring in Flask before gevent."""
+    """Import a public name when it is first used.
+
+    pytest imports this package to load our plugin. That must not import Flask, because an app's
+    tests may have yet to apply gevent's patches.
+    """
     if name == "policies":
         return import_module(".policies", __name__)
-    for home in _HOMES if name in __all__ else ():
-        if name in (names := vars(import_module(home, __name__))):
+    for module in _MODULES if name in __all__ else ():
+        if name in (names := vars(import_module(module, __name__))):
             return globals().setdefault(name, names[name])
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

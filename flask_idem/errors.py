@@ -1,4 +1,4 @@
-"""The errors that the API's callers get, those that its developers get, and ``GiveUp``."""
+"""Defines our exceptions, and the formats in which errors are sent to clients."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -31,28 +31,55 @@ _OTHER_SCHEME = re.compile(r"(?!https?:)[^/?#]*:", re.IGNORECASE | re.ASCII)
 
 
 class UsageError(RuntimeError):
-    """The app is set up or written in a way that we cannot protect. The message names the fix."""
+    """Raised when the app is set up, or a view is written, in a way that cannot be protected.
+
+    The message says how to fix it.
+    """
 
 
 class GiveUp(Exception):
-    """Raised by a task that can never succeed. It becomes a case at once, with this message."""
+    """Raise this in a task that can never succeed, so that it is not tried again.
+
+    The task becomes a recovery case at once, and the case shows the exception's message.
+    """
 
 
 @dataclass(frozen=True)
 class ErrorFormat:
-    """How a policy writes its errors on the wire."""
+    """Describes how a policy's errors are written in a response.
+
+    :param content_type: The response's ``Content-Type``.
+    :param body: A function that builds the body from an ``IdempotencyError``. A mapping is sent as
+        JSON, and a string is sent as it is.
+    :param schema: The JSON Schema of the body, for OpenAPI documents.
+    :param retry_header: The name of a header that tells the client whether to retry, with ``true``
+        or ``false``.
+    """
 
     content_type: str
-    #: A mapping is sent as JSON, and a string as it is.
     body: Callable[["IdempotencyError"], Mapping[str, Any] | str]
-    #: The JSON Schema of ``body``'s result, for OpenAPI documents.
     schema: Mapping[str, Any]
-    #: A header that says ``true`` or ``false`` to retrying.
     retry_header: str | None = None
 
 
 class IdempotencyError(HTTPException):
-    """An answer given in place of the view's. An error handler can render it another way."""
+    """An error that the guard sends in place of the view's response, such as for a missing key.
+
+    Register an error handler for this class to render it your own way. ``Policy.error`` builds one.
+
+    :param reason: Which error this is. It is the name of the policy's ``Problem`` field.
+    :param status: The HTTP status, which becomes the ``code`` attribute.
+    :param error_code: The machine-readable code, such as ``IDEMPOTENCY_KEY_REUSED``.
+    :param detail: An explanation for the client's developer, which becomes ``description``.
+    :param error_format: How the response is written.
+    :param problem_type: The URI of the error's documentation.
+    :param challenge: The ``WWW-Authenticate`` header, which is sent only with a 401.
+    :param first_status: The status of the first response, when that cannot be replayed.
+    :param location: The ``Location`` of the first response, when that cannot be replayed.
+    :ivar retryable: Whether the client should send the same request again.
+    :ivar headers: The response's headers, apart from ``Content-Type``.
+    :ivar link: ``location`` if it is relative or http(s), and so safe to link to, or else ``None``.
+    """
 
     def __init__(
         self,
@@ -74,7 +101,6 @@ class IdempotencyError(HTTPException):
         self.problem_type = problem_type
         self.retryable = reason in RETRYABLE
         self.first_status = first_status
-        #: Where the first answer led, if that is relative or http(s) and so safe to link to.
         self.link = location if location and _is_web_address(location) else None
         self.headers = {"Retry-After": "1"} if self.retryable else {}
         if error_format.retry_header:
@@ -106,8 +132,8 @@ _STRIPE_TYPES: dict[Reason, str] = {
 }
 
 _OUT_OF_DATE = "This form is out of date", "Go back, reload the page and fill it in again."
-#: A heading and advice, for a visitor who has never heard of a key.
-_FOR_VISITORS: dict[Reason, tuple[str, str]] = {
+#: The heading and the advice of each HTML error page. Visitors do not know what a key is.
+_PAGE_TEXTS: dict[Reason, tuple[str, str]] = {
     "unauthenticated": (
         "Please send the form again",
         "We did not recognise your browser, so we have not acted on this. Check that cookies are"
@@ -153,7 +179,7 @@ _PAGE = Markup("""<!doctype html>
 _LINK = Markup('<p><a href="{}">See where it led the first time</a></p>')
 
 
-def _problem(error: IdempotencyError) -> dict[str, Any]:
+def _problem_body(error: IdempotencyError) -> dict[str, Any]:
     problem = {
         "type": error.problem_type,
         "title": error.name,
@@ -167,28 +193,28 @@ def _problem(error: IdempotencyError) -> dict[str, Any]:
     return problem
 
 
-def _stripe_error(error: IdempotencyError) -> dict[str, Any]:
+def _stripe_body(error: IdempotencyError) -> dict[str, Any]:
     kind = _STRIPE_TYPES.get(error.reason, "invalid_request_error")
     return {"error": {"type": kind, "code": error.error_code, "message": error.description}}
 
 
-def _page(error: IdempotencyError) -> str:
-    heading, advice = _FOR_VISITORS[error.reason]
+def _page_body(error: IdempotencyError) -> str:
+    heading, advice = _PAGE_TEXTS[error.reason]
     link = _LINK.format(error.link) if error.link else ""
     return _PAGE.format(
         heading=heading, advice=advice, link=link, code=error.error_code, detail=error.description
     )
 
 
-def _object_of(**types: str) -> dict[str, Any]:
+def _object_schema(**types: str) -> dict[str, Any]:
     properties = {name: {"type": json_type} for name, json_type in types.items()}
     return {"type": "object", "properties": properties, "required": list(types)}
 
 
 PROBLEM_JSON = ErrorFormat(
     "application/problem+json",
-    _problem,
-    _object_of(
+    _problem_body,
+    _object_schema(
         type="string",
         title="string",
         status="integer",
@@ -200,12 +226,12 @@ PROBLEM_JSON = ErrorFormat(
 
 STRIPE_JSON = ErrorFormat(
     "application/json",
-    _stripe_error,
+    _stripe_body,
     {
         "type": "object",
-        "properties": {"error": _object_of(type="string", code="string", message="string")},
+        "properties": {"error": _object_schema(type="string", code="string", message="string")},
     },
     retry_header="Stripe-Should-Retry",
 )
 
-HTML_PAGE = ErrorFormat("text/html; charset=utf-8", _page, {"type": "string"})
+HTML_PAGE = ErrorFormat("text/html; charset=utf-8", _page_body, {"type": "string"})

@@ -1,4 +1,4 @@
-"""The extension object, which is shared by apps and keeps none of them."""
+"""Defines ``Idempotency``, the extension object."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from datetime import datetime
@@ -40,7 +40,7 @@ R = TypeVar("R")
 
 
 class TaskDecorator(Protocol):
-    """What ``@idem.task(...)`` returns. An async function's task gives the awaited result."""
+    """The type of ``idem.task(...)``. An async function's task returns the awaited result."""
 
     @overload
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, R]: ...
@@ -56,11 +56,24 @@ class SQLAlchemy(Protocol):
 
 
 class Idempotency:
-    """Declares our tables on ``metadata``, so create it before ``create_all()``.
+    """The Flask extension that makes an app's writes safe to retry.
 
-    That is ``db.metadata`` unless another is given. Flask-SQLAlchemy-Lite's ``db`` has none. The
-    metadata of another bind makes that bind the main database.
-    ``scope`` returns the authenticated caller's stable id, or ``None`` if there is no caller.
+    Creating it declares our tables, so do that before ``create_all()``. One object can serve many
+    apps, and keeps none of them alive::
+
+        idem = Idempotency(db, scope=lambda: g.user.id)
+        idem.init_app(app)
+
+    Guard views with ``@idempotent`` or ``protect``. The methods that read or change what is stored
+    need an app context.
+
+    :param db: The app's ``SQLAlchemy`` object, from Flask-SQLAlchemy or Flask-SQLAlchemy-Lite.
+    :param scope: A function that returns the authenticated caller's stable id: a str, an int, a
+        UUID or a tuple of them. Each caller has keys of their own. If it returns ``None``, the
+        request is refused.
+    :param metadata: The ``MetaData`` on which to declare our tables. Its bind becomes the main
+        database. The default is ``db.metadata``, which Flask-SQLAlchemy-Lite does not have.
+    :param app: An app to pass to ``init_app`` at once.
     """
 
     def __init__(
@@ -85,7 +98,13 @@ class Idempotency:
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
-        """Check the app's settings and routes, and attach to it. Nothing connects or starts yet."""
+        """Attach the extension to an app, and check the app's settings and routes.
+
+        This opens no connection and starts no thread.
+
+        :param app: The app, on which ``db.init_app`` must already have been called.
+        :raises UsageError: If a setting or a route is wrong. The message says how to fix it.
+        """
         if app.extensions.get("sqlalchemy") is not self._db:
             raise UsageError("Call db.init_app(app) before idem.init_app(app), with the same db.")
         if EXTENSION in app.extensions:
@@ -97,13 +116,21 @@ class Idempotency:
         app.extensions[OUTBOX] = outbox = Outbox(app, self._tasks)
         self._outboxes.add(outbox)
         hooks.install_hooks(app)
-        hooks.after_each_route(app, partial(_take_stock, app))
-        _take_stock(app)
+        hooks.after_each_route(app, partial(_check_and_document_routes, app))
+        _check_and_document_routes(app)
         app.context_processor(offer_field_to_templates)
         app.cli.add_command(commands)
 
     def protect(self, target: Target, **options: Unpack[Options]) -> Target:
-        """Guard every POST, PUT, PATCH and DELETE of an app or a blueprint."""
+        """Guard every POST, PUT, PATCH and DELETE route of an app or a blueprint.
+
+        The key is checked beneath each view's decorators, so they run on replays too. Use
+        ``exempt`` to leave a view out.
+
+        :param target: The app or the blueprint, which is also returned.
+        :param options: Any of the options of ``idempotent``. A blueprint's options override its
+            app's, and a view's own ``@idempotent`` overrides both.
+        """
         if not isinstance(target, Flask | Blueprint):
             raise UsageError("protect() takes an app or a blueprint. For a view, use @idempotent.")
         hooks.protect(target, Protection(self._defaults, check_options(options)))
@@ -112,11 +139,22 @@ class Idempotency:
     def once(
         self, name: str, key: Scope, function: Callable[[], R], /, **options: Unpack[OnceOptions]
     ) -> Once[R]:
-        """Run ``function`` once per ``name`` and ``key``, in the caller's transaction.
+        """Run a function at most once for a domain key, such as an order's id.
 
-        :param payload: JSON that goes with the key. Another one under a known key raises the
-            policy's ``reused`` error.
+        The key is written in the current transaction, so it commits or rolls back with the
+        function's writes. Later calls get the first result::
+
+            bonus = idem.once("welcome bonus", user.id, lambda: pay_bonus(user))
+
+        :param name: The kind of operation. Each name has keys of its own.
+        :param key: A str, an int, a UUID or a tuple of them.
+        :param function: The work, which is called with no arguments and must not commit. Its result
+            is stored, so it must be made of JSON, ``Decimal``, ``UUID``, ``date`` and ``datetime``
+            values.
+        :param payload: JSON that describes the operation. A known key with a different payload
+            raises the policy's ``reused`` error.
         :param retention: How long the key is kept. The default is for ever.
+        :return: The first result as ``value``, and whether this call ran the function as ``ran``.
         """
         return run_once(current_runtime(), name, key, function, options)
 
@@ -127,14 +165,24 @@ class Idempotency:
     @overload
     def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
     def task(self, function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
-        """Declare a task. The first adds a table, so declare it before ``create_all()``.
+        """Declare a function as a task, which is retried until it finishes or gives up.
 
-        :param name: What a waiting task is known by. The default is the function's name.
-        :param retries: How many times it is tried again. The default is 20.
+        Use this as a decorator, bare or with options. The first task adds a table, so declare it
+        before ``create_all()``::
+
+            @idem.task(retries=5)
+            def send_receipt(order_id): ...
+
+
+            send_receipt.defer(order.id)
+
+        :param function: The function, which may be async.
+        :param name: The name under which the task is stored. The default is the function's name.
+        :param retries: How many times a failed task is tried again. The default is 20.
         :param backoff: The first pause between tries, which then doubles. The default is a second.
-        :param atomic: The mode of its own commits, as for a view.
-        :param on_give_up: A task that is deferred with the same arguments when this one raises
-            ``GiveUp`` or has used up its retries. This one is then never resumed.
+        :param atomic: How the task's commits are treated, as for ``idempotent``.
+        :param on_give_up: A task to defer with the same arguments when this one raises ``GiveUp``
+            or uses up its retries. This one is then never resumed.
         """
         if function is None:
             return partial(self.task, **options)
@@ -146,15 +194,28 @@ class Idempotency:
         return task
 
     def lookup(self, caller: Scope, key: str) -> KeyRecord | None:
-        """What became of a caller's key. ``None`` means that a request with it would run anew."""
+        """Find out what became of a caller's key.
+
+        :param caller: The caller, as ``scope`` returns it.
+        :param key: The idempotency key, without quotes.
+        :return: The key's record, or ``None`` if a request with this key would run as a new one.
+        """
         return keys.lookup(current_app, caller, key)
 
     def lookup_once(self, name: str, key: Scope) -> OnceRecord | None:
-        """Find a domain key. ``None`` means that ``once`` would run its function."""
+        """Find the stored result of a domain key.
+
+        :param name: The name that was passed to ``once``.
+        :param key: The key that was passed to ``once``.
+        :return: The key's record, or ``None`` if ``once`` would run its function.
+        """
         return keys.lookup_once(current_runtime(), name, key)
 
     def stats(self) -> dict[str, int | None]:
-        """Count records, reservations and tasks. This reads the tables in full."""
+        """Count records, reservations, cases and tasks, as ``flask idem stats --json`` does.
+
+        This reads the tables in full, so it is slow on large ones.
+        """
         return stats.stats(current_runtime(), outbox_of(current_app).tasks.names)
 
     def cases(
@@ -164,11 +225,24 @@ class Idempotency:
         after: RecoveryCase | str | None = None,
         **which: Unpack[Choice],
     ) -> list[RecoveryCase]:
-        """List the open recovery cases, oldest first. ``after`` is the last one of a page."""
+        """List the open recovery cases, oldest first.
+
+        :param limit: The most cases to return. The default is all of them.
+        :param after: The last case of the previous page, or its ``cursor``.
+        :param route: Only cases of this route, such as ``"POST /payments"`` or ``"task refund"``.
+        :param since: Only cases that opened at this time or later. A naive datetime is in UTC.
+        :param until: Only cases that opened before this time.
+        :param caller: Only cases of this caller, as ``scope`` returns it.
+        :param kind: Only cases of this kind: ``"outcome unknown"``, ``"changed steps"``,
+            ``"unfinished steps"`` or ``"failed task"``.
+        """
         return first(cases.find(current_runtime(), which, after, limit), limit)
 
     def case(self, case_id: str, /) -> RecoveryCase | None:
-        """Find one open recovery case."""
+        """Return one recovery case, or ``None`` if no open case has this id.
+
+        :param case_id: The case's id, which is 64 hexadecimal digits.
+        """
         return cases.find_one(current_runtime(), case_id)
 
     def tasks(
@@ -179,7 +253,15 @@ class Idempotency:
         limit: int | None = None,
         after: PendingTask | str | None = None,
     ) -> list[PendingTask]:
-        """List the tasks that wait, run or retry, in the order in which they are due."""
+        """List the unfinished tasks, in the order in which they are due.
+
+        A task that has failed for good is a recovery case, and is listed by ``cases`` instead.
+
+        :param name: Only tasks of this name.
+        :param state: Only tasks in this state: ``"waiting"``, ``"running"`` or ``"retrying"``.
+        :param limit: The most tasks to return. The default is all of them.
+        :param after: The last task of the previous page, or its ``cursor``.
+        """
         return first(tasks.find(current_runtime(), name, state, after), limit)
 
     def history(
@@ -190,11 +272,20 @@ class Idempotency:
         limit: int | None = None,
         after: HistoryEntry | str | None = None,
     ) -> list[HistoryEntry]:
-        """List what operators have resolved, forgotten and erased, newest first."""
+        """List what operators have resolved, forgotten and erased, newest first.
+
+        :param id: Only entries about the record or case with this id.
+        :param caller: Only entries about this caller, as ``scope`` returns it.
+        :param limit: The most entries to return. The default is all of them.
+        :param after: The last entry of the previous page, or its ``cursor``.
+        """
         return first(history.entries(current_runtime(), id, caller, after), limit)
 
     def prune_history(self, *, before: datetime) -> int:
-        """Delete the history's entries from before a time, and return how many."""
+        """Delete old entries from the history, and return how many were deleted.
+
+        :param before: Entries from before this time are deleted. A naive datetime is in UTC.
+        """
         return history.prune(current_runtime(), before)
 
     def resolve(
@@ -212,28 +303,63 @@ class Idempotency:
         reason: str | None = None,
         **which: Unpack[Choice],
     ) -> int:
-        """Close cases, and return how many. Name them, or choose them as ``cases`` does.
+        """Close recovery cases, and return how many were closed.
 
-        ``free=True`` lets the work run again, and ``discard=True`` drops a task. A ``status`` says
-        that the work is done, and is what retries get, with ``body`` as JSON. A case that has
-        changed since it was read is refused. For one that is named by its id, pass ``revision``.
+        Either name the cases or choose them with filters, and give exactly one of ``free``,
+        ``discard`` and ``status``::
+
+            idem.resolve(case, status=201, body={"id": 7}, by="ann", reason="It was paid.")
+
+        If the session has uncommitted writes, or is inside ``begin()``, the change joins that
+        transaction and you must commit it. Otherwise it commits by itself.
+
+        :param case: A case, a case's id, or an iterable of either. A ``RecoveryCase`` that has
+            changed since it was read is not closed.
+        :param free: Let the work run again, from after any finished steps.
+        :param discard: Drop the case's task, so that it never runs again.
+        :param status: Declare the work done. Retries get this status, from 200 to 499.
+        :param body: The JSON body that goes with ``status``. Bytes are taken to be JSON already.
+        :param headers: The headers that go with ``status``.
+        :param revision: The ``revision`` of a single case that is named by its id. The case is not
+            closed if it has changed since.
+        :param by: Who made the decision, for the history.
+        :param reason: Why it was made, for the history.
+        :param which: The filters of ``cases``: ``route``, ``since``, ``until``, ``caller`` and
+            ``kind``.
+        :raises UsageError: If a single case is named and cannot be closed. Among several cases,
+            such a one is skipped.
         """
-        runtime, how = (
-            current_runtime(),
-            resolution.decide(free, discard, status, body, headers or {}),
-        )
+        runtime = current_runtime()
+        decision = resolution.decide(free, discard, status, body, headers or {})
         audit = Audit(runtime, by, reason)
-        return resolution.resolve(runtime, audit, case, revision, which, how)
+        return resolution.resolve(runtime, audit, case, revision, which, decision)
 
     def erase(self, caller: Scope, *, by: str | None = None, reason: str | None = None) -> Erased:
-        """Remove everything readable that is stored for a caller. Their keys stay used."""
+        """Remove everything readable that is stored for a caller.
+
+        Their keys stay used, so a retry is refused and does not run. Their unfinished work can no
+        longer be finished. Deferred tasks that are waiting or running are left, and counted in the
+        result's ``waiting``.
+
+        :param caller: The caller, as ``scope`` returns it. A part of a tuple finds nothing.
+        :param by: Who erased the caller, for the history.
+        :param reason: Why, for the history.
+        """
         runtime = current_runtime()
         return removal.erase(runtime, Audit(runtime, by, reason), caller)
 
     def erase_once(
         self, name: str, key: Scope, *, by: str | None = None, reason: str | None = None
     ) -> bool:
-        """Blank a domain key's result, and return whether the key is known. It stays used."""
+        """Remove a domain key's result, and return whether the key is known.
+
+        The key stays used, and ``once`` gives ``None`` as its value from then on.
+
+        :param name: The name that was passed to ``once``.
+        :param key: The key that was passed to ``once``.
+        :param by: Who erased the result, for the history.
+        :param reason: Why, for the history.
+        """
         runtime = current_runtime()
         return removal.erase_once(runtime, Audit(runtime, by, reason), name, key)
 
@@ -245,7 +371,16 @@ class Idempotency:
         by: str | None = None,
         reason: str | None = None,
     ) -> int:
-        """Delete a key's record, or all of a caller's completed ones. A retry then runs again."""
+        """Delete a caller's records, and return how many were deleted.
+
+        A retry with a forgotten key runs again, and repeats its writes.
+
+        :param caller: The caller, as ``scope`` returns it.
+        :param key: The key to forget. The default is all of the caller's completed requests.
+        :param by: Who deleted the records, for the history.
+        :param reason: Why, for the history.
+        :raises UsageError: If the key's record is of a running attempt or an unknown outcome.
+        """
         runtime = current_runtime()
         audit = Audit(runtime, by, reason)
         return removal.forget(
@@ -253,15 +388,22 @@ class Idempotency:
         )
 
     def close(self, app: Flask) -> None:
-        """Stop the app's background jobs and close our connections, until its next request."""
+        """Stop an app's background jobs and close our connections to its database.
+
+        Call this before dropping a test's database. A later request starts them again.
+
+        :param app: An app on which ``init_app`` has been called.
+        """
         outbox_of(app).close()
         runtime_of(app).close()
 
     def console(self, *, authorize: Callable[[], object]) -> Blueprint:
-        """Build the operator's pages, as a blueprint for the app to register.
+        """Build the operator's web console, as a blueprint for the app to register.
 
-        :param authorize: Called for every request, to return the operator's name. Anything but a
-            non-empty string gives 403.
+        The app needs a ``SECRET_KEY``, because the console keeps a CSRF token in the session.
+
+        :param authorize: A function that is called for every request, and returns the operator's
+            name. Anything but a non-empty string gives 403.
         """
         return build_console(self, authorize)
 
@@ -289,6 +431,6 @@ def _new_runtime(app: Flask, db: SQLAlchemy, tables: Tables, settings: Settings)
         ) from None
 
 
-def _take_stock(app: Flask, added: hooks.Added | None = None) -> None:
+def _check_and_document_routes(app: Flask, added: hooks.Added | None = None) -> None:
     hooks.check_routes(app, added)
     document_apis(app)

@@ -1,4 +1,4 @@
-"""The hidden field of ``policies.FORM``. Only this module needs WTForms."""
+"""Provides the hidden key field for ``policies.FORM``. Only this module needs WTForms."""
 
 from typing import Any
 
@@ -12,9 +12,14 @@ __all__ = ["IdempotencyField", "idempotency_field"]
 
 
 class IdempotencyField(HiddenField):  # type: ignore[misc]
-    """Renders a new key, unless a view that has written nothing is showing the form again.
+    """A WTForms field that renders a form's idempotency key as a hidden input.
 
-    It is sent as ``key_name``, whatever the form calls it and whatever the form's prefix.
+    The key is new each time, unless a view that has written nothing is showing the form again.
+
+    :param args: Positional arguments for WTForms' ``HiddenField``.
+    :param key_name: The name under which the key is sent, whatever the form calls this field and
+        whatever the form's prefix. It must match the policy's ``FormField``.
+    :param options: Keyword arguments for WTForms' ``HiddenField``.
     """
 
     def __init__(self, *args: Any, key_name: str = FORM.key.name, **options: Any) -> None:
@@ -28,4 +33,4 @@ class IdempotencyField(HiddenField):  # type: ignore[misc]
         return issue_key(self.name)
 
     def populate_obj(self, obj: object, name: str) -> None:
-        """The key is no part of the object that the form edits."""
+        """Do nothing, because the key is not part of the object that the form edits."""

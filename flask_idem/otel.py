@@ -23,18 +23,18 @@ from .tasks.tries import OBSERVER
 __all__ = ["instrument"]
 
 _BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
-#: Together they are well within the 10 seconds that a collection has by default.
+#: These deadlines add up to well under the 10 seconds that a metrics collection has by default.
 _CENSUS_DEADLINES = Deadlines(3, 1, is_brief=False)
-#: The gauges of one collection share a census.
+#: Gauges that are read within this time of a census count as one collection, and share it.
 _SAME_COLLECTION_SECONDS = 1.0
-#: Each has its name, unit and description, and then its part of the census and its groups' field.
+#: Each gauge's name, unit and description, then the ``Census`` and ``Group`` fields that it reads.
 _GAUGES = (
     ("cases", "{case}", "Recovery cases that wait for an operator.", "cases", "count"),
     ("cases.age", "s", "How long the oldest case has been open.", "cases", "oldest_seconds"),
     ("tasks.waiting", "{task}", "Tasks that have yet to finish.", "tasks", "count"),
     ("tasks.age", "s", "How long the most delayed task has been due.", "tasks", "oldest_seconds"),
 )
-_RESULTS = {
+_TASK_OUTCOMES = {
     Ending.DONE: "finished",
     Ending.DISMISSED: "finished",
     Ending.POSTPONED: "postponed",
@@ -47,7 +47,12 @@ def instrument(
     meter_provider: metrics.MeterProvider | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> None:
-    """Report the app's guarded requests, its task runs, and the cases and tasks that wait."""
+    """Report an app's guarded requests, task runs, open cases and waiting tasks to OpenTelemetry.
+
+    :param app: An app that uses the extension.
+    :param meter_provider: The provider for metrics. The default is the global one.
+    :param tracer_provider: The provider for the spans of tasks. The default is the global one.
+    """
     meter = metrics.get_meter("flask_idem", meter_provider=meter_provider)
     tracer = trace.get_tracer("flask_idem", tracer_provider=tracer_provider)
     _instrument_requests(app, meter)
@@ -81,7 +86,8 @@ def _instrument_requests(app: Flask, meter: metrics.Meter) -> None:
         if outcome.record_id:
             span.set_attribute("idempotency.record_id", outcome.record_id)
 
-    # The signal refers to it weakly, so it lives as long as the app, and a second call replaces it.
+    # The signal holds its listener weakly. Kept here, the listener lives as long as the app, and
+    # instrumenting the app again replaces it.
     app.extensions["idempotency.otel"] = outcome_reached.connect(record, app)
 
 
@@ -92,12 +98,16 @@ def _observe_try(
     traceparent: str | None,
     run: Callable[[], Result],
 ) -> Result:
+    """Run one try of a task in a span that links to the trace which deferred it, and count it."""
     deferring = TraceContextTextMapPropagator().extract({"traceparent": traceparent or ""})
     origin = trace.get_current_span(deferring).get_span_context()
     links, route = [trace.Link(origin)] if traceparent and origin.is_valid else [], route_of(name)
     with tracer.start_as_current_span(route, kind=trace.SpanKind.CONSUMER, links=links) as span:
         result = run()
-        attributes = {"idempotency.route": route, "idempotency.outcome": _RESULTS[result.ending]}
+        attributes = {
+            "idempotency.route": route,
+            "idempotency.outcome": _TASK_OUTCOMES[result.ending],
+        }
         runs.add(1, attributes)
         span.set_attributes(attributes)
         if result.ending is Ending.FAILED:
@@ -106,22 +116,30 @@ def _observe_try(
 
 
 class _Gauges:
-    """Takes one census for each collection. It does not keep its app alive."""
+    """Supplies the values of an app's gauges, by counting cases and tasks once for each collection.
+
+    It holds the app weakly, because the meter provider may outlive it.
+    """
 
     def __init__(self, app: Flask) -> None:
         self._app = weakref.ref(app)
         self._census: Census | None = None
         self._taken_at = 0.0
-        #: The gauges that have had the last census. Each is asked once in a collection.
-        self._served: set[tuple[str, str]] = set()
-        #: Every kind and route that a gauge has reported, so that it falls to 0 and does not stick.
+        #: The gauges that have reported this census. If one asks again, a new collection has begun.
+        self._already_reported: set[tuple[str, str]] = set()
+        #: Every kind and route reported so far. One that is gone is reported as 0, or it would
+        #: seem to keep its last value.
         self._seen: dict[str, set[tuple[str, str]]] = {"cases": set(), "tasks": set()}
 
     def observe(self, part: str, field: str, _options: object) -> Iterator[metrics.Observation]:
         is_stale = monotonic() > self._taken_at + _SAME_COLLECTION_SECONDS
-        if is_stale or (part, field) in self._served:
-            self._census, self._served, self._taken_at = self._take_census(), set(), monotonic()
-        self._served.add((part, field))
+        if is_stale or (part, field) in self._already_reported:
+            self._census, self._already_reported, self._taken_at = (
+                self._take_census(),
+                set(),
+                monotonic(),
+            )
+        self._already_reported.add((part, field))
         if self._census is None:
             return
         now = {(g.kind, g.route): getattr(g, field) for g in getattr(self._census, part)}

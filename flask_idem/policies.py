@@ -1,4 +1,9 @@
-"""Wire contracts as values. Derive your own with ``dataclasses.replace``."""
+"""Defines ``Policy``, an API's contract with its clients, and the built-in policies.
+
+Policies are frozen dataclasses. Derive your own with ``dataclasses.replace``::
+
+    PARTNER = replace(DEFAULT, name="PARTNER", key=Header("X-Request-Id"))
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -38,14 +43,19 @@ _DRAFT = "https://datatracker.ietf.org/doc/html/draft-ietf-httpapi-idempotency-k
 
 @dataclass(frozen=True)
 class Header:
-    """The key is sent in a request header."""
+    """Says that the key is sent in a request header.
+
+    :param name: The header's name.
+    :param quoted: Whether the key may be sent as a structured-field string, so that ``"abc"`` is
+        the same key as ``abc``.
+    """
 
     name: str = "Idempotency-Key"
-    #: Whether ``"abc"``, a structured-field string, is the same key as ``abc``.
     quoted: bool = False
 
     @cached_property
     def source(self) -> str:
+        """The key's place in the request, as it is hashed into a record's id."""
         return f"header:{self.name.lower()}"
 
     def __str__(self) -> str:
@@ -54,12 +64,16 @@ class Header:
 
 @dataclass(frozen=True)
 class BodyField:
-    """The key is a top-level member of the JSON body: a string or an integer."""
+    """Says that the key is a top-level member of the JSON body, as a string or an integer.
+
+    :param name: The member's name.
+    """
 
     name: str
 
     @cached_property
     def source(self) -> str:
+        """The key's place in the request, as it is hashed into a record's id."""
         return f"field:{self.name}"
 
     def __str__(self) -> str:
@@ -68,12 +82,18 @@ class BodyField:
 
 @dataclass(frozen=True)
 class FormField:
-    """The key is a field of a URL-encoded or multipart form, whose CSRF token is not compared."""
+    """Says that the key is a field of a URL-encoded or multipart form.
+
+    The form's CSRF token is left out when a retry is compared with the first request.
+
+    :param name: The field's name.
+    """
 
     name: str = "idempotency_key"
 
     @cached_property
     def source(self) -> str:
+        """The key's place in the request, as it is hashed into a record's id."""
         return f"form:{self.name}"
 
     def __str__(self) -> str:
@@ -81,7 +101,11 @@ class FormField:
 
 
 class Problem(NamedTuple):
-    """The HTTP status and the machine-readable code of one error."""
+    """Gives the status and the code of one of a policy's errors.
+
+    :param status: The HTTP status.
+    :param code: The machine-readable code that is sent in the body.
+    """
 
     status: int
     code: str
@@ -89,46 +113,73 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Everything that differs between contracts. The defaults follow the IETF draft."""
+    """Says where the key comes from, what each error looks like and how long outcomes are kept.
+
+    The defaults follow the IETF's Idempotency-Key draft.
+
+    :param name: The name that ``flask idem routes`` and the metrics show.
+    :param key: Where the key is sent. This is part of a record's id, so changing it forgets all
+        earlier keys.
+    :param key_pattern: A regular expression that the whole key must match.
+    :param key_format: The same rule in words, for error messages and OpenAPI documents.
+    :param required: Whether a request must have a key.
+    :param ignores_optional_key: Whether a route with ``required=False`` ignores a key that is sent
+        anyway.
+    :param caller_is_browser: Whether the caller is identified by our browser cookie, in place of
+        ``scope``.
+    :param changed_request_is_new: Whether a different request with a known key is a new operation,
+        in place of the ``reused`` error.
+    :param for_forms: The policy for a form that lacks this policy's header. Wherever its key was, a
+        request that asks for HTML gets that policy's error format, and any other gets this one's.
+    :param stored_refusals: The 4xx statuses that are stored and replayed even if the view wrote
+        nothing.
+    :param replay_field: A member that is set to ``true`` in the JSON object of a replay.
+    :param wait: How long a duplicate waits for the first request to finish.
+    :param resend_window: How long a browser that has received a redirect gets it again, before it
+        gets ``already_sent``. With ``None``, a redirect is replayed like any other response.
+    :param retention: How long an outcome is kept. ``None`` keeps it for ever.
+    :param retention_floor: The shortest retention. A shorter option or setting is raised to it.
+    :param follows_retention_setting: Whether ``IDEMPOTENCY_KEY_RETENTION_DAYS`` applies.
+    :param follows_replay_switch: Whether ``IDEMPOTENCY_REPLAY_ENABLED`` applies.
+    :param error_format: How errors are written in a response.
+    :param problem_type: The URI of an error's documentation, where ``{code}`` stands for its code.
+    :param challenge: The ``WWW-Authenticate`` header of a 401.
+    :param unauthenticated: The error for a request with no caller.
+    :param missing: The error for a request that lacks a required key.
+    :param malformed: The error for a key that is not well formed.
+    :param bad_body: The error for a body that ends early or is nested too deeply.
+    :param body_too_large: The error for a body that is over a size limit.
+    :param in_progress: The error for a duplicate of a request that is still running.
+    :param reused: The error for a known key with a different request.
+    :param unavailable: The error for a database that cannot be used at the moment.
+    :param outcome_unknown: The error for a key whose outcome is an open recovery case.
+    :param not_stored: The error for a request that has run, but has no stored response.
+    :param already_sent: The error for a form that is sent again after ``resend_window``.
+    """
 
     name: str
 
     key: Header | BodyField | FormField = field(default=Header(quoted=True))
-    #: A regular expression that the whole key must match, and the same in words.
     key_pattern: str = r"[ -~]{1,255}"
     key_format: str = "1 to 255 printable ASCII characters"
     required: bool = True
-    #: Whether a route with ``required=False`` ignores a key that is sent anyway.
     ignores_optional_key: bool = False
-    #: Whether the caller is the browser, known by our cookie, and not what ``scope`` returns.
     caller_is_browser: bool = False
-    #: Whether another request under a known key is a new operation, and not a mismatch.
     changed_request_is_new: bool = False
-    #: The policy for a form that lacks this one's header. Its errors are also the ones that a
-    #: request for HTML gets, and this policy's are for any other, wherever the key was.
     for_forms: "Policy | None" = None
 
-    #: The 4xx statuses that count as outcomes, and so are stored and replayed.
     stored_refusals: frozenset[int] = frozenset()
-    #: A member that is set to ``true`` in the JSON object of a replay.
     replay_field: str | None = None
     wait: timedelta = timedelta(0)
-    #: For how long a browser that has received a redirect gets it again, and not ``already_sent``.
-    #: With ``None``, a redirect is replayed like any other answer.
     resend_window: timedelta | None = None
 
-    #: How long an outcome is kept. ``None`` keeps it for ever.
     retention: timedelta | None = timedelta(hours=24)
     retention_floor: timedelta = timedelta(0)
-    #: Whether ``IDEMPOTENCY_KEY_RETENTION_DAYS`` applies.
     follows_retention_setting: bool = True
-    #: Whether ``IDEMPOTENCY_REPLAY_ENABLED`` applies.
     follows_replay_switch: bool = True
 
     error_format: ErrorFormat = field(default=PROBLEM_JSON, hash=False, repr=False)
-    #: The URI of an error's documentation, in which ``{code}`` stands for its code.
     problem_type: str = _DRAFT + "?code={code}#section-2.7"
-    #: The ``WWW-Authenticate`` header of a 401.
     challenge: str = "Bearer"
     unauthenticated: Problem = Problem(401, "IDEMPOTENCY_CALLER_UNKNOWN")
     missing: Problem = Problem(400, "IDEMPOTENCY_KEY_REQUIRED")
@@ -161,15 +212,22 @@ class Policy:
             raise UsageError("challenge is one line of ASCII, such as 'Basic realm=\"api\"'.")
 
     def error(self, reason: Reason, detail: str, **facts: Any) -> IdempotencyError:
-        """Build the error that this policy gives for ``reason``."""
+        """Build one of this policy's errors.
+
+        :param reason: The name of a ``Problem`` field, such as ``"reused"``.
+        :param detail: An explanation for the client's developer.
+        :param facts: ``first_status`` and ``location``, as ``IdempotencyError`` takes them.
+        """
         status, code = getattr(self, reason)
         facts["problem_type"] = self.problem_type.replace("{code}", quote(code, safe=""))
         facts["challenge"] = self.challenge
         return IdempotencyError(reason, status, code, detail, self.error_format, **facts)
 
 
+#: Follows the IETF draft, except that a failure which wrote nothing is not stored.
 DEFAULT = Policy(name="DEFAULT")
 
+#: For a server-to-server operator API.
 OPERATOR = Policy(
     name="OPERATOR",
     key=Header(),
@@ -180,6 +238,7 @@ OPERATOR = Policy(
     malformed=DEFAULT.missing,
 )
 
+#: For the Tanitar rewards API.
 TANITAR = Policy(
     name="TANITAR",
     key=Header(),
@@ -195,6 +254,7 @@ TANITAR = Policy(
     unavailable=Problem(503, "ACCESS_STATE_UNAVAILABLE"),
 )
 
+#: For a player account system that a game platform calls.
 WALLET = Policy(
     name="WALLET",
     key=BodyField("operationId"),
@@ -211,6 +271,7 @@ WALLET = Policy(
     reused=Problem(409, "IDEMPOTENCY_CONFLICT"),
 )
 
+#: Lets Stripe's client libraries work against the API.
 STRIPE = Policy(
     name="STRIPE",
     key=Header(),
@@ -224,6 +285,7 @@ STRIPE = Policy(
     unavailable=Problem(503, "idempotency_store_unavailable"),
 )
 
+#: For server-rendered forms, which send the key in a hidden field.
 FORM = Policy(
     name="FORM",
     key=FormField(),
@@ -238,6 +300,7 @@ FORM = Policy(
     unauthenticated=Problem(400, "IDEMPOTENCY_BROWSER_UNKNOWN"),
 )
 
+#: For a route that serves both a form and ``fetch``.
 HEADER_OR_FORM = Policy(name="HEADER_OR_FORM", for_forms=FORM)
 
 BUILT_IN = {

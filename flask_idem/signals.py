@@ -1,4 +1,4 @@
-"""Tells listeners and the log what became of each guarded request, and of each new case."""
+"""Defines the signals that report each guarded request's outcome and each new recovery case."""
 
 import logging
 from dataclasses import dataclass
@@ -13,32 +13,48 @@ log = logging.getLogger("flask_idem")
 
 Kind = Literal["completed", "replayed", "refused", "failed", "unprotected"] | Reason
 
-#: Sent once for each request that reaches a guard, as ``listener(app, outcome=outcome)``.
-outcome_reached = Namespace().signal("idempotency-outcome-reached")
-#: Sent by a process that sees a case open, as ``listener(app, case=case)``.
-case_opened = Namespace().signal("idempotency-case-opened")
+outcome_reached = Namespace().signal(
+    "idempotency-outcome-reached",
+    doc="Sent once for each request that reaches a guard, as ``listener(app, outcome=outcome)``.",
+)
+case_opened = Namespace().signal(
+    "idempotency-case-opened",
+    doc="Sent by a process that sees a recovery case open, as ``listener(app, case=case)``.",
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """How one guarded request ended. It holds no key, caller or body."""
+    """Describes how one guarded request ended. It holds no key, caller or body.
+
+    :param kind: ``"completed"``, ``"replayed"``, ``"refused"`` (under 500, and not stored),
+        ``"failed"``, ``"unprotected"``, or the ``reason`` of the guard's error.
+    :param route: The method and URL rule, such as ``POST /orders/<int:id>/void``.
+    :param policy: The name of the route's policy.
+    :param status: The response's status, or ``None`` if the request ended in an exception that the
+        app has yet to render.
+    :param record_id: The id that ``flask idem show --id`` takes, or ``None`` if no key was read.
+    :param seconds: The time spent in the guard, which includes the view.
+    :param mistake: The message of the ``UsageError`` that failed the request, if one did.
+    """
 
     kind: Kind
-    #: The method and URL rule, such as ``POST /orders/<int:id>/void``.
     route: str
     policy: str
-    #: ``None`` if the request ended in an exception that the app has yet to render.
     status: int | None
-    #: The id that ``flask idem show --id`` takes, once the key has been read.
     record_id: str | None
     seconds: float
-    #: The message of the ``UsageError`` that failed the request, if one did.
     mistake: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class OpenedCase:
-    """A new recovery case. It holds no key, caller or body: ``idem.case(id)`` has the rest."""
+    """Identifies a new recovery case. It holds no key, caller or body.
+
+    :param id: The id with which ``idem.case`` finds the details.
+    :param kind: The kind of case, such as ``"outcome unknown"``.
+    :param route: The method and URL rule, or ``task`` and a task's name.
+    """
 
     id: str
     kind: CaseKindName
@@ -46,10 +62,12 @@ class OpenedCase:
 
 
 def has_audience() -> bool:
+    """Return whether a listener or the log wants outcomes. If not, none need be built."""
     return bool(outcome_reached.receivers) or log.isEnabledFor(logging.INFO)
 
 
 def announce(app: Flask, outcome: Outcome) -> None:
+    """Log a request's outcome, and send ``outcome_reached``."""
     log.info(
         "%s: %s (status %s, record %s)",
         outcome.route,
@@ -58,17 +76,18 @@ def announce(app: Flask, outcome: Outcome) -> None:
         outcome.record_id,
         extra={"idempotency": outcome},
     )
-    _send(outcome_reached, "outcome_reached", app, outcome=outcome)
+    _send_to_each_listener(outcome_reached, "outcome_reached", app, outcome=outcome)
 
 
 def announce_case(app: Flask, case: OpenedCase) -> None:
-    if case_opened.receivers:  # With none, the app's teardown functions need not run.
+    """Send ``case_opened``, in an app context of its own."""
+    if case_opened.receivers:  # A needless context would still run the app's teardown functions.
         with app.app_context():
-            _send(case_opened, "case_opened", app, case=case)
+            _send_to_each_listener(case_opened, "case_opened", app, case=case)
 
 
-def _send(signal: Signal, name: str, app: Flask, **arguments: object) -> None:
-    # Signal.send would stop at the first listener that raises.
+def _send_to_each_listener(signal: Signal, name: str, app: Flask, **arguments: object) -> None:
+    """Call every listener and log its errors. ``Signal.send`` would stop at the first error."""
     for listener in signal.receivers_for(app):
         try:
             app.ensure_sync(listener)(app, **arguments)

@@ -1,1 +1,1 @@
-"""Settings and options, each declared once, and the terms that they come to."""
+"""Declares and validates the settings and options, and combines them into a route's terms."""

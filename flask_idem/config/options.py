@@ -1,4 +1,8 @@
-"""The options of ``@idempotent`` and ``protect``."""
+"""Declares and validates the keyword options of the public API.
+
+Each ``TypedDict`` serves two readers: type checkers use its types, and ``check_against`` uses the
+marshmallow field in each annotation. The public function's docstring says what the options mean.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
@@ -11,13 +15,15 @@ from marshmallow.validate import Length, OneOf, Range
 
 from ..errors import UsageError
 from ..policies import Policy
-from .schemas import describe_faults, schema_of
+from .schemas import describe_errors, schema_of
 
 Id = str | int | UUID
 Scope = Id | tuple[Id, ...]
 
 
 def _must_be(what: str, test: Callable[[Any], bool], *, or_none: bool = False) -> Raw:
+    """Build a field that accepts the values which pass ``test``. ``what`` describes them."""
+
     def validate(value: object) -> None:
         if not test(value):
             raise ValidationError(f"Must be {what}.")
@@ -41,6 +47,8 @@ def _names() -> "List[str]":  # Not generic before marshmallow 4.
 
 
 class Options(TypedDict, total=False):
+    """The options of ``@idempotent`` and ``Idempotency.protect``."""
+
     scope: Annotated[
         Callable[[], Scope | None], _must_be("a function that returns the caller's id", callable)
     ]
@@ -62,6 +70,8 @@ class Options(TypedDict, total=False):
 
 
 class TaskOptions(TypedDict, total=False):
+    """The options of ``Idempotency.task``."""
+
     name: Annotated[str, String(validate=Length(1, 200))]
     atomic: Annotated[bool | None, _flag(or_none=True)]
     retries: Annotated[int, Integer(strict=True, validate=Range(0, 10_000))]
@@ -70,6 +80,8 @@ class TaskOptions(TypedDict, total=False):
 
 
 class UsingOptions(TypedDict, total=False):
+    """The options of ``Task.using``."""
+
     key: Annotated[Scope, Raw()]
     retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
     delay: Annotated[timedelta, _duration(least=timedelta(0))]
@@ -77,24 +89,29 @@ class UsingOptions(TypedDict, total=False):
 
 
 class OnceOptions(TypedDict, total=False):
+    """The options of ``Idempotency.once``."""
+
     payload: Annotated[Any, Raw(allow_none=True)]
     retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
 
 
 def check_options(options: Options) -> Options:
+    """Return a view's options, or raise ``UsageError`` if they are invalid or contradictory."""
     check_against(Options, options)
     check_together(options)
     return options
 
 
 def check_against(declaration: type, options: Mapping[str, Any]) -> None:
-    if options and (faults := schema_of(declaration).validate(options)):
+    """Raise ``UsageError`` if an option is unknown to ``declaration`` or has an invalid value."""
+    if options and (errors := schema_of(declaration).validate(options)):
         raise UsageError(
-            f"Correct these options. {describe_faults(faults, str)}"
+            f"Correct these options. {describe_errors(errors, str)}"
             f" The options are {', '.join(declaration.__annotations__)}."
         )
 
 
 def check_together(options: Options) -> None:
+    """Raise ``UsageError`` if options that are each valid contradict one another."""
     if options.get("atomic") is False and options.get("on_refusal") == "undo":
         raise UsageError("With atomic=False commits are real, so on_refusal can only be 'keep'.")

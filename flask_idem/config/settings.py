@@ -1,4 +1,4 @@
-"""The ``IDEMPOTENCY_*`` settings of one app."""
+"""Declares and loads an app's ``IDEMPOTENCY_*`` settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,21 +10,22 @@ from marshmallow.validate import Range
 
 from ..errors import UsageError
 from ..policies import BUILT_IN, DEFAULT, Policy
-from .schemas import describe_faults, schema_of
+from .schemas import describe_errors, schema_of
 
 PREFIX = "IDEMPOTENCY_"
 _MIB = 1024 * 1024
 _SECONDS = Range(min=0, min_inclusive=False, max=86_400)
 
 
-def _policy(value: object) -> Policy:
+def _parse_policy(value: object) -> Policy:
     policy = value if isinstance(value, Policy) else BUILT_IN.get(str(value).strip().upper())
     if policy is None:
         raise ValidationError(f"Must be a Policy or one of {', '.join(BUILT_IN)}.")
     return policy
 
 
-def _keys(value: object) -> tuple[str, ...]:
+def _parse_keys(value: object) -> tuple[str, ...]:
+    """Read encryption keys from a list, or from a string with commas or spaces between them."""
     keys = value if isinstance(value, list | tuple) else [value]
     text = ",".join(map(String().deserialize, keys))
     return tuple(text.replace(",", " ").split())
@@ -32,7 +33,9 @@ def _keys(value: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Settings:
-    policy: Annotated[Policy, Function(deserialize=_policy)] = DEFAULT
+    """One app's settings. Each field is a config name, in lower case and without the prefix."""
+
+    policy: Annotated[Policy, Function(deserialize=_parse_policy)] = DEFAULT
     atomic: Annotated[bool, Boolean()] = False
     lease_seconds: Annotated[float, Float(validate=_SECONDS)] = 60
     max_attempt_seconds: Annotated[float, Float(validate=_SECONDS)] = 300
@@ -45,7 +48,7 @@ class Settings:
     replay_enabled: Annotated[bool, Boolean()] = True
     max_response_bytes: Annotated[int, Integer(validate=Range(1, 512 * _MIB))] = 4 * _MIB
     max_json_bytes: Annotated[int, Integer(validate=Range(1))] = 16 * _MIB
-    encryption_keys: Annotated[tuple[str, ...], Function(deserialize=_keys)] = field(
+    encryption_keys: Annotated[tuple[str, ...], Function(deserialize=_parse_keys)] = field(
         default=(), repr=False
     )
 
@@ -54,6 +57,7 @@ _SCHEMA = schema_of(Settings)
 
 
 def load_settings(config: Mapping[str, Any]) -> Settings:
+    """Read the settings from an app's config, and raise ``UsageError`` for a bad or unknown one."""
     given = {
         name.removeprefix(PREFIX).lower(): value
         for name, value in config.items()
@@ -62,7 +66,7 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
     try:
         return Settings(**_SCHEMA.load(given))
     except ValidationError as error:
-        faults = describe_faults(error.messages_dict, lambda name: PREFIX + name.upper())
+        errors = describe_errors(error.messages_dict, lambda name: PREFIX + name.upper())
         known = ", ".join(PREFIX + name.upper() for name in _SCHEMA.fields)
         # The cause is dropped because it holds the values, encryption keys among them.
-        raise UsageError(f"Correct the app's config. {faults} The settings are {known}.") from None
+        raise UsageError(f"Correct the app's config. {errors} The settings are {known}.") from None

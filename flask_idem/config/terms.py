@@ -1,4 +1,4 @@
-"""What the options, the policy and the settings come to, taken together."""
+"""Combines a route's or a task's options, its policy and the app's settings into ``Terms``."""
 
 from datetime import timedelta
 from enum import Enum
@@ -7,23 +7,32 @@ from ..errors import UsageError
 from .options import Options, check_together
 from .settings import Settings
 
-#: The options that bear on a running attempt, and are used just as they were given.
+#: The options that affect a running attempt, but have no attribute of their own on ``Terms``.
 _PLAIN_OPTIONS = ("scope", "vary", "ignore", "commit", "on_refusal")
 
 
 class Mode(Enum):
-    """What becomes of a view's ``commit()``. The values are those of the ``atomic`` option."""
+    """Says how a view's ``commit()`` is treated. The values are those of the ``atomic`` option."""
 
-    #: It is real, and the first one that wrote carries the record.
+    #: Commits are real, and the first one that has a write also commits the key's record.
     DEFAULT = None
-    #: It is held, and commits with the response.
+    #: Commits are held, and become one real commit together with the response.
     ATOMIC = True
-    #: It is real, and a case is opened before the view runs.
+    #: Commits are real, and a recovery case is opened before the view runs.
     AT_MOST_ONCE = False
 
 
 class Terms:
-    """The terms on which an attempt runs. An option that needs no default is in ``options``."""
+    """The configuration under which an attempt runs, with every default filled in.
+
+    An option overrides the settings and the policy. Options that have no such default are read
+    straight from ``options``.
+
+    :ivar required: Whether a request without a key is refused.
+    :ivar reads_key: Whether a key that is sent is read and checked.
+    :ivar stores: Whether outcomes are stored. If not, a retry runs again.
+    :ivar retention_ms: How long an outcome is kept, or ``None`` for ever.
+    """
 
     def __init__(self, options: Options, settings: Settings) -> None:
         check_together(options)
@@ -40,10 +49,10 @@ class Terms:
         self.mode = Mode(undoes or options.get("atomic", settings.atomic or None))
 
     def agree_with(self, other: "Terms") -> bool:
-        """Whether an attempt that has begun on these terms also meets ``other``."""
-        return self._essentials() == other._essentials()
+        """Return whether an attempt would behave the same under ``other`` as under these terms."""
+        return self._comparable() == other._comparable()
 
-    def _essentials(self) -> dict[str, object]:
+    def _comparable(self) -> dict[str, object]:
         plain = {name: self.options.get(name) or None for name in _PLAIN_OPTIONS}
         return vars(self) | {"options": plain}
 

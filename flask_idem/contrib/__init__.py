@@ -1,1 +1,1 @@
-"""Thin shells for other extensions."""
+"""Integrates with other Flask extensions."""

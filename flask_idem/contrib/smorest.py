@@ -33,15 +33,17 @@ _MEANINGS: dict[Reason, str] = {
 
 
 def document_apis(app: Flask) -> None:
-    """Attach to those of the app's Apis that are new."""
+    """Hook into each flask-smorest ``Api`` of the app, unless that has been done already."""
     for entry in app.extensions.get("flask-smorest", {}).get("apis", {}).values():
         api = entry["ext_obj"]
         if api.spec is not None and "to_dict" not in vars(api.spec):
-            # The document is amended as it is read, when every route and setting is known.
-            api.spec.to_dict = _amended(app, api, api.spec.to_dict)
+            # Amend the document only when it is read, since routes may be added until then.
+            api.spec.to_dict = _wrap_to_dict(app, api, api.spec.to_dict)
 
 
-def _amended(app: Flask, api: Any, to_dict: Callable[[], Node]) -> Callable[[], Node]:
+def _wrap_to_dict(app: Flask, api: Any, to_dict: Callable[[], Node]) -> Callable[[], Node]:
+    """Wrap a spec's ``to_dict`` so that it returns a copy which describes the guarded routes."""
+
     def to_amended_dict() -> Node:
         document = deepcopy(to_dict())
         writer = (_Swagger if api.spec.openapi_version.major < 3 else _OpenApi)(document)
@@ -61,22 +63,25 @@ def _amended(app: Flask, api: Any, to_dict: Callable[[], Node]) -> Callable[[], 
 
 
 class _OpenApi:
+    """Edits an OpenAPI 3 document in place. ``_Swagger`` overrides what differs in OpenAPI 2."""
+
     def __init__(self, document: Node) -> None:
         self._document = document
 
     def describe(self, operation: Node, terms: Terms) -> None:
+        """Add the key, the replay header and the guard's errors to one operation."""
         responses = operation.setdefault("responses", {})
         for status, response in responses.items():
             if str(status).startswith(("2", "3")):
-                responses[status] = self._own_copy(response)
-                responses[status].setdefault("headers", {})[REPLAY_HEADER] = self.typed(
+                responses[status] = self._dereference(response)
+                responses[status].setdefault("headers", {})[REPLAY_HEADER] = self.with_schema(
                     {"description": "Present if this is an earlier request's stored answer."},
                     {"type": "string", "enum": ["true"]},
                 )
             if terms.policy.replay_field and str(status).startswith("2"):
                 self._describe_replay_field(responses[status], terms.policy.replay_field)
         policy = terms.policy
-        # Of two places for the key, neither is required by itself.
+        # If the key may be in a header or in a form, neither of the two is required by itself.
         is_required = terms.required and not (
             policy.for_forms or terms.options.get("document_as_optional")
         )
@@ -87,7 +92,7 @@ class _OpenApi:
 
     def _describe_replay_field(self, response: Node, name: str) -> None:
         for holder in response.get("content", {"": response}).values():
-            schema = self._own_copy(holder.get("schema", {}))
+            schema = self._dereference(holder.get("schema", {}))
             if "properties" in schema and name not in schema["properties"]:
                 schema["properties"][name] = {"type": "boolean", "description": "True in a replay."}
                 holder["schema"] = schema
@@ -112,7 +117,7 @@ class _OpenApi:
         ]
         operation["parameters"] = [
             *others,
-            self.typed(header | {"description": description}, schema),
+            self.with_schema(header | {"description": description}, schema),
         ]
 
     def _describe_errors(self, responses: Node, terms: Terms) -> None:
@@ -128,7 +133,7 @@ class _OpenApi:
             if not absent.get(reason):
                 by_status[str(getattr(policy, reason).status)].append(reason)
         for status, reasons in by_status.items():
-            response = responses[status] = self._own_copy(responses.get(status, {}))
+            response = responses[status] = self._dereference(responses.get(status, {}))
             lines = [
                 f"`{getattr(policy, reason).code}`: {_MEANINGS[reason]}." for reason in reasons
             ]
@@ -136,26 +141,29 @@ class _OpenApi:
                 filter(None, [response.get("description"), *lines])
             )
             if RETRYABLE.intersection(reasons):
-                response.setdefault("headers", {})["Retry-After"] = self.typed(
+                response.setdefault("headers", {})["Retry-After"] = self.with_schema(
                     {"description": "Seconds to wait before retrying."}, {"type": "integer"}
                 )
             error_format = policy.error_format
             self.add_body(response, error_format.content_type, deepcopy(dict(error_format.schema)))
 
-    def _own_copy(self, node: Node) -> Node:
-        """Follow a reference, since what we add must not reach the others that share it."""
+    def _dereference(self, node: Node) -> Node:
+        """Replace a ``$ref`` with a copy of its target, so that edits do not affect other users."""
         if "$ref" not in node:
             return node
         return deepcopy(reduce(dict.__getitem__, node["$ref"].split("/")[1:], self._document))
 
-    def typed(self, node: Node, schema: Node) -> Node:
+    def with_schema(self, node: Node, schema: Node) -> Node:
+        """Return a header or a parameter with its schema added."""
         return node | {"schema": schema}
 
     def add_body(self, response: Node, content_type: str, schema: Node) -> None:
+        """Add ``schema`` as one of the bodies that a response may have."""
         media = response.setdefault("content", {}).setdefault(content_type, {})
         _combine(media, "anyOf", schema)
 
     def extend_body(self, operation: Node, schema: Node) -> None:
+        """Add the properties of ``schema`` to the operation's JSON request body."""
         content = operation.setdefault("requestBody", {}).setdefault("content", {})
         _combine(content.setdefault("application/json", {}), "allOf", schema)
 
@@ -165,15 +173,16 @@ class _OpenApi:
         return in_swagger or any(name in content for name in FORM_TYPES)
 
     def extend_form(self, operation: Node, schema: Node) -> None:
+        """Add the one property of ``schema`` to the operation's form."""
         content = operation.setdefault("requestBody", {}).setdefault("content", {})
         for media_type in [name for name in FORM_TYPES if name in content] or FORM_TYPES[:1]:
             _combine(content.setdefault(media_type, {}), "allOf", schema)
 
 
 class _Swagger(_OpenApi):
-    """OpenAPI 2, which has no media types and no ``anyOf``."""
+    """Edits an OpenAPI 2 document, which has no ``anyOf`` and no schema for each media type."""
 
-    def typed(self, node: Node, schema: Node) -> Node:
+    def with_schema(self, node: Node, schema: Node) -> Node:
         return node | schema
 
     def add_body(self, response: Node, content_type: str, schema: Node) -> None:
@@ -199,4 +208,5 @@ class _Swagger(_OpenApi):
 
 
 def _combine(holder: Node, keyword: str, schema: Node) -> None:
+    """Set the schema of ``holder``. If it has one, join the two with ``anyOf`` or ``allOf``."""
     holder["schema"] = {keyword: [holder["schema"], schema]} if "schema" in holder else schema
