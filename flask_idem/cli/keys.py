@@ -129,10 +129,15 @@ def erase(
         question = f"Erase the records of {printable(caller)}, and drop their unfinished work?"
         click.confirm(question, abort=True, err=True)
     erased = removal.erase(runtime, audit, caller)
-    if not (erased.records or erased.waiting):
+    if not (erased.records or erased.waiting or erased.unreadable):
         raise click.ClickException(f"Nothing is stored for that caller. {WHOLE_SCOPES_ONLY}")
     left = {"waiting_tasks_left": erased.waiting} if erased.waiting else {}
     print_fields(erased._asdict() | left, as_json)
+    if erased.unreadable:
+        raise click.ClickException(
+            f"{erased.unreadable} tasks cannot be read, and may be this caller's. Add their"
+            " encryption key or upgrade flask_idem, and erase again."
+        )
 
 
 def _names_a_domain_key(function: Callable[..., None]) -> Callable[..., None]:

@@ -1,36 +1,8 @@
-"""Keeps track of the tasks that a session has deferred and has yet to commit."""
+"""Commits the tasks that a session has deferred, if it has nothing else to commit."""
 
-from time import monotonic
-from typing import NamedTuple
+from sqlalchemy.orm import Session
 
-from sqlalchemy.orm import Session, SessionTransaction
-
-from .sessions import DEFERRED_TASKS, WRITTEN_DATABASES, has_unflushed_changes, innermost
-
-
-class Deferred(NamedTuple):
-    name: str
-    #: The transaction or savepoint in which its row was written.
-    transaction: SessionTransaction | None
-    at: float
-
-
-def note_deferred(session: Session, name: str) -> None:
-    deferred = Deferred(name, innermost(session), monotonic())
-    session.info.setdefault(DEFERRED_TASKS, []).append(deferred)
-
-
-def forget_rolled_back(session: Session) -> None:
-    """Forget the tasks of the innermost transaction or savepoint, which is being rolled back."""
-    undone, deferred = innermost(session), session.info.get(DEFERRED_TASKS, [])
-    while deferred and _is_within(deferred[-1].transaction, undone):
-        deferred.pop()
-
-
-def _is_within(inner: SessionTransaction | None, outer: SessionTransaction | None) -> bool:
-    while inner is not None and inner is not outer:
-        inner = inner.parent
-    return inner is outer
+from .sessions import DEFERRED_TASKS, WRITTEN_DATABASES, has_unflushed_changes
 
 
 def commit_lone_tasks(session: Session | None) -> None:

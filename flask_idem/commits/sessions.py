@@ -11,7 +11,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 #: The set of databases, each by its dialect, to which a session's transaction has sent a write.
 #: It is in the session's ``info``, and in that of each connection that the transaction takes.
 WRITTEN_DATABASES = "flask_idem.written_databases"
-#: In a session's ``info``, the tasks that its transaction has deferred.
+#: In a session's ``info``, the tasks and the operator's decisions that it has yet to commit.
 DEFERRED_TASKS = "flask_idem.deferred_tasks"
 
 Changes = dict[object, object]

@@ -149,7 +149,7 @@ def open_payloads(store: Store, stored: Stored) -> tuple[Case | None, Call | Non
 
 def caller_in(case: Case | None, call: Call | None) -> tuple[str, ...]:
     if call:
-        return call.resumes.caller if call.resumes else call.caller
+        return call.effective_caller
     return case.caller if case else ()
 
 

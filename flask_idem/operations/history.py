@@ -7,25 +7,22 @@ from datetime import datetime
 from typing import Literal, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
+from sqlalchemy.orm import SessionTransactionOrigin
 
 from ..commits.pin import pin_of
 from ..commits.sessions import has_uncommitted_changes
 from ..lifecycle.runtime import Runtime
-from ..signals import log
 from ..storage.compiled import Row
 from ..storage.history import Entry
 from ..storage.identity import caller_prefix
 from ..storage.tables import BY_LENGTH, REASON_LENGTH
+from ..tasks.pending import expect_commit
 from .arguments import PAGE, caller_of, checked_text, id_of, not_a_cursor
 from .times import from_milliseconds, to_milliseconds
 
 __all__ = ["BY_LENGTH", "REASON_LENGTH"]
 
 T = TypeVar("T")
-
-#: In the ``info`` of a session whose transaction an operator's change has joined.
-_UNCOMMITTED = "flask_idem.uncommitted_decision"
 
 Action = Literal["free", "answer", "discard", "forget", "erase"]
 
@@ -52,6 +49,7 @@ class Audit:
     """Runs one operator's changes, which it enters in the history."""
 
     _connection: sa.Connection | None = None
+    _has_entries = False
 
     def __init__(self, runtime: Runtime, by: str | None, reason: str | None) -> None:
         self._runtime = runtime
@@ -70,7 +68,8 @@ class Audit:
         # The app may catch an error, and commit.
         with nullcontext() if is_autocommit else connection.begin_nested():
             result = database.transact(changes, pooled)
-        _await_commit(runtime.sessions.current())
+        if self._has_entries and not is_autocommit:
+            expect_commit(runtime.sessions.current(), database, connection)
         return result
 
     def _joins(self) -> bool:
@@ -92,28 +91,7 @@ class Audit:
         caller_hash = prefix.hex() if prefix else None
         entry = Entry(record_id, route, action, status, self._by, self._reason, caller_hash)
         self._runtime.store.history.add(entry, self._connection)
-
-
-def _await_commit(session: Session) -> None:
-    """Log an error if the session's transaction ends with neither a commit nor a rollback."""
-    if not sa.event.contains(session, "after_transaction_end", _report_dropped):
-        sa.event.listen(session, "after_transaction_end", _report_dropped)
-        sa.event.listen(session, "after_commit", _note_ending)
-        sa.event.listen(session, "after_rollback", _note_ending)
-    session.info[_UNCOMMITTED] = True
-
-
-def _note_ending(session: Session) -> None:
-    if not session.in_nested_transaction():
-        session.info.pop(_UNCOMMITTED, None)
-
-
-def _report_dropped(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None and session.info.pop(_UNCOMMITTED, None):
-        log.error(
-            "A resolve, forget or erase joined a transaction that ended with no commit, so it has"
-            " not taken effect. Call db.session.commit() after it."
-        )
+        self._has_entries = True
 
 
 def entries(

@@ -28,7 +28,7 @@ _CONDITIONS = {
     State.FINISHED: "finished",
     State.ERASED: "erased",
     State.DOMAIN: "domain key",
-    State.POINTER: "domain key",
+    State.POINTER: "pointer",
     State.STEPS: "partly done",
     State.BOUND: "bound",
     State.UNKNOWN: "outcome unknown",
@@ -44,6 +44,7 @@ _NEXT_RETRY = {
     "expired": "runs as a new operation",
     "abandoned": "runs; the earlier attempt committed nothing",
     "domain key": "gets the stored result",
+    "pointer": "does not read it; it leads `erase` from a caller to a keyed task's result",
 }
 #: With any other condition, a request with the key would run as if it were new.
 _KEY_STATES: dict[str, KeyState] = {

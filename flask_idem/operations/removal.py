@@ -8,6 +8,7 @@ from flask import Flask
 
 from ..errors import UsageError
 from ..lifecycle.runtime import Runtime
+from ..signals import log
 from ..storage import identity
 from ..storage.case_index import Stored
 from ..storage.payloads import EMPTY
@@ -34,12 +35,15 @@ class Erased(_Counts):
 
     #: How many of the caller's deferred tasks wait or run. They are left, with their arguments.
     waiting = 0
+    #: How many task rows could not be read, for want of an encryption key or of a newer version.
+    #: They are left, and some may be the caller's.
+    unreadable = 0
 
 
 def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
     store, parts = runtime.store, caller_of(caller)
     inventory, prefix = store.inventory, identity.caller_prefix(parts)
-    tasks = dict(_tasks_of(store, parts))
+    tasks, unreadable = _tasks_of(store, parts)
 
     def erase_all() -> Erased:
         pointers = inventory.ids_of(prefix, State.POINTER)
@@ -56,24 +60,39 @@ def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
                     unfinished += 1
                     audit.enter("erase", stored.id, cases.route_of_stored(stored), prefix)
                 if stored.task:
-                    _remove_task(store, stored, is_deferred=tasks.get(stored.id, False))
+                    _remove_task(store, stored, tasks.get(stored.id))
         inventory.erase(erased, EMPTY)
         inventory.forget(inventory.ids_of(prefix, State.POINTER))
         audit.enter("erase", None, None, prefix)
         counts = Erased(len(erased), unfinished)
-        counts.waiting = waiting
+        counts.waiting, counts.unreadable = waiting, unreadable
         return counts
 
+    if unreadable:
+        log.warning("erase leaves %d tasks that it cannot read, whoever's they are.", unreadable)
     return audit.transact(erase_all)
 
 
-def _tasks_of(store: Store, caller: tuple[str, ...]) -> Iterator[tuple[bytes, bool]]:
-    """Yield the id of each of the caller's tasks, and whether it has a key of its own."""
-    if queue := store.tasks:
-        for row in chain.from_iterable(store.inventory.pages(queue.table)):
+def _tasks_of(store: Store, caller: tuple[str, ...]) -> tuple[dict[bytes, Call | None], int]:
+    """Find the caller's tasks, and count the rows that cannot be read.
+
+    A task that a view called has its request's id, which shows the caller, and maps to ``None``.
+    Only the payload says whose any other task is, so every other row is read.
+    """
+    prefix, tasks, unreadable = identity.caller_prefix(caller), dict[bytes, Call | None](), 0
+    pages = store.inventory.pages(store.tasks.table) if store.tasks else ()
+    for row in chain.from_iterable(pages):
+        if row.id.startswith(prefix):
+            tasks[row.id] = None
+            continue
+        try:
             call = store.payloads.unpack(row.id, row.payload, Call)
-            if cases.caller_in(None, call) == caller:
-                yield row.id, call.resumes is None
+        except UsageError:
+            unreadable += 1
+        else:
+            if call.effective_caller == caller:
+                tasks[row.id] = call
+    return tasks, unreadable
 
 
 def _results_behind(store: Store, pointers: list[bytes], tasks: Collection[bytes]) -> list[bytes]:
@@ -93,9 +112,9 @@ def _read(store: Store, ids: list[bytes]) -> Iterator[Stored]:
         yield from store.cases.read(ids[start : start + PAGE], lock=True)
 
 
-def _remove_task(store: Store, stored: Stored, *, is_deferred: bool) -> None:
-    if is_deferred:
-        close(store, stored, *cases.open_payloads(store, stored), Decision("discard"))
+def _remove_task(store: Store, stored: Stored, call: Call | None) -> None:
+    if call:
+        close(store, stored, None, call, Decision("discard"))
     else:
         store.task_queue().dismiss([stored.id])
 

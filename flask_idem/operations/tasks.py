@@ -15,7 +15,6 @@ from ..storage.store import Store
 from ..storage.tables import ROUTE_LENGTH
 from ..storage.task_queue import OVERDUE
 from .arguments import PAGE, checked_text, cursor_of, position_of
-from .cases import caller_in
 from .times import from_milliseconds
 
 TaskState = Literal["waiting", "running", "retrying"]
@@ -64,7 +63,7 @@ def _describe(store: Store, row: Row) -> PendingTask:
         due_at=from_milliseconds(row.due_at),
         tries=row.tries,
         error=None if error == OVERDUE else error,
-        caller=caller_in(None, call),
+        caller=call.effective_caller if call else (),
         arguments=tuple(values.decode(call.arguments)) if call else None,
         cursor=cursor_of(Position(row.due_at, row.id)),
     )

@@ -168,6 +168,11 @@ class Call(Struct, frozen=True, array_like=True):
     reason: str | None = None
     facts: Facts = NO_FACTS
 
+    @property
+    def effective_caller(self) -> tuple[str, ...]:
+        """Whose the task is. One that a view has called belongs to that request's caller."""
+        return self.resumes.caller if self.resumes else self.caller
+
 
 class Operation(Struct, frozen=True):
     """What one attempt sets out to do, and for whom."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 
+from ..commits.sessions import has_uncommitted_changes
 from ..errors import GiveUp, IdempotencyError, Reason, UsageError
 from ..lifecycle import values
 from ..lifecycle.attempt import Attempt
@@ -97,6 +98,12 @@ def call_with_key(runtime: Runtime, task: Definition, task_id: bytes, call: Call
         raise UsageError(
             f"Task {task.name!r} cannot be called with a key inside a guarded view or another task,"
             " which have keys of their own. Defer it, or call it with no key."
+        )
+    if (session := runtime.sessions.in_transaction()) and has_uncommitted_changes(session):
+        raise UsageError(
+            f"Task {task.name!r} cannot be called with a key while the session has uncommitted"
+            " changes or deferred tasks, since it would commit them or roll them back with its own."
+            " Commit them first, make them in the task, or defer the task to follow their commit."
         )
     if runtime.enclosing() is None:
         runtime.start()

@@ -18,7 +18,7 @@ from ..jobs.scheduler import Job
 from ..jobs.worker import BackgroundWorker, Result, Worker
 from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
 from ..storage.compiled import Row
-from .deferral import COMMITTED_SINCE, follow_deferred_tasks
+from .pending import COMMITTED_SINCE, listen
 from .registry import AppTasks, Registry
 from .tries import Try, postpone
 
@@ -36,6 +36,7 @@ class Outbox:
         self._app = weakref.ref(app)
         #: By process id, since threads do not survive a fork.
         self._background: dict[int, tuple[BackgroundWorker, list[Job]]] = {}
+        listen()
         self.await_first_request()
 
     def worker(self, threads: int = 1, names: Collection[str] | None = None) -> Worker:
@@ -65,7 +66,6 @@ class Outbox:
     def await_first_request(self) -> None:
         """Start at the app's next request, if it has tasks. One with none pays nothing."""
         if self.tasks.names and (app := self._app()):
-            follow_deferred_tasks()
             _wake_after_commits()
             request_started.connect(self._start_once, app)
 

@@ -55,15 +55,14 @@ def fingerprint_of(task_id: bytes, call: Call) -> bytes:
 
 def operation_of(name: str, task_id: bytes, call: Call) -> Operation:
     """Return the task's own operation, or that of the request in whose place it is finished."""
-    request = call.resumes
     return Operation(
         id=task_id,
         secret=task_id,
         fingerprint=fingerprint_of(task_id, call),
         owner=randbits(63),
-        caller=request.caller if request else call.caller,
+        caller=call.effective_caller,
         key="",
-        route=request.route if request else route_of(name),
+        route=call.resumes.route if call.resumes else route_of(name),
         is_task=True,
         facts=call.facts,
     )

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 
 from flask import Flask
 
@@ -46,20 +47,21 @@ class Try:
         observe: Observer | None = self._app.extensions.get(OBSERVER)
         return observe(self._task.name, self._trace(), self._try) if observe else self._try()
 
+    @cached_property
+    def _call(self) -> Call:
+        return self._runtime.store.payloads.unpack(self._row.id, self._row.payload, Call)
+
     def _trace(self) -> str | None:
-        with suppress(UsageError):  # The try meets it too.
-            row = self._row
-            return self._runtime.store.payloads.unpack(row.id, row.payload, Call).facts.trace
+        with suppress(UsageError):  # The try reports a row that cannot be read.
+            return self._call.facts.trace
         return None
 
     def _try(self) -> Result:
         row = self._row
-        if not is_known_format(row.payload):
-            return postpone(
-                self._runtime, self._row
-            )  # It waits for a worker of the version that deferred it.
+        if not is_known_format(row.payload):  # It waits for a worker of the version that wrote it.
+            return postpone(self._runtime, row)
         try:
-            call = self._runtime.store.payloads.unpack(row.id, row.payload, Call)
+            call = self._call
             with self._app.app_context(), runs.new_attempt(self._runtime) as attempt:
                 return self._reserve_and_run(attempt, call)
         except Overtaken:

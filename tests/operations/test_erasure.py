@@ -4,6 +4,7 @@ import json
 from datetime import timedelta
 
 import pytest
+from cryptography.fernet import Fernet
 
 from flask_idem import GiveUp, attempt
 from flask_idem.testing import expire_keys, run_tasks
@@ -47,6 +48,26 @@ def test_erase_reaches_failed_tasks_and_results_and_leaves_waiting_ones(bank):
     again = json.loads(bank.cli("erase", "--caller", "ann", "--yes", "--json").stdout)
     assert again == {"records": 0, "unfinished": 0, "waiting_tasks_left": 1}
     assert (run_tasks(bank.app), sent) == (1, ["hello"])
+
+
+def test_a_task_that_cannot_be_read_does_not_stop_the_rest(make_bank):
+    other = make_bank(IDEMPOTENCY_ENCRYPTION_KEYS=[Fernet.generate_key().decode()], TESTING=False)
+    half_done = other.task(lambda: attempt.step("one", dict) or 1 / 0, name="half_done")
+    other.route()(half_done)
+    other.post(key="half done")
+    in_context(other, half_done.using(caller="bob").defer)
+    bank = make_bank()
+    bank.task(lambda: None, name="half_done"), bank.route()(bank.pay), bank.post()
+    erased = in_context(bank, bank.idem.erase, "ann")
+    assert (erased, erased.unreadable, bank.count("tasks")) == ((2, 1), 1, 1)
+    again = bank.cli("erase", "--caller", "ann", "--yes")
+    assert (again.exit_code, "1 tasks cannot be read" in again.output) == (1, True)
+
+
+def test_a_pointer_is_shown_as_one(bank):
+    in_context(bank, bank.task(lambda: None, name="nothing").using(key=1, caller="ann"))
+    ((pointer,),) = bank.sql("SELECT id FROM idempotency_records WHERE state = 'pointer'")
+    assert "pointer" in bank.cli("show", "--id", bytes(pointer).hex()).output
 
 
 def test_the_way_to_a_result_expires_with_it(bank):

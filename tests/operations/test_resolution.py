@@ -256,9 +256,10 @@ def test_a_joined_decision_that_fails_leaves_nothing_to_commit(bank):
 
 @pytest.mark.databases("sqlite")
 @pytest.mark.parametrize("ending", ["commit", "rollback", "close"])
-def test_a_joined_decision_that_is_never_committed_is_logged(bank, caplog, ending):
+def test_a_joined_decision_that_is_never_committed_is_reported(bank, caplog, ending):
     case = open_a_case(bank)
-    with bank.app.app_context():
+    expected = pytest.raises(UsageError) if ending == "close" else nullcontext()
+    with bank.app.app_context(), expected:
         bank.add(-5), bank.idem.resolve(case, free=True), getattr(bank.session, ending)()
     assert ("has not taken effect" in caplog.text) == (ending == "close")
 

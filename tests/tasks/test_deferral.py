@@ -3,6 +3,7 @@
 from contextlib import nullcontext, suppress
 
 import pytest
+import sqlalchemy as sa
 from flask import Flask, redirect
 from flask_sqlalchemy import SQLAlchemy
 
@@ -70,6 +71,31 @@ def test_any_other_drop_is_reported(make_bank, caplog, view, testing):
     errors = [record.message for record in caplog.records if record.levelname == "ERROR"]
     assert [message[:26] for message in errors] == ["Task 'credit' was deferred"]
     assert (bank.work(), 7 in bank.amounts()) == ((0, 0), False)
+
+
+@pytest.mark.databases("postgresql", "psycopg2")
+@pytest.mark.parametrize("testing", [False, True])
+def test_a_commit_of_an_aborted_transaction_is_a_drop(make_bank, caplog, testing):
+    bank = make_bank(TESTING=testing)
+    credit = crediting(bank)
+    with bank.app.app_context():
+        credit.defer(6)
+        with suppress(sa.exc.DataError):
+            bank.run("SELECT 1 / 0")
+        with pytest.raises(UsageError, match="will not run") if testing else nullcontext():
+            bank.session.commit()
+    assert ("will not run" in caplog.text, bank.count("tasks")) == (True, 0)
+
+
+@pytest.mark.databases("postgresql", "psycopg2")
+@pytest.mark.parametrize("options", [{}, {"key": 1}])
+def test_a_defer_in_an_aborted_transaction_raises(bank, options):
+    credit = crediting(bank).using(**options)
+    with bank.app.app_context():
+        with suppress(sa.exc.DataError):
+            bank.run("SELECT 1 / 0")
+        with pytest.raises(sa.exc.DBAPIError, match="aborted"):
+            credit.defer(6)
 
 
 def test_a_drop_does_not_hide_the_error_that_caused_it(bank, caplog):

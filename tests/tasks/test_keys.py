@@ -97,6 +97,33 @@ def test_other_arguments_under_a_known_key_raise_and_write_nothing(bank, way, ha
     assert (bank.amounts(), bank.count("tasks"), bank.count("records")) == ([5], 0, 1)
 
 
+@pytest.mark.databases("postgresql", "mariadb")
+def test_an_old_snapshot_does_not_hide_a_known_key_from_defer(bank):
+    keyed = crediting(bank).using(key=1)
+    with bank.app.app_context():
+        bank.session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
+        bank.run("SELECT * FROM payment")
+        in_context(bank, keyed, 5)
+        keyed.defer(5)
+        with pytest.raises(IdempotencyError, match="other arguments"):
+            keyed.defer(6)
+        bank.session.commit()
+    assert (bank.count("tasks"), bank.amounts()) == (0, [5])
+
+
+@pytest.mark.parametrize("pending", ["added", "flushed", "deferred"])
+def test_a_call_leaves_its_callers_uncommitted_changes_alone(bank, pending):
+    keyed = bank.task(lambda: time_out(), name="failing").using(key=1)
+    with bank.app.app_context():
+        keyed.defer() if pending == "deferred" else bank.add()
+        if pending == "flushed":
+            bank.session.flush()
+        with pytest.raises(UsageError, match="Commit them first"):
+            keyed()
+        bank.session.commit()
+    assert (bank.count("tasks"), bank.amounts()) == ((1, []) if pending == "deferred" else (0, [5]))
+
+
 def test_racing_defers_of_one_key(bank):
     defer = crediting(bank).using(key=1).defer
     in_parallel(lambda _: in_context(bank, defer, 5), 4)

@@ -1,0 +1,112 @@
+"""Reports a deferred task or an operator's decision that the app's session never commits.
+
+Both are written in the app's transaction, and whoever asked for them has been told of no error. So
+only a rollback may drop them quietly. For a session with neither, each listener here costs one
+dictionary lookup.
+"""
+
+import sys
+from functools import cache
+from time import monotonic
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from flask import current_app, has_app_context
+from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.pool import PoolProxiedConnection
+
+from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES, innermost
+from ..errors import UsageError
+from ..signals import log
+from ..storage.database import Database
+
+#: In a session's ``info``, from just before a commit of tasks until it is real. It is the time at
+#: which the first of them was deferred.
+COMMITTED_SINCE = "flask_idem.tasks_committed_since"
+
+_OTHER_BIND = (
+    "Task {!r} is deferred in a transaction that writes only to another bind, so the two could not"
+    " commit together. Defer it beside a write to the main database, or in a transaction of its"
+    " own. Idempotency(db, metadata=...) makes another bind the main one."
+)
+_DROPPED_TASK = (
+    "Task {!r} was deferred in a transaction that ended with no commit, or that a failed statement"
+    " had aborted, so it will not run. Call db.session.commit() after defer(), or"
+    " db.session.rollback() if dropping it is meant."
+)
+_DROPPED_DECISION = (
+    "A resolve, forget or erase joined a transaction that ended with no commit, or that a failed"
+    " statement had aborted, so it has not taken effect. Call db.session.commit() after it."
+)
+
+
+class _Pending(NamedTuple):
+    #: The task's name, or ``None`` for an operator's decision.
+    task: str | None
+    #: The transaction or savepoint in which it was written.
+    transaction: SessionTransaction | None
+    database: Database
+    pooled: PoolProxiedConnection
+    written_at: float
+
+    def is_aborted(self) -> bool:
+        """Tell whether the database would answer a COMMIT with a rollback, and with no error."""
+        driver = self.database.dialect.driver
+        return self.pooled.is_valid and driver.has_failed(self.pooled.dbapi_connection)
+
+
+def expect_commit(
+    session: Session, database: Database, connection: sa.Connection, task: str | None = None
+) -> None:
+    """Note that ``connection`` has written a task's row, or with no ``task`` a decision."""
+    pending = _Pending(task, innermost(session), database, connection.connection, monotonic())
+    session.info.setdefault(DEFERRED_TASKS, []).append(pending)
+
+
+@cache
+def listen() -> None:
+    """Listen to every session. Do so at set-up, since no thread may be calling the listeners."""
+    sa.event.listen(Session, "before_commit", _check_commit)
+    sa.event.listen(Session, "after_rollback", _forget_rolled_back)
+    sa.event.listen(Session, "after_transaction_end", _report_dropped)
+
+
+def _check_commit(session: Session) -> None:
+    if not session.info.get(DEFERRED_TASKS) or session.in_nested_transaction():
+        return
+    session.flush()
+    pending: list[_Pending] = session.info[DEFERRED_TASKS]
+    if pending[0].is_aborted():
+        return  # They stay on the list, and are reported when the transaction ends.
+    if first := next((each for each in pending if each.task is not None), None):
+        written = session.info.get(WRITTEN_DATABASES)
+        if written and first.database.engine.dialect not in written:
+            raise UsageError(_OTHER_BIND.format(first.task))
+        session.info.setdefault(COMMITTED_SINCE, first.written_at)
+    del session.info[DEFERRED_TASKS]
+
+
+def _forget_rolled_back(session: Session) -> None:
+    """Forget what was written in the innermost transaction or savepoint, which is rolling back."""
+    pending = session.info.get(DEFERRED_TASKS)
+    while pending and _is_within(pending[-1].transaction, innermost(session)):
+        pending.pop()
+
+
+def _is_within(inner: SessionTransaction | None, outer: SessionTransaction | None) -> bool:
+    while inner is not None and inner is not outer:
+        inner = inner.parent
+    return inner is outer
+
+
+def _report_dropped(session: Session, transaction: SessionTransaction) -> None:
+    if DEFERRED_TASKS not in session.info or transaction.parent is not None:
+        return
+    tasks = dict.fromkeys(each.task for each in session.info.pop(DEFERRED_TASKS))
+    messages = [_DROPPED_DECISION if task is None else _DROPPED_TASK.format(task) for task in tasks]
+    for message in messages:
+        log.error("%s", message)
+    is_strict = has_app_context() and (current_app.testing or current_app.debug)
+    # An exception that is on its way up may be the cause, and must not be hidden.
+    if messages and is_strict and sys.exception() is None:
+        raise UsageError(messages[0])
