@@ -1,8 +1,11 @@
-"""``flask idem``. Exit codes: 0 for success, 1 for an error or "no", 2 for wrong usage."""
+"""Assembles the ``flask idem`` command group.
+
+A command exits with 0 for success, 1 for an error or "not found", and 2 for wrong usage.
+"""
 
 from flask.cli import AppGroup
 
-from . import cases, history, keys, overview, upkeep, work
+from . import cases, history, keys, maintenance, overview, work
 
 commands = AppGroup("idem", help="Inspect and maintain idempotency keys.")
 for command in (
@@ -19,7 +22,7 @@ for command in (
     history.history,
     history.prune_history,
     work.work,
-    upkeep.sweep,
-    upkeep.rekey,
+    maintenance.sweep,
+    maintenance.rekey,
 ):
     commands.add_command(command)

@@ -14,44 +14,48 @@ from ..operations import tasks as pending
 from ..operations.arguments import headers_of, json_body
 from ..operations.cases import Choice, RecoveryCase
 from ..operations.history import Audit
-from .shell import (
+from .common import (
     Json,
     audited,
     caller_option,
     command,
+    iso_time,
     limit_option,
-    moment,
     print_fields,
     print_rows,
     record_id,
     timestamp,
 )
 
-#: A table has room for these. ``show --id`` and ``--json`` give the rest.
+#: The fields that fit in a table. ``show --id`` and ``--json`` give the rest.
 _COLUMNS = (
     *("id", "opened", "kind", "route", "route_arguments", "caller", "key", "commits", "steps"),
     *("task", "arguments", "error"),
 )
-_OPTIONS = {"free": "--free", "answer": "--status N --body JSON", "discard": "--discard"}
+_ACTION_FLAGS = {"free": "--free", "answer": "--status N --body JSON", "discard": "--discard"}
 
 
-def _chooses_cases(function: Callable[..., None]) -> Callable[..., None]:
+def _case_filter_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that filter cases to a command."""
     for option in (
         click.option("--kind", type=click.Choice(get_args(CaseKindName))),
         caller_option,
-        click.option("--until", type=moment, metavar="TIME", help="Opened before this time."),
-        click.option("--since", type=moment, metavar="TIME", help="Opened at this time or later."),
+        click.option("--until", type=iso_time, metavar="TIME", help="Opened before this time."),
+        click.option(
+            "--since", type=iso_time, metavar="TIME", help="Opened at this time or later."
+        ),
         click.option("--route", help="As `cases` prints it, such as 'POST /payments'."),
     ):
         function = option(function)
     return function
 
 
-def _choice(options: dict[str, Any]) -> Choice:
+def _filters(options: dict[str, Any]) -> Choice:
     return cast(Choice, options | {"caller": options["caller"] or None})
 
 
 def fields_of(case: RecoveryCase) -> dict[str, Any]:
+    """Return a case's fields, under the names by which the commands print them."""
     return {
         "id": case.id,
         "opened": timestamp(case.opened_at),
@@ -75,29 +79,29 @@ def fields_of(case: RecoveryCase) -> dict[str, Any]:
 
 
 def advice_for(case: RecoveryCase) -> dict[str, str]:
-    """Give the command for each way to resolve the case, and what follows from it."""
+    """Describe each way to resolve a case, with its effect and the command to run."""
     start = f"flask idem resolve {case.id} --revision {case.revision}"
     return {
-        f"to_{action}": f"{effect} `{start} {_OPTIONS[action]}`"
+        f"to_{action}": f"{effect} `{start} {_ACTION_FLAGS[action]}`"
         for action, effect in case.actions.items()
     }
 
 
 @command
-@_chooses_cases
+@_case_filter_options
 @limit_option
 def cases(runtime: Runtime, as_json: bool, limit: int | None, **which: Any) -> None:
     """List the open recovery cases, oldest first. Times are ISO 8601, and UTC by default."""
-    rows = map(fields_of, islice(recovery.find(runtime, _choice(which), limit=limit), limit))
+    rows = map(fields_of, islice(recovery.find(runtime, _filters(which), limit=limit), limit))
     print_rows(rows, as_json, "No open cases.", _COLUMNS)
 
 
 @command
 @click.argument("case_id", metavar="[ID]", type=record_id, required=False)
-@_chooses_cases
-@click.option("--free", is_flag=True, help="It did not take effect: let it run again.")
+@_case_filter_options
+@click.option("--free", is_flag=True, help="The work did not take effect: let it run again.")
 @click.option("--discard", is_flag=True, help="Close a task's case without running it.")
-@click.option("--status", type=click.IntRange(200, 499), help="It did: the status to replay.")
+@click.option("--status", type=click.IntRange(200, 499), help="The status to replay for done work.")
 @click.option("--body", help="The JSON body to replay.")
 @click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="A header to replay.")
 @click.option("--revision", help="As `show` prints it: refuse if the case has changed since.")
@@ -118,7 +122,7 @@ def resolve(
     **options: Any,
 ) -> None:
     """Close one case or many: free them, supply an answer or discard their tasks."""
-    which = _choice(options)
+    which = _filters(options)
     if (case_id is None) == all(value is None for value in which.values()):
         raise click.UsageError(
             "Give either an ID, or any of --route, --since, --until, --caller and --kind."
@@ -128,14 +132,14 @@ def resolve(
     except UsageError as error:
         raise click.UsageError(str(error)) from None
     try:
-        how = resolution.decide(free, discard, status, content, headers)
+        decision = resolution.decide(free, discard, status, content, headers)
     except UsageError:
         raise click.UsageError(
             "Give either --free, or --status with any --body and --header, or --discard."
         ) from None
     retry = "runs" if free else "is told that the key is used" if discard else f"gets {status}"
     if case_id is not None:
-        resolution.resolve(runtime, audit, case_id.hex(), revision, {}, how)
+        resolution.resolve(runtime, audit, case_id.hex(), revision, {}, decision)
         print_fields({"id": case_id.hex(), "a_retry": retry}, as_json)
         return
     which = resolution.until_now(runtime, which)
@@ -143,7 +147,7 @@ def resolve(
         raise click.ClickException("No open case matches. `flask idem cases` lists them.")
     if not yes:
         click.confirm(f"Resolve {chosen} case(s), so that a retry {retry}?", abort=True, err=True)
-    resolved = resolution.resolve(runtime, audit, None, revision, which, how)
+    resolved = resolution.resolve(runtime, audit, None, revision, which, decision)
     print_fields({"resolved": resolved, "left": chosen - resolved, "a_retry": retry}, as_json)
 
 

@@ -7,11 +7,11 @@ import click
 
 from ..lifecycle.runtime import Runtime
 from ..operations.history import entries, prune
-from .shell import (
+from .common import (
     caller_option,
     command,
+    iso_time,
     limit_option,
-    moment,
     print_fields,
     print_rows,
     record_id,
@@ -42,7 +42,7 @@ def history(
 
 
 @command
-@click.option("--before", type=moment, metavar="TIME", required=True, help="ISO 8601.")
+@click.option("--before", type=iso_time, metavar="TIME", required=True, help="ISO 8601.")
 @yes_option
 def prune_history(runtime: Runtime, before: datetime, yes: bool, as_json: bool) -> None:
     """Delete the history's entries from before a time."""

@@ -12,7 +12,7 @@ from ..operations.arguments import WHOLE_SCOPES_ONLY
 from ..operations.history import Audit
 from ..operations.keys import Trace
 from .cases import advice_for, fields_of
-from .shell import (
+from .common import (
     Json,
     audited,
     caller_option,
@@ -26,7 +26,8 @@ from .shell import (
 )
 
 
-def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
+def _key_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that identify a key to a command: ``--caller`` and ``--key``, or ``--id``."""
     for option in (
         click.option("--id", "given_id", type=record_id, metavar="ID", help="A record id."),
         click.option("--key", help="The key as the caller sent it, without quotes."),
@@ -39,6 +40,7 @@ def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
 def _traces(
     runtime: Runtime, caller: tuple[str, ...], key: str | None, given_id: bytes | None
 ) -> list[Trace]:
+    """Find what is stored for the key that the options identify."""
     if given_id is not None and not caller and key is None:
         return list(filter(None, [keys.trace_of(runtime, given_id, None)]))
     if given_id is not None or not caller or key is None:
@@ -47,12 +49,12 @@ def _traces(
 
 
 @command
-@_names_a_key
+@_key_options
 @click.option("--response", is_flag=True, help="Print the stored headers and body too.")
 def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
     """Tell what happened to one caller's key. Exits with 1 if there is no trace of it."""
     by_id = {trace.id.hex(): _report(trace, response) for trace in _traces(runtime, **which)}
-    # A failed task may have no record.
+    # A failed task can be a case without having a record, so try the given id too.
     for id_ in list(by_id) or ([which["given_id"].hex()] if which["given_id"] else []):
         if case := cases.find_one(runtime, id_):
             filled = {name: value for name, value in fields_of(case).items() if value}
@@ -62,7 +64,7 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
             "There is no trace of that key: it was never sent, it failed and was freed, or it has"
             " expired. A request with it would run."
         )
-    # There are several for the versions of a form, or for one key in a header and in a body.
+    # A key has a record for each version of a form, and for each place in which it was sent.
     if as_json and len(reports) > 1:
         print_rows(reports, as_json, "")
     else:
@@ -71,6 +73,7 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
 
 
 def _report(trace: Trace, with_response: bool) -> dict[str, Any]:
+    """Build the fields that ``show`` prints for one record or reservation."""
     report: dict[str, Any] = {"id": trace.id.hex(), "state": trace.condition}
     report["a_retry"] = trace.next_retry
     if trace.written_at is None:
@@ -95,7 +98,7 @@ def _report(trace: Trace, with_response: bool) -> dict[str, Any]:
 
 
 @command
-@_names_a_key
+@_key_options
 @yes_option
 @audited
 def forget(runtime: Runtime, audit: Audit, yes: bool, as_json: bool, **which: Any) -> None:
@@ -140,7 +143,7 @@ def erase(
         )
 
 
-def _names_a_domain_key(function: Callable[..., None]) -> Callable[..., None]:
+def _domain_key_arguments(function: Callable[..., None]) -> Callable[..., None]:
     return click.argument("name")(click.argument("key", nargs=-1, required=True)(function))
 
 
@@ -148,7 +151,7 @@ _NO_SUCH_DOMAIN_KEY = "That domain key is not known: idem.once would run its fun
 
 
 @command
-@_names_a_domain_key
+@_domain_key_arguments
 def show_once(runtime: Runtime, name: str, key: tuple[str, ...], as_json: bool) -> None:
     """Show a domain key's result. Exits with 1 if the key is not known."""
     if (record := keys.lookup_once(runtime, name, key)) is None:
@@ -158,7 +161,7 @@ def show_once(runtime: Runtime, name: str, key: tuple[str, ...], as_json: bool) 
 
 
 @command
-@_names_a_domain_key
+@_domain_key_arguments
 @yes_option
 @audited
 def erase_once(

@@ -1,4 +1,4 @@
-"""``flask idem routes`` and ``stats``."""
+"""Defines ``flask idem routes`` and ``stats``."""
 
 from datetime import timedelta
 from typing import Any
@@ -11,7 +11,7 @@ from ..lifecycle.runtime import Runtime
 from ..operations.stats import stats as count_everything
 from ..routing.routes import Route, routes_of, write_routes
 from ..tasks.outbox import outbox_of
-from .shell import command, print_fields, print_rows
+from .common import command, print_fields, print_rows
 
 _ADVICE = {
     "cases": "case(s) need a person: see `flask idem cases`.",
@@ -48,15 +48,16 @@ def routes(runtime: Runtime, strict: bool, as_json: bool) -> None:
 
 
 def _describe(route: Route | None) -> dict[str, Any]:
+    """Return the columns that say how a route is guarded."""
     if route is None:
         return {"guard": "unprotected"} | dict.fromkeys(("policy", "key", "mode", "retention"))
     terms = route.terms
     retention = (
         str(timedelta(milliseconds=terms.retention_ms)) if terms.retention_ms else "for ever"
     )
-    entrance = "decorator" if route.decorations else "hooks"
+    guard = "decorator" if route.decorations else "hooks"
     return {
-        "guard": entrance if terms.stores else "unprotected",
+        "guard": guard if terms.stores else "unprotected",
         "policy": terms.policy.name,
         "key": "required" if terms.required else "optional" if terms.reads_key else "ignored",
         "mode": _mode(route) if terms.stores else None,
@@ -65,6 +66,7 @@ def _describe(route: Route | None) -> dict[str, Any]:
 
 
 def _mode(route: Route) -> str:
+    """Spell a route's mode as the options that select it."""
     terms = route.terms
     options = [] if terms.mode is Mode.DEFAULT else [f"atomic={terms.mode.value}"]
     flags = ["commit"] if route.decorations else ["commit", "skip_decorators", "repeat_decorators"]

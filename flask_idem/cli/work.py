@@ -15,10 +15,11 @@ from ..jobs.worker import Ending, Worker
 from ..lifecycle.runtime import Runtime
 from ..storage.failures import Unavailable
 from ..tasks.outbox import outbox_of
-from .shell import command, print_fields
+from .common import command, print_fields
 
+#: How often the worker logs waiting tasks whose names this app does not know.
 _REPORT_SECONDS = 60
-#: While the database is away, a worker asks no more often than this.
+#: The shortest pause between polls while the database is unavailable.
 _OUTAGE_SECONDS = 1
 
 
@@ -46,7 +47,9 @@ def work(
     """Run tasks. SIGTERM or Ctrl-C lets those that have started finish, and leaves the rest."""
     outbox = outbox_of(current_app)
     known = outbox.tasks.names
-    worker = outbox.worker(threads, _chosen(known, only, left_out) if only or left_out else None)
+    worker = outbox.worker(
+        threads, _task_names_to_run(known, only, left_out) if only or left_out else None
+    )
     with suppress(Unavailable):  # A worker that starts in an outage waits for it to end.
         worker.report_unknown_names(known)
     if runtime.enclosing() is None:
@@ -55,21 +58,25 @@ def work(
     def serve() -> Counter[Ending]:
         return worker.drain_all() if once else _serve(worker, interval, known)
 
-    stops = (signal.SIGTERM, signal.SIGINT)
+    stop_signals = (signal.SIGTERM, signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
-    usual = [signal.signal(s, lambda *_: worker.stop()) for s in stops] if is_main else []
+    previous_handlers = (
+        [signal.signal(s, lambda *_: worker.stop()) for s in stop_signals] if is_main else []
+    )
     try:
         with ThreadPoolExecutor(threads) as pool:
             others = [pool.submit(serve) for _ in range(threads - 1)]
             endings = sum((other.result() for other in others), serve())
     finally:
-        for number, handler in zip(stops, usual, strict=False):
+        for number, handler in zip(stop_signals, previous_handlers, strict=False):
             signal.signal(number, handler)
     finished = endings[Ending.DONE] + endings[Ending.DISMISSED]
     print_fields({"finished": finished, "failed": endings[Ending.FAILED]}, as_json)
 
 
-def _chosen(known: Collection[str], only: Collection[str], left_out: Collection[str]) -> list[str]:
+def _task_names_to_run(
+    known: Collection[str], only: Collection[str], left_out: Collection[str]
+) -> list[str]:
     if unknown := sorted({*only, *left_out} - {*known}):
         raise click.UsageError(
             f"This app has no task named {unknown[0]!r}. Its tasks are {sorted(known)}."
@@ -80,6 +87,7 @@ def _chosen(known: Collection[str], only: Collection[str], left_out: Collection[
 
 
 def _serve(worker: Worker, interval: float, known: Collection[str]) -> Counter[Ending]:
+    """Poll for tasks and run them until the worker is stopped. Return a count of their endings."""
     endings: Counter[Ending] = Counter()
     reported = monotonic()
     while not worker.is_stopping:

@@ -1,1 +1,1 @@
-"""The operator's console: a few server-rendered pages over the extension's own methods."""
+"""Provides the operator's web console: server-rendered pages that call the public API."""

@@ -13,8 +13,8 @@ _OPERATOR = "flask_idem.console.operator"
 _TOKEN = "idempotency_console_token"
 
 
-def admit(authorize: Authorize) -> None:
-    """Refuse the request unless it has an operator and, if it is a POST, the session's token."""
+def check_access(authorize: Authorize) -> None:
+    """Refuse the request unless ``authorize`` names an operator and any POST has its CSRF token."""
     name = current_app.ensure_sync(authorize)()
     if not isinstance(name, str) or not name:
         raise Refusal(403, "You may not use this console", "Sign in as an operator and try again.")

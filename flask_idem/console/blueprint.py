@@ -1,4 +1,4 @@
-"""Builds the console's blueprint, with what holds for every one of its responses."""
+"""Builds the console's blueprint: its routes, security headers and error pages."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..routing.marks import mark_exempt
 from ..signals import log
 from ..storage.failures import first_line
-from .access import Authorize, admit, operator
+from .access import Authorize, check_access, operator
 from .pages import Operations, Pages
 from .refusal import Refusal
 from .rendering import render, style_sheet
@@ -21,7 +21,7 @@ _HEADERS = {
         "default-src 'none'; style-src 'self'; form-action 'self'; base-uri 'none';"
         " frame-ancestors 'none'"
     ),
-    # Not no-referrer: over HTTPS, Flask-WTF refuses a POST that has none.
+    # With no-referrer, Flask-WTF would refuse every POST over HTTPS.
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
@@ -29,19 +29,21 @@ _HEADERS = {
 
 
 def build_console(idem: Operations, authorize: Authorize) -> Blueprint:
+    """Build the blueprint that ``Idempotency.console`` returns."""
     if not callable(authorize):
         raise UsageError(
             "authorize must be a function that returns the operator's name, or None to refuse."
         )
     console = Blueprint("idempotency_console", __name__, url_prefix="/idempotency")
-    mark_exempt(console)  # An operator is no caller, and revisions make the actions safe to repeat.
+    # The console needs no keys: each action names a case's revision, so a repeat changes nothing.
+    mark_exempt(console)
     console.record(_require_secret_key)
-    console.before_request(partial(admit, authorize))
+    console.before_request(partial(check_access, authorize))
     console.after_request(_add_headers)
-    console.register_error_handler(Refusal, _explain)
-    console.register_error_handler(UsageError, _explain_mistake)
-    console.register_error_handler(exc.DBAPIError, _explain_outage)
-    console.register_error_handler(exc.TimeoutError, _explain_outage)
+    console.register_error_handler(Refusal, _render_refusal)
+    console.register_error_handler(UsageError, _render_usage_error)
+    console.register_error_handler(exc.DBAPIError, _render_outage)
+    console.register_error_handler(exc.TimeoutError, _render_outage)
 
     pages = Pages(idem)
     console.get("/")(pages.overview)
@@ -69,19 +71,20 @@ def _add_headers(response: Response) -> Response:
     return response
 
 
-def _explain(refusal: Refusal) -> Response:
+def _render_refusal(refusal: Refusal) -> Response:
     return render("refusal.html", refusal.status, refusal=refusal)
 
 
-def _explain_mistake(error: UsageError) -> Response:
+def _render_usage_error(error: UsageError) -> Response:
+    """Log a set-up mistake, and show its message only to an authorized operator."""
     log.error("%s", error)
     advice = str(error) if operator() else "The app's log says why."
-    return _explain(Refusal(500, "The app is not set up for this", advice))
+    return _render_refusal(Refusal(500, "The app is not set up for this", advice))
 
 
-def _explain_outage(error: Exception) -> Response:
+def _render_outage(error: Exception) -> Response:
     log.warning("The console could not use the database: %s", first_line(error))
     advice = "Reload this page in a moment."
     if request.method == "POST":
         advice += " An action may have been saved all the same, and will not be done twice."
-    return _explain(Refusal(503, "The database is not available", advice))
+    return _render_refusal(Refusal(503, "The database is not available", advice))

@@ -22,6 +22,7 @@ def text(field: str) -> str | None:
 
 
 def required(field: str, advice: str) -> str:
+    """Return a field's text, or raise ``BadInput`` with ``advice`` if it is blank."""
     value = text(field)
     if value is None or value.isspace():
         raise BadInput(field, advice)
@@ -55,8 +56,8 @@ def record_id(value: str) -> str:
         raise BadInput("id", "An id is 64 hexadecimal digits.") from None
 
 
-def outcome() -> dict[str, Any]:
-    """Return the arguments of ``resolve`` that stand for the action which the form asks for."""
+def decision() -> dict[str, Any]:
+    """Return the keyword arguments of ``Idempotency.resolve`` for the action in the form."""
     match text("action"):
         case "free":
             return {"free": True}

@@ -1,4 +1,4 @@
-"""The console's views. Each reads its input, calls the extension and renders the result."""
+"""Defines the console's views. Each reads its input, calls the extension and renders a page."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ LATE_SECONDS = 300
 
 
 class Operations(Protocol):
-    """The methods of ``Idempotency`` that the console calls."""
+    """The methods of ``Idempotency`` that the console calls. Importing it would form a cycle."""
 
     @property
     def cases(self) -> Callable[..., list[RecoveryCase]]: ...
@@ -42,7 +42,7 @@ class Operations(Protocol):
 
 @dataclass(frozen=True)
 class Listing:
-    """One page of a list, with the queries that lead to its first and its next page."""
+    """One page of a list, with the query strings of the first and the next page, if they differ."""
 
     rows: list[Any]
     first: str | None
@@ -50,6 +50,8 @@ class Listing:
 
 
 class Pages:
+    """Holds the console's view functions, bound to one extension object."""
+
     def __init__(self, idem: Operations) -> None:
         self._idem = idem
 
@@ -75,7 +77,7 @@ class Pages:
         try:
             self._idem.resolve(
                 case_id,
-                **inputs.outcome(),
+                **inputs.decision(),
                 revision=inputs.required("revision", "Read the case again before you act on it."),
                 reason=inputs.required("reason", "Give a reason, for the history."),
                 by=operator(),
@@ -120,9 +122,10 @@ class Pages:
         return render("history.html", listing=listing)
 
     def _show_case(self, case_id: str, refusal: Refusal | None = None) -> Response:
+        """Render a case with its history, and with the reason if an action was refused."""
         case = self._idem.case(case_id)
         entries = self._idem.history(id=case_id, limit=PAGE_SIZE)
-        # A form that was filled in for another revision must not come back ready to send.
+        # Refill the form only if the case is unchanged. Otherwise the operator must decide afresh.
         is_current = case is not None and case.revision == request.form.get("revision")
         return render(
             "case.html",
@@ -137,12 +140,13 @@ class Pages:
 
 
 def _listing(find: Callable[..., list[Any]], **filters: object) -> Listing:
+    """Fetch the page that the request's ``after`` parameter selects from ``find``."""
     after = inputs.text("after")
     try:
         rows = find(**filters, after=after, limit=PAGE_SIZE + 1)
     except UsageError as error:
         if after is None and not any(filters.values()):
-            raise  # The operator typed nothing that could be to blame.
+            raise  # With no input, this can only be a mistake in the app's set-up.
         raise BadInput("after", str(error)) from None
     query = {name: value for name in filters if (value := request.args.get(name))}
     rows, is_last = rows[:PAGE_SIZE], len(rows) <= PAGE_SIZE

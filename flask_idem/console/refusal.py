@@ -1,10 +1,11 @@
-"""The exception by which the console answers with a page of explanation."""
+"""Defines the exceptions that the console renders as error pages."""
 
 
 class Refusal(Exception):
-    """Ends a request with a status, a heading and advice.
+    """Ends a console request with an error page that has a status, a heading and advice.
 
-    It is no ``HTTPException``, because the app's handler for a status would take that from us.
+    It is not an ``HTTPException``, because the app's own handler for that status would then run in
+    place of ours.
     """
 
     def __init__(self, status: int, heading: str, advice: str) -> None:

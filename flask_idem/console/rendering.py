@@ -1,4 +1,8 @@
-"""Renders the pages in a Jinja environment that the app's settings and templates cannot reach."""
+"""Renders the console's pages.
+
+They have a Jinja environment of their own, so that the app's settings and templates cannot switch
+escaping off or replace a page.
+"""
 
 import json
 import re
@@ -24,8 +28,8 @@ def style_sheet() -> Response:
     return Response(_environment.get_template("console.css").render(), mimetype="text/css")
 
 
-def _visible(value: object) -> object:
-    """Spell out the characters with which a caller's text could pass for another."""
+def _escape_invisible(value: object) -> object:
+    """Show invisible characters as escapes, so that a caller's text cannot imitate other text."""
     if isinstance(value, Markup):
         return value
     return _UNSHOWABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", str(value))
@@ -54,7 +58,7 @@ def _duration(seconds: float) -> str:
 _environment = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
-    finalize=_visible,
+    finalize=_escape_invisible,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -1,4 +1,4 @@
-"""Helpers for an app's own tests."""
+"""Provides helpers for an app's own tests, and the ``--idem-twice`` pytest plugin."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Report", "check_endpoint", "expire_keys", "run_tasks"]
 
-_HOMES = {
+_MODULE_OF = {
     "Report": ".check",
     "check_endpoint": ".check",
     "expire_keys": ".database",
@@ -18,7 +18,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    """Every pytest run imports this package for its plugin, and most need nothing else of it."""
-    if name not in _HOMES:
+    """Import a helper when it is first used.
+
+    Every pytest run imports this package to load the plugin, and most need nothing else from it.
+    """
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_MODULE_OF[name], __name__), name)

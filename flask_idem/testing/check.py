@@ -1,4 +1,4 @@
-"""``check_endpoint``: whether one route is safe to retry."""
+"""Defines ``check_endpoint``, which tests whether one route is safe to retry."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -16,16 +16,20 @@ from ..errors import UsageError
 from ..lifecycle.runtime import runtime_of
 from ..routing.routes import routes_of
 from ..storage.records import Record, State
-from .database import commit_fixtures, is_enclosed, read_tables
+from .database import commit_fixtures, is_in_test_transaction, read_tables
 from .keys import Environ
 from .locks import LockCheck
-from .send import HEADER_ON_FORM, Send, shared_globals, with_globals
+from .send import HEADER_ON_FORM, Send, shared_globals, swapping_globals
 from .timing import Timing, reporting_records
 
 
 @dataclass(frozen=True)
 class Report:
-    """What ``check_endpoint`` saw. Print it to read it."""
+    """Holds the result of a ``check_endpoint`` that passed. Print it to read the findings.
+
+    :param findings: Sentences that say what was checked, and when the writes committed.
+    :param response: The response to the request that succeeded.
+    """
 
     findings: tuple[str, ...]
     response: TestResponse
@@ -43,10 +47,22 @@ def check_endpoint(
     ignore_tables: Collection[str] = (),
     **request: Any,
 ) -> Report:
-    """Fail a valid request before its commit, retry it, repeat it, then change it.
+    """Check that a route is safe to retry, by sending it one valid request four times.
 
-    ``request`` goes to ``client.open``, with a key added unless it has one. ``changed`` overrides
-    it for the changed request. Raises an ``AssertionError`` that explains what is wrong.
+    The first send is made to fail before its commit, and must leave no write. The second must
+    succeed. The third must be replayed, and write nothing. The fourth is changed, and must be
+    refused. A send that does not apply to the route is skipped, and the report says so::
+
+        report = check_endpoint(client, "/payments", json={"amount": 5})
+
+    :param client: The app's test client.
+    :param path: The URL to request.
+    :param method: The HTTP method.
+    :param changed: Arguments that override ``request`` for the changed request. The default changes
+        the query string.
+    :param ignore_tables: The names of tables that every request is meant to write to.
+    :param request: Further arguments for ``client.open``. A key is added unless they have one.
+    :raises AssertionError: If a check fails. The message explains what was found.
     """
     __tracebackhide__ = True
     probe = _Probe(client, path, method, request, ignore_tables)
@@ -55,7 +71,7 @@ def check_endpoint(
         first = _check_success(probe)
         findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
         findings += _check_duplicate(probe), _check_change(probe, first.send, changed)
-    # Steps commit in the send that is failed on purpose, and the next send skips them.
+    # Take the riskiest timing of all the sends, since steps commit only in the one that fails.
     findings += [f"{timing}." for timing in Timing if timing in probe.timings][-1:]
     if first.send.has_header_on_form:
         findings.append(f"{HEADER_ON_FORM}.")
@@ -64,9 +80,10 @@ def check_endpoint(
 
 
 def _check_failure(probe: "_Probe") -> str:
+    """Fail the request before its commit, and check that it leaves no write outside its steps."""
     if probe.terms.mode is Mode.AT_MOST_ONCE:
         return "No failure was tried: with atomic=False it would open a recovery case."
-    if is_enclosed(probe.app):
+    if is_in_test_transaction(probe.app):
         return "No failure was tried: inside the test's own transaction, no commit is real."
     with _failing_before_the_commit(probe.app) as steps:
         failed = probe.send()
@@ -83,9 +100,10 @@ def _check_failure(probe: "_Probe") -> str:
 
 
 def _check_success(probe: "_Probe") -> "_Result":
+    """Check that the request succeeds and, with ``atomic=True``, releases no lock too early."""
     locks = LockCheck() if probe.terms.mode is Mode.ATOMIC else None
     with locks.watching() if locks else nullcontext():
-        first = probe.send(is_the_one_to_work=True)
+        first = probe.send(keeps_globals=True)
     if first.send.kind != "completed" or first.response is None or first.is_refusal:
         probe.fail(f"the request should succeed, but {first}. Send one that is valid.")
     if locks and locks.released:
@@ -98,6 +116,7 @@ def _check_success(probe: "_Probe") -> "_Result":
 
 
 def _check_duplicate(probe: "_Probe") -> str:
+    """Check that the same request is now replayed, and writes nothing."""
     duplicate = probe.send()
     if duplicate.send.kind != "replayed":
         probe.fail(f"a duplicate should be replayed, but {duplicate}.")
@@ -111,6 +130,7 @@ def _check_duplicate(probe: "_Probe") -> str:
 
 
 def _check_change(probe: "_Probe", first: Send, changed: Mapping[str, Any] | None) -> str:
+    """Check that a different request with the same key is refused."""
     if first.policy and first.policy.changed_request_is_new:
         return "No changed request was tried: under this policy it would be a new operation."
     other = probe.send(changed or {"environ_overrides": {"QUERY_STRING": "changed"}})
@@ -120,12 +140,18 @@ def _check_change(probe: "_Probe", first: Send, changed: Mapping[str, Any] | Non
 
 
 class _InjectedFailure(Exception):
+    """Raised on purpose inside the request that ``check_endpoint`` makes fail."""
+
     pass
 
 
 @contextmanager
 def _failing_before_the_commit(app: Flask) -> Iterator[list[bytes]]:
-    """Each commit of a write, and each outcome, first needs its record built. Steps may pass."""
+    """Make requests fail just before their first real commit, apart from those of steps.
+
+    A record is built before any write commits and before any outcome is stored, so the failure is
+    raised there. The list that is yielded gains an item for each record of steps.
+    """
     fence, steps = runtime_of(app).store.fence, []
     build = fence.build
 
@@ -142,7 +168,7 @@ def _failing_before_the_commit(app: Flask) -> Iterator[list[bytes]]:
 
 @contextmanager
 def _with_first_cookies(app: Flask) -> Iterator[None]:
-    """A client retries because it got no answer, and so no new cookie either."""
+    """Give every request the cookies of the first, as a client that got no response would."""
     wsgi_app = app.wsgi_app
     sent: list[str] = []
 
@@ -156,9 +182,11 @@ def _with_first_cookies(app: Flask) -> Iterator[None]:
 
 @dataclass
 class _Result:
+    """Holds one send, its response and the tables that it changed."""
+
     send: Send
     response: TestResponse | None
-    #: The tables that changed, in words.
+    #: The names of the tables that changed, separated by commas.
     tables: str
 
     @property
@@ -172,6 +200,8 @@ class _Result:
 
 
 class _Probe:
+    """Sends one request repeatedly with one key, and compares the app's tables around each send."""
+
     def __init__(
         self,
         client: FlaskClient,
@@ -183,12 +213,12 @@ class _Probe:
         self._client, self.app = client, client.application
         self._request = {"path": path, "method": method, **request}
         if isinstance(request.get("data"), Mapping):
-            # Encoded once, since sending a file uses it up.
+            # Encode the form once, because a file in it can be read only once.
             form = EnvironBuilder(data=request["data"], content_type=request.get("content_type"))
             encoded = form.get_request()
             self._request |= {"data": encoded.get_data(), "content_type": encoded.content_type}
         self._ignored = ignore_tables
-        commit_fixtures(self.app)  # Or their rows would go with the failure.
+        commit_fixtures(self.app)  # The injected failure would roll their rows back.
         self.terms = self._find_terms()
         self.timings: set[Timing | None] = set()
         self._key = str(uuid4())
@@ -212,14 +242,19 @@ class _Probe:
         return route.terms
 
     def send(
-        self, changes: Mapping[str, Any] | None = None, *, is_the_one_to_work: bool = False
+        self, changes: Mapping[str, Any] | None = None, *, keeps_globals: bool = False
     ) -> _Result:
+        """Send the request, with ``changes`` to its arguments.
+
+        If the test shares its ``g`` with requests, the send starts from the original contents, and
+        what it adds is dropped. With ``keeps_globals``, ``g`` is left alone.
+        """
         send, response = Send(self.app, self._key), None
         request = {**self._request, **(changes or {}), "buffered": True, "follow_redirects": False}
         before = read_tables(self.app, self._ignored)
-        shared = {} if is_the_one_to_work else shared_globals(self.app)
+        shared = {} if keeps_globals else shared_globals(self.app)
         expected = suppress(_InjectedFailure, UsageError)
-        with with_globals(shared, self._globals), expected, send.watching():
+        with swapping_globals(shared, self._globals), expected, send.watching():
             response = self._client.open(**request)
         if send.outcome and send.outcome.mistake:
             self.fail(send.outcome.mistake)

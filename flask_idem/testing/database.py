@@ -1,4 +1,4 @@
-"""The app's database, as a test sees it."""
+"""Defines the test helpers that read and change the app's database."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -12,23 +12,29 @@ from ..commits.sessions import has_uncommitted_changes
 from ..jobs.worker import Ending
 from ..lifecycle.runtime import runtime_of
 from ..tasks.outbox import outbox_of
-from .send import has_own_context
+from .send import is_app_context_pushed
 
 
 def expire_keys(app: Flask) -> int:
-    """End every retention and lease now, and return how many records expired.
+    """Expire every key and lease now, and return how many records expired.
 
-    What never expires stays: domain keys, recovery cases, and outcomes that are kept for ever.
+    What never expires stays: domain keys, recovery cases, and outcomes that are kept for ever. The
+    test's session is committed first.
+
+    :param app: The app whose keys are to expire.
     """
     commit_fixtures(app)  # The test's open transaction could hold SQLite's one lock.
-    with _session_of(app):  # In a context, the store can find a transaction that encloses the test.
+    with _session_of(app):  # The store needs an app context to find the test's own transaction.
         return runtime_of(app).store.inventory.expire_all()
 
 
 def run_tasks(app: Flask) -> int:
     """Run every waiting task now, in this thread, and return how many finished.
 
-    That takes in tasks that are backing off, and those that a view has left half done.
+    This includes tasks that are waiting to be retried, and those that a view has left half done.
+    The test's session is committed first.
+
+    :param app: The app whose tasks are to run.
     """
     commit_fixtures(app)
     if (queue := runtime_of(app).store.tasks) is None:
@@ -40,18 +46,22 @@ def run_tasks(app: Flask) -> int:
 
 
 def commit_fixtures(app: Flask) -> None:
+    """Commit whatever the test has left uncommitted in the app's session."""
     with _session_of(app) as session:
         session.commit()
 
 
-def is_enclosed(app: Flask) -> bool:
-    """Whether the test runs inside a transaction that it will roll back."""
+def is_in_test_transaction(app: Flask) -> bool:
+    """Return whether the test runs inside a transaction that it will roll back."""
     with _session_of(app):
         return runtime_of(app).enclosing() is not None
 
 
 def read_tables(app: Flask, ignored: Collection[str]) -> dict[str, Counter[str]]:
-    """Through the app's session, which alone sees into a transaction that wraps the test."""
+    """Read every row of the app's tables, apart from ours and the ``ignored`` ones.
+
+    This uses the app's session, because no other connection can see into a test's own transaction.
+    """
     runtime = runtime_of(app)
     ours = runtime.store.database.tables
     metadatas = {ours.records.metadata, *getattr(runtime.db, "metadatas", {}).values()}
@@ -70,5 +80,6 @@ def read_tables(app: Flask, ignored: Collection[str]) -> dict[str, Counter[str]]
 
 @contextmanager
 def _session_of(app: Flask) -> Iterator[Session]:
-    with nullcontext() if has_own_context(app) else app.app_context():
+    """Yield the app's session, in the test's app context or else in a temporary one."""
+    with nullcontext() if is_app_context_pushed(app) else app.app_context():
         yield runtime_of(app).sessions.current()

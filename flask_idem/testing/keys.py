@@ -1,4 +1,4 @@
-"""Putting a key into a request that a test has built without one."""
+"""Adds an idempotency key to a request that a test has built without one."""
 
 import json
 from io import BytesIO
@@ -19,7 +19,10 @@ _BROWSER = "the-browser-of-the-tests"
 
 
 def peek_body(environ: Environ) -> bytes:
-    """Leaves the body to be read again, as a test client does when it follows a 307."""
+    """Read the request's body without consuming it.
+
+    The original stream is rewound too, since a test client sends it again when it follows a 307.
+    """
     stream = environ["wsgi.input"]
     length = -1 if environ.get("wsgi.input_terminated") else get_content_length(environ) or 0
     body: bytes = stream.read(length)
@@ -29,16 +32,19 @@ def peek_body(environ: Environ) -> bytes:
     return body
 
 
-def add_browser(request: Request) -> None:
-    """The cookie that a test would have, had it loaded the form's page first."""
+def add_browser_cookie(request: Request) -> None:
+    """Add the browser cookie that the test would have if it had loaded the form's page first."""
     if not browser_of(request):
         cookies = f"{BROWSER_COOKIE}={_BROWSER}", request.environ.get("HTTP_COOKIE")
         request.environ["HTTP_COOKIE"] = "; ".join(filter(None, cookies))
-        del request.cookies  # They were parsed when the session was opened.
+        del request.cookies  # They were parsed and cached when the session was opened.
 
 
 def add_key(environ: Environ, policy: Policy, key: str) -> bool:
-    """Returns whether the request now has a key. One of its own is left as it is."""
+    """Put ``key`` where the policy expects it, unless the request already has a key there.
+
+    Return whether the request now has a key. A JSON list, for example, has no place for one.
+    """
     source = policy.key
     if isinstance(source, Header):
         environ.setdefault(f"HTTP_{source.name.upper().replace('-', '_')}", key)
@@ -58,6 +64,7 @@ def add_key(environ: Environ, policy: Policy, key: str) -> bool:
 
 
 def _add_member(request: BareRequest, body: bytes, name: str, key: str) -> bytes | None:
+    """Return the JSON body with the key as a member, or ``None`` if it is not an object."""
     document = request.get_json(silent=True)
     if not isinstance(document, dict):
         return None
@@ -68,6 +75,7 @@ def _add_member(request: BareRequest, body: bytes, name: str, key: str) -> bytes
 
 
 def _add_field(request: BareRequest, body: bytes, name: str, key: str) -> bytes | None:
+    """Return the form body with the key as a field, or ``None`` if it is not a form."""
     if name in request.form:
         return body
     if request.mimetype == "multipart/form-data":

@@ -1,4 +1,4 @@
-"""Finds a lock that an ``atomic=True`` view gives up between its ``commit()`` and the real one."""
+"""Detects locks that an ``atomic=True`` view releases before its real commit."""
 
 import gc
 import re
@@ -23,7 +23,7 @@ _current: ContextVar["LockCheck | None"] = ContextVar("lock_check", default=None
 
 
 class LockCheck:
-    """Compares the locks that are taken at each held commit with those at the real commit.
+    """Finds locks that are held at the view's ``commit()`` but free at the real commit.
 
     Lock objects are found through the garbage collector, and asked for their state. File locks and
     a database's advisory locks have no object, so the calls that release them are watched.
@@ -32,16 +32,17 @@ class LockCheck:
     def __init__(self) -> None:
         #: A description of each lock that was released too early.
         self.released: set[str] = set()
-        # Threads make built-in locks of their own to wait on. So only one that is there and free
-        # before the request can be a lock that requests share.
-        self._free = {k for k in _find_locks() if type(k) in _BUILT_IN and not _is_taken(k)}
+        # Threads create built-in locks of their own to wait on. To leave those out, consider only
+        # the built-in locks that exist and are free before the request.
+        self._free = {k for k in _find_locks() if type(k) in _BUILT_IN and not _is_locked(k)}
         self._is_holding = False
-        self._taken_at_commit: list[object] = []
+        self._locked_at_commit: list[object] = []
         self._files: set[int] = set()
         self._files_at_commit: set[int] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Watch the commits and the locks of requests that are sent inside the block."""
         _listen()
         with ExitStack() as exits:
             exits.callback(_current.reset, _current.set(self))
@@ -60,7 +61,7 @@ class LockCheck:
         before: Callable[..., None] | None = None,
         after: Callable[..., None] | None = None,
     ) -> Any:
-        """Patch a function, so that this request's calls of it are reported."""
+        """Patch a function to call ``before`` and ``after`` when the watched request calls it."""
         function = getattr(owner, name)
 
         def spy(*arguments: Any, **options: Any) -> Any:
@@ -78,14 +79,14 @@ class LockCheck:
             self._is_holding = True
             self._files_at_commit |= self._files
             shared = (k for k in _find_locks() if type(k) not in _BUILT_IN or k in self._free)
-            self._taken_at_commit += filter(_is_taken, shared)
+            self._locked_at_commit += filter(_is_locked, shared)
 
     def _on_real_commit(self, *_: object) -> None:
-        for lock in self._taken_at_commit:
-            if not _is_taken(lock):
+        for lock in self._locked_at_commit:
+            if not _is_locked(lock):
                 module = "threading" if type(lock) in _BUILT_IN else type(lock).__module__
                 self.released.add(f"a {module} lock")
-        self._is_holding, self._taken_at_commit, self._files_at_commit = False, [], set()
+        self._is_holding, self._locked_at_commit, self._files_at_commit = False, [], set()
 
     def _on_file_lock(self, file: Any, operation: int, *_: object) -> None:
         descriptor = file if isinstance(file, int) else file.fileno()
@@ -113,7 +114,7 @@ def _is_lock_type(kind: type) -> bool:
     return kind in _BUILT_IN or all(any(n in vars(base) for base in kind.__mro__) for n in names)
 
 
-def _is_taken(lock: Any) -> bool:
+def _is_locked(lock: Any) -> bool:
     if type(lock) in _BUILT_IN:
         return repr(lock).startswith("<locked")  # An RLock has no locked() before Python 3.14.
     with suppress(Exception):  # It may be left over from a test whose server has gone.
@@ -123,7 +124,7 @@ def _is_taken(lock: Any) -> bool:
 
 @cache
 def _listen() -> None:
-    """Listen for good, since a listener cannot safely be removed while threads run statements."""
+    """Add the statement listener once and for good. Removing one is not safe among threads."""
 
     @sa.event.listens_for(sa.Engine, "before_cursor_execute")
     def on_statement(_connection: object, _cursor: object, sql: str, *_: object) -> None:

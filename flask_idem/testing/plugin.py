@@ -1,4 +1,4 @@
-"""``pytest --idem-twice``. Without that flag it loads and changes nothing."""
+"""Registers ``pytest --idem-twice``. Without that flag, nothing else is imported or patched."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "idem_once: --idem-twice leaves this test's requests alone")
     if config.getoption("idem_twice"):
-        from .session import TwiceSession
+        from .twice_hooks import TwiceHooks
 
-        session = TwiceSession(config.getoption("idem_ignore_table"))
-        config.pluginmanager.register(session, "idem-twice")
+        hooks = TwiceHooks(config.getoption("idem_ignore_table"))
+        config.pluginmanager.register(hooks, "idem-twice")

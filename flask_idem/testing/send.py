@@ -1,4 +1,4 @@
-"""One send of a request: given a key on its way in, and watched until it has been answered."""
+"""Defines ``Send``, which gives one test request a key and records what becomes of it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +14,9 @@ from ..signals import Outcome, outcome_reached
 from ..storage.records import Record, State
 from ..wire.forms import FORM_TYPES
 from ..wire.negotiation import policy_for
-from .keys import add_browser, add_key
-from .statements import Writes
+from .keys import add_browser_cookie, add_key
 from .timing import Timing
+from .write_log import WriteLog
 
 HEADER_ON_FORM = (
     "A form post was given its key in a header, which a browser's form cannot send. If a browser"
@@ -27,13 +27,17 @@ current_send: ContextVar["Send | None"] = ContextVar("send", default=None)
 
 
 class Send:
-    """The key is added once Flask has routed the request, so after any middleware."""
+    """Adds a key to one request, and records its route, its outcome and its writes.
+
+    Make the request inside ``watching()``. The key is added after routing, because the route's
+    policy says where it goes. WSGI middleware therefore does not see it.
+    """
 
     def __init__(self, app: Flask, key: str) -> None:
         self._app = app
         self._key = key
         self._records: list[Record] = []
-        self._writes = Writes()
+        self._writes = WriteLog()
         self._has_started = False
         #: The method and the URL rule, if one matched.
         self.name: str | None = None
@@ -43,18 +47,19 @@ class Send:
         self.is_exempt = False
         self.is_keyed = False
         #: The request's media type, if its key is in a header that we added.
-        self._type_given_header: str | None = None
+        self._media_type_if_header_added: str | None = None
         self.outcome: Outcome | None = None
         self.status: int | None = None
         self.error: Exception | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Apply this send to the first request that the block makes."""
         with ExitStack() as exits:
             exits.callback(current_send.reset, current_send.set(self))
             exits.enter_context(request_started.connected_to(self._on_start, self._app))
             exits.enter_context(outcome_reached.connected_to(self._on_outcome, self._app))
-            exits.enter_context(self._writes.following())
+            exits.enter_context(self._writes.watching())
             try:
                 yield
             except Exception as error:
@@ -75,10 +80,10 @@ class Send:
         if self.route and self.route.terms.reads_key:
             self.policy = policy = policy_for(request, self.route.terms.policy)
             if isinstance(policy.key, Header) and policy.key.name not in request.headers:
-                self._type_given_header = request.mimetype
+                self._media_type_if_header_added = request.mimetype
             self.is_keyed = add_key(request.environ, policy, self._key) and self.route.terms.stores
             if self.is_keyed and policy.caller_is_browser:
-                add_browser(request)
+                add_browser_cookie(request)
 
     def _on_outcome(self, _app: Flask, outcome: Outcome) -> None:
         if current_send.get() is self and outcome.route == self.name:
@@ -86,25 +91,29 @@ class Send:
 
     @property
     def kind(self) -> str | None:
-        """``None`` if the request was answered before it got to the guard."""
+        """The outcome's kind, or ``None`` if the request never reached the guard."""
         return self.outcome.kind if self.outcome else None
 
     @property
     def tables(self) -> list[str]:
+        """The names of the tables that the request wrote to."""
         return self._writes.tables
 
     @property
     def has_header_on_form(self) -> bool:
-        """Whether we added a header to a form. A bare post that is redirected counts as one."""
+        """Whether we put the key in a header of a form post, which a browser could not do.
+
+        A post with no content type that is answered with a redirect counts as a form post.
+        """
         if self.route is None or self.route.terms.policy.for_forms:
             return False
         is_redirected = self.outcome is not None and self.outcome.status in (302, 303)
-        media_type = self._type_given_header
+        media_type = self._media_type_if_header_added
         return self.is_keyed and (media_type in FORM_TYPES or (media_type == "" and is_redirected))
 
     @property
     def timing(self) -> Timing | None:
-        """When the writes committed. It is ``None`` for a send that shows nothing of that."""
+        """When the request's writes committed, or ``None`` if this send does not show that."""
         if self.route is None or self.outcome is None:
             return None
         states = {r.state for r in self._records if r.id.hex() == self.outcome.record_id}
@@ -122,18 +131,26 @@ class Send:
             send._records.append(record)
 
 
-def has_own_context(app: Flask) -> bool:
-    """Whether the test has pushed one, as pytest-flask does. Its requests then share it."""
+def is_app_context_pushed(app: Flask) -> bool:
+    """Return whether the test has pushed this app's context, which its requests then share.
+
+    pytest-flask does that for every test.
+    """
     return has_app_context() and current_app.extensions is app.extensions
 
 
 def shared_globals(app: Flask) -> dict[str, Any]:
-    return vars(g._get_current_object()) if has_own_context(app) else {}
+    """Return the live contents of the ``g`` that the test shares with its requests, if any."""
+    return vars(g._get_current_object()) if is_app_context_pushed(app) else {}
 
 
 @contextmanager
-def with_globals(shared: dict[str, Any], earlier: dict[str, Any]) -> Iterator[None]:
-    """A retry must not find the user that its first send left in a shared ``g``. The test may."""
+def swapping_globals(shared: dict[str, Any], earlier: dict[str, Any]) -> Iterator[None]:
+    """Give a shared ``g`` its ``earlier`` contents during the block, and then restore it.
+
+    A real retry would not find what the first request left in ``g``, such as its user. The test may
+    still expect to find that afterwards.
+    """
     later = shared.copy()
     shared.clear()
     shared.update(earlier)

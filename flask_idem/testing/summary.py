@@ -1,10 +1,10 @@
-"""Sums up what a whole run saw, by route."""
+"""Builds the summary that ``--idem-twice`` prints at the end of a run."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from .reach import Reach
+from .route_coverage import RouteCoverage
 from .send import HEADER_ON_FORM, Send
 from .timing import Timing
 from .verdicts import Heading, judge
@@ -15,7 +15,7 @@ _EXPECTED = Heading.REPLAYED, Heading.REFUSED, Heading.UNGUARDED
 
 
 class Entry(NamedTuple):
-    """One write of one test, in the plain values that pytest-xdist can carry."""
+    """Holds the verdict on one request of one test, in plain values that pytest-xdist can send."""
 
     route: str
     test: str
@@ -34,11 +34,11 @@ class Entry(NamedTuple):
         return f"{self.route}: {self.heading}" + (f" ({self.detail})" if self.detail else "")
 
 
-def summarise(entries: list[Entry], reach: Reach) -> Iterator[tuple[str, list[str]]]:
-    """Yield each heading with its lines. What most needs attention comes last, by the prompt."""
+def summarise(entries: list[Entry], coverage: RouteCoverage) -> Iterator[tuple[str, list[str]]]:
+    """Yield each heading with its lines. The most serious come last, where they stay on screen."""
     timings = {e.route: timing for timing in Timing for e in entries if e.timing == timing}
     lists = {str(t): {route for route in timings if timings[route] is t} for t in Timing}
-    lists[_NEVER_REACHED] = reach.guarded - reach.reached
+    lists[_NEVER_REACHED] = coverage.guarded - coverage.reached
     lists[HEADER_ON_FORM] = {entry.route for entry in entries if entry.has_header_on_form}
     for title, routes in lists.items():
         if routes:

@@ -10,7 +10,10 @@ from ..storage.records import Record
 
 
 class Timing(StrEnum):
-    """When a view's writes committed. Of several runs of one view, the last listed here stands."""
+    """Says when a view's writes committed.
+
+    The members go from safest to riskiest. If a view's runs differ, the riskiest is reported.
+    """
 
     WITH_RESPONSE = "No write committed before the response, so a crash would leave no case"
     IN_STEPS = "Writes committed in steps, so a retry after a crash would resume"

@@ -1,4 +1,8 @@
-"""The canonical text of JSON: no white space, one way to escape, and members in order."""
+"""Computes the canonical text of a JSON body, so that equal documents get one fingerprint.
+
+The canonical text has no white space, one way to escape each character, and members sorted by name.
+Numbers keep their digits.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,6 +15,7 @@ from .paths import Paths
 
 
 def of_whole(data: bytes, ignore: Paths) -> bytes:
+    """Return the canonical text of ``data``, without the fields that ``ignore`` names."""
     document = loads(data)
     if ignore:
         ignore.remove_from(document)
@@ -18,7 +23,10 @@ def of_whole(data: bytes, ignore: Paths) -> bytes:
 
 
 def of_pieces(pieces: Iterator[memoryview], ignore: Paths) -> bytes:
-    """The same bytes, with only one piece parsed at a time."""
+    """Return the same bytes as ``of_whole``, but parse only one piece at a time to save memory.
+
+    The pieces come from ``json_pieces.pieces``.
+    """
     root = _Array(ignore, "")
     documents = ([decode(piece)] for piece in pieces)
     root.add(next(documents))
@@ -29,53 +37,59 @@ def of_pieces(pieces: Iterator[memoryview], ignore: Paths) -> bytes:
 
 
 class _Container(ABC):
-    """An array or object at the end of a piece, where it may be broken off or hold a long string.
+    """Accumulates an array or an object that may continue in the next piece.
 
-    Its own last value is kept as a string or as one of these, and all else as canonical text.
+    Only its last value can be unfinished or be a very long string. So that value is held as another
+    container or as a ``str``, and the others are converted to canonical text at once.
     """
 
-    _broken_off: "_Container"
+    _continued_child: "_Container"
 
     def __init__(self, ignore: Paths, at: str) -> None:
         self._ignore, self._at = ignore, at
 
     @abstractmethod
-    def add(self, node: Any) -> None: ...
+    def add(self, node: Any) -> None:
+        """Append the items or members of ``node``, this container's part of a piece."""
 
     @abstractmethod
-    def write(self, out: BytesIO) -> None: ...
+    def write(self, out: BytesIO) -> None:
+        """Write the canonical text. This frees the contents, so it works only once."""
 
     def resume(self, node: Any) -> None:
+        """Add the next piece's part, whose first item continues the unfinished child, if any."""
         if (earlier := node.pop(0 if type(node) is list else EARLIER)) is not None:
-            self._broken_off.resume(earlier)
+            self._continued_child.resume(earlier)
         self.add(node)
 
-    def _keep(self, value: Any, at: str) -> "_Kept":
+    def _hold(self, value: Any, at: str) -> "_Value":
+        """Convert a value that ends a piece to the form in which it is held until it is written."""
         if not isinstance(value, list | dict):
             return value if isinstance(value, str) else canonical(value)
         container: _Container = (_Array if type(value) is list else _Object)(self._ignore, at)
-        if _is_broken_off(value):
-            self._broken_off = container
+        if _continues(value):
+            self._continued_child = container
         container.add(value)
         return container
 
     def _text(self, items: list[Any], at: str) -> bytes:
+        """Return the canonical text of ``items``, separated by commas and with no brackets."""
         if self._ignore:
             self._ignore.remove_from(items, at)
         return canonical(items)[1:-1]
 
 
-_Kept = _Container | str | bytes
+_Value = _Container | str | bytes
 
 
 class _Array(_Container):
     def __init__(self, ignore: Paths, at: str) -> None:
         super().__init__(ignore, at)
         self._head = BytesIO()
-        self.last: _Kept = b""
+        self.last: _Value = b""
 
     def add(self, node: list[Any]) -> None:
-        if _is_broken_off(node):
+        if _continues(node):
             node.pop()
         if not node:
             return
@@ -85,7 +99,7 @@ class _Array(_Container):
             self._head.write(b",")
         if run:
             self._head.write(self._text(run, self._at) + b",")
-        self.last = self._keep(last, self._at)
+        self.last = self._hold(last, self._at)
 
     def write(self, out: BytesIO) -> None:
         with self._head:
@@ -97,16 +111,16 @@ class _Array(_Container):
 class _Object(_Container):
     def __init__(self, ignore: Paths, at: str) -> None:
         super().__init__(ignore, at)
-        self._members: dict[str, _Kept] = {}
+        self._members: dict[str, _Value] = {}
 
     def add(self, node: dict[str, Any]) -> None:
         node.pop(MORE, None)
         members, ignore, last = self._members, self._ignore, next(reversed(node), None)
         for name, value in node.items():
             at = ignore.join(self._at, name) if ignore else ""
-            # A repeated name keeps its first place, so the one that is broken off may be anywhere.
-            is_at_end = name is last or _is_broken_off(value)
-            members[name] = self._keep(value, at) if is_at_end else self._text([value], at)
+            # A repeated name keeps its first position, so the unfinished member may not be last.
+            is_at_end = name is last or _continues(value)
+            members[name] = self._hold(value, at) if is_at_end else self._text([value], at)
             if at and at in ignore:
                 del members[name]
 
@@ -118,12 +132,12 @@ class _Object(_Container):
         out.write(b"}")
 
 
-def _write(kept: _Kept, out: BytesIO) -> None:
+def _write(kept: _Value, out: BytesIO) -> None:
     if isinstance(kept, bytes):
         out.write(kept)
     elif isinstance(kept, str):
         out.write(b'"')
-        # In slices, since encoding makes two more copies of a string that is not ASCII.
+        # Encode in slices, since encoding makes two more copies of a string that is not ASCII.
         for start in range(0, len(kept), PIECE_BYTES):
             out.write(dumps(kept[start : start + PIECE_BYTES])[1:-1])
         out.write(b'"')
@@ -131,5 +145,6 @@ def _write(kept: _Kept, out: BytesIO) -> None:
         kept.write(out)
 
 
-def _is_broken_off(node: Any) -> bool:
+def _continues(node: Any) -> bool:
+    """Return whether an array or an object is marked as continuing in the next piece."""
     return MORE in node if type(node) is dict else type(node) is list and node[-1:] == [MORE]

@@ -1,4 +1,4 @@
-"""Writes our own cookies, and tells whether a view's cookie has changed since it was set."""
+"""Builds our own cookies, and tells which of a view's stored cookies a replay may set again."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from ..storage.records import StoredResponse
 
 
 def own_cookie(name: str, value: str, max_age: int | None = None) -> str:
-    """Return a ``Set-Cookie`` value that reaches as far as the session's cookie does."""
+    """Return a ``Set-Cookie`` value with the same domain and path as the app's session cookie."""
     app, sessions = current_app, current_app.session_interface
     is_embedded = (sessions.get_cookie_samesite(app) or "").title() == "None"
-    # Werkzeug knows the word only from 3.1 on.
+    # Werkzeug accepts ``partitioned`` only from 3.1 on.
     is_partitioned = app.config.get("SESSION_COOKIE_PARTITIONED")
     partitioned: dict[str, Any] = {"partitioned": True} if is_partitioned else {}
     return dump_cookie(
@@ -32,14 +32,17 @@ def own_cookie(name: str, value: str, max_age: int | None = None) -> str:
 
 
 def hash_found(set_cookies: list[str]) -> list[bytes]:
-    """For each ``Set-Cookie`` value, hash what this request holds under that cookie's name."""
+    """For each ``Set-Cookie`` value, hash the value that this request sent for that cookie."""
     names = (cookie.partition("=")[0].strip() for cookie in set_cookies)
     return [digest(request.cookies.getlist(name)) for name in names]
 
 
 def still_as_found(stored: StoredResponse) -> list[str]:
-    """Return the stored cookies for which this request holds what the first attempt found."""
+    """Return the stored cookies whose value in this request is what it was in the first request.
+
+    Any other has been changed since, and a replay must not overwrite the newer value.
+    """
     if not stored.found_cookies:
-        return stored.cookies  # Formats 1 and 2 did not note what they found.
+        return stored.cookies  # Formats 1 and 2 have no hashes to compare.
     pairs = zip(stored.cookies, stored.found_cookies, hash_found(stored.cookies), strict=True)
     return [cookie for cookie, then, now in pairs if then == now]

@@ -10,7 +10,10 @@ from .forms import FORM_TYPES
 
 
 def policy_for(request: Request, policy: Policy) -> Policy:
-    """Return the plain policy that suits this request. Only its headers are read."""
+    """Return the policy that applies to this request, with ``for_forms`` resolved.
+
+    Only the request's headers are read.
+    """
     if policy.for_forms is None:
         return policy
     is_form = request.mimetype in FORM_TYPES and policy.key.name not in request.headers
@@ -21,6 +24,7 @@ def policy_for(request: Request, policy: Policy) -> Policy:
 
 @lru_cache
 def _combined(policy: Policy, is_form: bool, wants_page: bool) -> Policy:
+    """Build a policy whose rules suit where the key is, and whose errors suit what is accepted."""
     assert policy.for_forms is not None
     rules = policy.for_forms if is_form else policy
     errors = (policy.for_forms if wants_page else policy).error_format

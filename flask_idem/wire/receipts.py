@@ -1,8 +1,9 @@
-"""Receipts tell a browser that missed an answer from one that received it.
+"""Uses receipts to tell a browser that missed a response from one that received it.
 
-An answer that acts on the browser has a random id. That id is stored with the answer, and goes out
-with it in a cookie. A request that brings the id back has had the answer, so its replay must not
-act again. The cookie is apart from the session, since a logout clears that.
+A response that changes the browser's state gets a random id, its receipt. The receipt is stored
+with the response, and sent with it in a cookie. A request that carries the receipt has received
+that response, so its replay must not set the cookies or change the session again. Receipts have a
+cookie of their own, because a logout clears the session.
 """
 
 import re
@@ -20,7 +21,7 @@ RECEIPTS_COOKIE = "idempotency_receipts"
 #: How long after the first answer a replay still sets its cookies and changes its session.
 PROMPT_REPLAY_SECONDS = 300
 
-_KEPT = 16
+_MAX_RECEIPTS = 16
 _RECEIPT = re.compile(r"[A-Za-z0-9_-]{8}")
 
 
@@ -35,19 +36,23 @@ def parse_receipts(text: str) -> list[str]:
 
 def cookie_with(receipt: str) -> str:
     """Return the ``Set-Cookie`` value that adds ``receipt`` to those of this request."""
-    latest = [*_carried(), receipt][-_KEPT:]
+    latest = [*_receipts_in_request(), receipt][-_MAX_RECEIPTS:]
     return own_cookie(RECEIPTS_COOKIE, ".".join(latest), PROMPT_REPLAY_SECONDS)
 
 
 def was_missed(stored: StoredResponse, age_ms: int) -> bool:
-    """Tell whether the answer is recent, and this request does not carry its receipt."""
+    """Return whether the response is recent, and this request does not carry its receipt."""
     if age_ms > PROMPT_REPLAY_SECONDS * 1000 or not has_request_context():
         return False
-    return stored.receipt is None or stored.receipt not in _carried()
+    return stored.receipt is None or stored.receipt not in _receipts_in_request()
 
 
 def catch_up(stored: StoredResponse, age_ms: int) -> StoredResponse:
-    """Make the session changes that the browser has missed, and keep only the cookies it missed."""
+    """Prepare a stored response for a replay, according to whether the browser missed it.
+
+    If it did, apply the session changes and keep the cookies that have not changed since. Otherwise
+    drop both.
+    """
     if not (stored.receipt or stored.cookies or stored.session):
         return stored
     if not was_missed(stored, age_ms):
@@ -57,5 +62,5 @@ def catch_up(stored: StoredResponse, age_ms: int) -> StoredResponse:
     return replace(stored, cookies=still_as_found(stored) + receipt)
 
 
-def _carried() -> list[str]:
+def _receipts_in_request() -> list[str]:
     return parse_receipts(".".join(request.cookies.getlist(RECEIPTS_COOKIE)))

@@ -1,4 +1,4 @@
-"""Keeping declared secrets out of what we store."""
+"""Keeps the fields that ``secrets=`` names out of everything that is stored."""
 
 import json
 from collections import defaultdict
@@ -12,16 +12,22 @@ from . import exact_json
 from .paths import Paths
 from .responses import with_body, without_browser_state
 
-#: A shorter value may turn up elsewhere in a response by chance.
+#: A shorter secret is not searched for elsewhere in the response, where it may occur by chance.
 _RECOGNISABLE_LENGTH = 8
 
 
 def redact(stored: StoredResponse, secrets: Collection[str], results: list[str]) -> StoredResponse:
-    """Put ``null`` in each secret's place, and refuse a success whose secrets we cannot find."""
+    """Return a response for storing, with ``null`` in place of each secret field.
+
+    Raise ``UsageError`` if a success lacks one of the fields, or if a secret's value also appears
+    in another field, a header or the stored ``results`` of steps and domain keys. If it appears in
+    a cookie or the session, the response is stored with no cookies and no session changes.
+    """
     if not secrets:
         return stored
     if stored.body is None:
-        return StoredResponse(stored.status, [], None)  # Unread, so its Location is unchecked.
+        # With no body the secrets are unknown, so the headers cannot be checked for them.
+        return StoredResponse(stored.status, [], None)
     is_success = stored.status < "400"
     try:
         document = exact_json.loads(stored.body)
@@ -43,23 +49,29 @@ def redact(stored: StoredResponse, secrets: Collection[str], results: list[str])
         )
     if not found:
         return stored
-    values = {text for text in _texts(list(found.values())) if len(text) >= _RECOGNISABLE_LENGTH}
-    # JSON spells a letter beyond ASCII in either way.
+    values = {
+        text for text in _scalars_as_text(list(found.values())) if len(text) >= _RECOGNISABLE_LENGTH
+    }
+    # JSON may spell a character beyond ASCII as itself or as an escape, so search for both.
     values |= {json.dumps(v, ensure_ascii=way)[1:-1] for v in values for way in (True, False)}
     body = exact_json.dumps(document)
     rest = "\0".join([body.decode(), *results, *(value for _, value in stored.headers)])
-    if _holds_any(rest + unquote(rest) if "%" in rest else rest, values):
+    if _contains_any(rest + unquote(rest) if "%" in rest else rest, values):
         raise UsageError(
             "A declared secret also appears in a header, another field or the result of a step or"
             " idem.once, where it is stored. Remove it there, or add that field to secrets=."
         )
     browser_state = "\0".join([*stored.cookies, *(c.after or "" for c in stored.session)])
-    if _holds_any(browser_state + unquote(browser_state), values):
+    if _contains_any(browser_state + unquote(browser_state), values):
         stored = without_browser_state(stored)
     return with_body(stored, body)
 
 
 def refuse_secrets(value: Any, secrets: Collection[str], what: str) -> None:
+    """Raise ``UsageError`` if ``value``, which is about to be stored, has a secret field.
+
+    ``what`` describes the value in the message.
+    """
     for secret, holder, name in _locate(value, secrets):
         if holder[name] is not None:
             raise UsageError(
@@ -71,18 +83,18 @@ def _locate(node: Any, secrets: Collection[str]) -> list[tuple[str, dict[str, An
     return [(secret, *found) for secret in secrets for found in Paths([secret]).locate(node)]
 
 
-def _texts(node: Any) -> Iterator[str]:
+def _scalars_as_text(node: Any) -> Iterator[str]:
     if isinstance(node, str | int):
         yield str(node)
     elif isinstance(node, list | dict):
         for item in node.values() if isinstance(node, dict) else node:
-            yield from _texts(item)
+            yield from _scalars_as_text(item)
 
 
-def _holds_any(text: str, values: set[str]) -> bool:
+def _contains_any(text: str, values: set[str]) -> bool:
     if len(values) <= 100:
         return any(value in text for value in values)
-    # One pass over the text, in place of one for each value.
+    # With many values, one pass over the text is faster than a search for each.
     size = _RECOGNISABLE_LENGTH
     lengths_by_end = defaultdict(set)
     for value in values:

@@ -51,7 +51,7 @@ def test_the_summary_lists_each_route_under_its_verdict(summary):
         "POST /refused x1: 400 by the view",
         "POST /undone x1: 402 by the view",
     ]
-    assert summary[Heading.TURNED_AWAY] == [
+    assert summary[Heading.REFUSED_BEFORE_GUARD] == [
         f"POST /revoke x1: 200, then 401, {suite}_revoked_credentials"
     ]
     (broken,) = summary[Heading.OTHER]

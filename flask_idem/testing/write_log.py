@@ -1,4 +1,4 @@
-"""Notes the tables to which one request's statements write."""
+"""Records which tables one request's statements write to."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,17 +14,21 @@ from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import current_watch, running_attempt
 from ..storage.dialects import dialect_of
 
-_current: ContextVar["Writes | None"] = ContextVar("writes", default=None)
+_current: ContextVar["WriteLog | None"] = ContextVar("writes", default=None)
 
 
 class _Write(NamedTuple):
     table: str
-    #: The attempt whose view made it, which may yet take back its commit.
+    #: The attempt, if its view made the write. The attempt may still undo a held commit.
     attempt: Attempt | None
 
 
-class Writes:
-    """A write counts unless it is rolled back, since in a test's transaction none ever commits."""
+class WriteLog:
+    """Collects the writes that SQLAlchemy runs inside ``watching()``.
+
+    A write counts unless it is rolled back. Waiting for a commit would not work, because nothing
+    commits inside a test's own transaction.
+    """
 
     def __init__(self) -> None:
         self._committed: list[_Write] = []
@@ -32,7 +36,7 @@ class Writes:
         self._savepoints: dict[tuple[sa.Connection, str], int] = {}
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         _listen()
         token = _current.set(self)
         try:
@@ -55,6 +59,7 @@ class Writes:
         self._open.pop(connection, None)
 
     def after(self, connection: sa.Connection, cursor: Any, sql: str, *_: object) -> None:
+        """Note a statement that has just run: a write, a savepoint or a rollback to one."""
         dialect = dialect_of(connection.engine)
         statement, writes = read_statement(sql, dialect), self._open.setdefault(connection, [])
         if statement.kind is Kind.SAVEPOINT:
@@ -76,7 +81,7 @@ def _is_in_view() -> bool:
 
 @cache
 def _listen() -> None:
-    """Listen for good, since a listener cannot safely be removed while threads run statements."""
+    """Add the engine listeners once and for good. Removing one is not safe among threads."""
 
     def for_current(method: Callable[..., None]) -> Callable[..., None]:
         def listener(*arguments: object) -> None:
@@ -85,6 +90,6 @@ def _listen() -> None:
 
         return listener
 
-    sa.event.listen(sa.Engine, "after_cursor_execute", for_current(Writes.after))
-    sa.event.listen(sa.Engine, "commit", for_current(Writes.commit))
-    sa.event.listen(sa.Engine, "rollback", for_current(Writes.roll_back))
+    sa.event.listen(sa.Engine, "after_cursor_execute", for_current(WriteLog.after))
+    sa.event.listen(sa.Engine, "commit", for_current(WriteLog.commit))
+    sa.event.listen(sa.Engine, "rollback", for_current(WriteLog.roll_back))

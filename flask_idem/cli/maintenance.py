@@ -1,4 +1,4 @@
-"""``flask idem sweep`` and ``rekey``."""
+"""Defines ``flask idem sweep`` and ``rekey``."""
 
 import io
 import sys
@@ -8,14 +8,14 @@ import click
 from ..lifecycle.runtime import Runtime
 from ..operations import encryption
 from ..storage.expiry import BATCH
-from .shell import command, print_fields
+from .common import command, print_fields
 
 
 @command
 def sweep(runtime: Runtime, as_json: bool) -> None:
     """Delete expired records and lapsed reservations."""
     expiry = runtime.store.expiry
-    # Counting first is worth its cost only if someone is watching.
+    # The count is slow and only sizes the progress bar, so skip it when there is no terminal.
     backlog = expiry.backlog() if sys.stderr.isatty() else 0
     deleted = {"reservations": 0, "records": 0}
     screen = sys.stderr if backlog > BATCH else io.StringIO()

@@ -1,4 +1,4 @@
-"""What the commands share: their context, their arguments and their output."""
+"""Provides the decorators, options and output functions that the commands share."""
 
 import getpass
 import json
@@ -34,7 +34,7 @@ yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")
 
 @dataclass(frozen=True)
 class Json:
-    """A value that is printed as JSON, in a table too."""
+    """Wraps a value that is to be printed as JSON even in a table."""
 
     value: object
 
@@ -43,7 +43,11 @@ class Json:
 
 
 def command(function: Callable[..., None]) -> click.Command:
-    """A command that is passed the app's runtime and ``as_json``, and shows no traceback."""
+    """Make a command that has a ``--json`` flag and runs in an app context.
+
+    The function is passed the app's runtime and ``as_json``. A ``UsageError`` or a database error
+    is printed as a message, with no traceback.
+    """
 
     @wraps(function)
     def run(**arguments: Any) -> None:
@@ -78,7 +82,7 @@ def record_id(text: str) -> bytes:
     return parse_id(text)  # click names the type after this function.
 
 
-def moment(text: str) -> datetime:
+def iso_time(text: str) -> datetime:
     return datetime.fromisoformat(text)
 
 
@@ -89,7 +93,10 @@ def timestamp(time: datetime | None) -> str | None:
 def print_rows(
     rows: Iterable[Fields], as_json: bool, if_empty: str, columns: Collection[str] | None = None
 ) -> None:
-    """Print rows as they come. Of ``columns``, a table has those in which there is something."""
+    """Print rows as a table or as a JSON array, without holding them all in memory.
+
+    If ``columns`` is given, a table shows only those of them that have a value in some row.
+    """
     rest, count = iter(rows), 0
     if as_json:
         for count, row in enumerate(rest, 1):
@@ -106,6 +113,7 @@ def print_rows(
 
 
 def print_fields(fields: Fields, as_json: bool) -> None:
+    """Print one item, as a line for each field or as a JSON object."""
     if as_json:
         click.echo(_dumps(fields, 2))
     else:
@@ -114,7 +122,10 @@ def print_fields(fields: Fields, as_json: bool) -> None:
 
 
 def printable(value: object) -> str:
-    """Callers choose keys and bodies, and must not get to steer the operator's terminal."""
+    """Format a value for a table, with its control characters escaped.
+
+    Keys and bodies come from callers, who must not be able to control the operator's terminal.
+    """
     if isinstance(value, Json):
         return "-" if value.value in (None, {}) else _dumps(value, None)
     if isinstance(value, list | tuple):

@@ -13,8 +13,11 @@ from ..signals import Outcome, outcome_reached
 _VIEW_RAN = ("completed", "refused", "failed", "unprotected")
 
 
-class Reach:
-    """Knows the routes of every app that has served a request, each as its method and URL rule."""
+class RouteCoverage:
+    """Collects the guarded routes of every app that serves a request, and those whose view ran.
+
+    A route is named by its method and URL rule.
+    """
 
     def __init__(self) -> None:
         self.guarded: set[str] = set()
