@@ -15,13 +15,19 @@ from flask_idem.cli import commands
 from flask_idem.config.options import OnceOptions, Options, TaskOptions, UsingOptions
 from flask_idem.config.settings import Settings
 from flask_idem.routing.routes import write_routes
+from flask_idem.testing import run_tasks
 from tests.support.servers import PROJECT
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 
 
 def blocks_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    """Return a page's examples. A block that is marked "continued" is part of the one before."""
+    blocks = []
+    fences = re.findall(r"^```python( continued)?\n(.*?)^```", page.read_text(), re.M | re.S)
+    for is_continued, code in fences:
+        blocks.append(blocks.pop() + code if is_continued else code)
+    return blocks
 
 
 README_APP = blocks_of(PAGES[0])[0]
@@ -43,6 +49,11 @@ def run(name, tmp_path):
     with names["app"].app_context():
         names["db"].create_all()
     return names
+
+
+def example_with(text, tmp_path):
+    (name,) = (name for name, block in EXAMPLES.items() if text in block)
+    return run(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -76,8 +87,8 @@ def test_example(name, tmp_path):
         pytest.param("modes-1", "/deposits", [0, 1], 201, id="commit=True"),
         pytest.param("modes-2", "/deposits", [0, 1], 201, id="atomic=True"),
         pytest.param("modes-3", "/deposits", [1, 1], 201, id="steps"),
-        pytest.param("modes-4", "/deposits", [1, 1], 409, id="default"),
-        pytest.param("modes-5", "/cheques", [0, 0], 409, id="atomic=False"),
+        pytest.param("README-1", "/payments", [1, 1], 409, id="default"),
+        pytest.param("modes-4", "/cheques", [0, 0], 409, id="atomic=False"),
     ],
 )
 def test_the_table_of_modes(name, path, payments, retry_status, tmp_path):
@@ -104,8 +115,7 @@ def test_the_table_of_modes(name, path, payments, retry_status, tmp_path):
 @pytest.fixture
 def accounts(tmp_path):
     """The quickstart's app that has tokens, sessions and strangers."""
-    (name,) = (name for name, block in EXAMPLES.items() if "def holder_of" in block)
-    names = run(name, tmp_path)
+    names = example_with("def holder_of", tmp_path)
     yield names["app"]
     names["idem"].close(names["app"])
 
@@ -159,6 +169,64 @@ def test_the_checklists_traps(commit, left, tmp_path):
     names["idem"].close(app)
 
 
+def test_the_deferred_receipt_is_sent_once(tmp_path, capsys):
+    names = example_with("send_receipt.defer", tmp_path)
+    for _ in range(2):
+        post(names["app"].test_client(), "/orders", {"X-API-Key": "demo"}, amount=5)
+    assert (run_tasks(names["app"]), capsys.readouterr().out) == (1, "5\n")
+    names["idem"].close(names["app"])
+
+
+def test_a_message_that_comes_twice_is_collected_once(tmp_path):
+    names = example_with("def on_message", tmp_path)
+    for _ in range(2):
+        names["on_message"]({"id": "m1", "amount": 5})
+    with names["app"].app_context():
+        assert names["Payment"].query.count() == 1
+    names["idem"].close(names["app"])
+
+
+def test_a_payout_that_gives_up_is_refunded(tmp_path):
+    names = example_with("on_give_up=refund", tmp_path)
+    with names["app"].app_context():
+        names["pay_out"].defer(5)
+        names["db"].session.commit()
+        run_tasks(names["app"])
+        assert [payment.amount for payment in names["Payment"].query] == [-5, 5]
+        assert names["idem"].cases()[0].error == "GiveUp: The account is closed."
+    names["idem"].close(names["app"])
+
+
+def test_a_repair_commits_with_its_resolution(tmp_path):
+    names = example_with("def complete_by_hand", tmp_path)
+    app, idem = names["app"], names["idem"]
+    app.post("/fail")(flask_idem.idempotent(atomic=False)(lambda: ({}, 502)))
+    post(app.test_client(), "/fail", {"X-API-Key": "demo"})
+    with app.app_context():
+        names["complete_by_hand"](idem.cases()[0].id, 5)
+    with app.app_context():
+        assert (names["Payment"].query.count(), idem.history()[0].by) == (1, "billing")
+    assert post(app.test_client(), "/fail", {"X-API-Key": "demo"}).json == {"paid": True}
+    idem.close(app)
+
+
+def test_the_console_admits_only_staff(tmp_path):
+    names = example_with("idem.console(", tmp_path)
+    client = names["app"].test_client()
+    assert client.get("/admin/idempotency/").status_code == 403
+    with client.session_transaction() as session:
+        session["staff_email"] = "staff@example.com"
+    assert client.get("/admin/idempotency/").status_code == 200
+    names["idem"].close(names["app"])
+
+
+def test_the_error_handler_renders_the_guards_errors(tmp_path):
+    names = example_with("errorhandler(IdempotencyError)", tmp_path)
+    response = names["app"].test_client().post("/payments")
+    assert response.json == {"error": "IDEMPOTENCY_CALLER_UNKNOWN", "retryable": False}
+    names["idem"].close(names["app"])
+
+
 def prose_of(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
 
@@ -177,7 +245,7 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.M)
+    listed = re.findall(r"\]\((.*?)\)", PAGES[0].read_text().split("## Manual")[1])
     assert sorted(PROJECT / path for path in listed) == PAGES[1:]
 
 
@@ -195,3 +263,9 @@ def test_the_manual_names_everything_public():
         *(f"flask idem {command}" for command in commands.commands),
     ]
     assert [name for name in names if f"`{name}" not in manual] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_files_that_a_page_names_exist(page):
+    for path in re.findall(r"`((?:\w+/)+\w*(?:\.py)?)`", prose_of(page)):
+        assert (PROJECT / path).exists() or (PROJECT / "flask_idem" / path).exists(), path

@@ -1,4 +1,4 @@
-"""The blocks of docs/recipes.md, as they are printed, on top of the README's app."""
+"""The manual's longer recipes, as they are printed, on top of the README's app."""
 
 import re
 import signal
@@ -51,11 +51,11 @@ class Recipe:
 
 @pytest.fixture
 def cook(database_url, request):
-    def cook(heading, *changes, **names):
+    def cook(page, heading, *changes, **names):
         # The tests say when tasks run.
         settings = f'{database_url!r}\napp.config["IDEMPOTENCY_POLL_SECONDS"] = 0'
         base = first_block("README.md", "flask_idem").replace('"sqlite:///bank.db"', settings)
-        block = first_block("docs/recipes.md", heading)
+        block = first_block(f"docs/{page}.md", heading)
         for old, new in changes:
             assert old in block
             block = block.replace(old, new)
@@ -72,14 +72,6 @@ def is_replay(response):
     return "Idempotent-Replayed" in response.headers
 
 
-@sqlite_only
-@pytest.mark.parametrize(("options", "count"), [("", 1), ('(on_refusal="keep")', 3)])
-def test_a_refusals_counter(cook, options, count):
-    bank = cook("A counter that must survive a refusal", ("@idempotent", "@idempotent" + options))
-    assert [bank.post("/unlock", {"amount": 1}).status_code for _ in range(3)] == [403] * 3
-    assert len(bank.amounts()) == count
-
-
 class TestCompensation:
     @pytest.fixture
     def provider(self):
@@ -93,7 +85,7 @@ class TestCompensation:
                 raise TimeoutError
             return card == "good"
 
-        shop = cook("Compensation", charge=charge)
+        shop = cook("tasks", "Finishing for a client that has gone", charge=charge)
         shop.sql("INSERT INTO stock (id, units) VALUES (1, 1)")
         shop.buy = lambda card, key: shop.post("/purchases", {"item": 1, "cardToken": card}, key)
         shop.units = lambda: shop.sql("SELECT units FROM stock")[0]
@@ -170,7 +162,7 @@ class TestCelery:
 
     @pytest.fixture
     def bank(self, cook, broker):
-        bank = cook("Handing work to Celery", ("retry_delay=30", "retry_delay=0.2"))
+        bank = cook("recipes", "Handing work to Celery", ("retry_delay=30", "retry_delay=0.2"))
         yield bank
         bank.names["celery"].close()
 
@@ -234,7 +226,7 @@ class TestCelery:
 class TestBatch:
     @pytest.fixture
     def bank(self, cook):
-        bank = cook("A batch whose items have keys")
+        bank = cook("recipes", "A batch whose items have keys")
 
         def send(caller="demo", **amounts):
             items = [{"key": key, "amount": amount} for key, amount in amounts.items()]
@@ -269,8 +261,8 @@ class TestBatch:
 
 @pytest.mark.databases("postgresql")
 def test_two_apps_on_one_database_keep_their_own_keys_and_tasks(cook, capsys):
-    billing = cook("Two apps on one database")
-    shop = cook("Two apps on one database", ('"billing"', '"shop"'))
+    billing = cook("databases", "Two apps on one database")
+    shop = cook("databases", "Two apps on one database", ("billing", "shop"))
     answers = [app.post("/payments", {"amount": 5}) for app in (billing, shop, billing, shop)]
     assert [answer.json["id"] for answer in answers] == [1, 2, 1, 2]
 
@@ -278,12 +270,12 @@ def test_two_apps_on_one_database_keep_their_own_keys_and_tasks(cook, capsys):
         with app.app.app_context():
             app.names["notify"].defer(payment_id)
             app.db.session.commit()
-    assert (run_tasks(shop.app), capsys.readouterr().out) == (1, "shop has payment 2\n")
-    assert (run_tasks(billing.app), capsys.readouterr().out) == (1, "billing has payment 1\n")
+    assert (run_tasks(shop.app), capsys.readouterr().out) == (1, "shop 2\n")
+    assert (run_tasks(billing.app), capsys.readouterr().out) == (1, "billing 1\n")
 
 
 def test_json_rpc(cook):
-    bank = cook("JSON-RPC and GraphQL")
+    bank = cook("recipes", "JSON-RPC and GraphQL")
 
     def pay(amount, key, call_id, payee=1):
         params = {"amount": amount, "id": payee}
