@@ -11,6 +11,7 @@ from .extensions import db, idem, limiter
 
 
 def create_app(**overrides: Any) -> Flask:
+    """Build the app. `overrides` replaces settings that come from the environment."""
     app = Flask(__name__)
     app.config.update(settings_from_environment(), **overrides)
 

@@ -1,4 +1,4 @@
-"""flask-smorest, fitted to this app. It has no type hints, so those that we need are here."""
+"""Adapts flask-smorest to this app, and adds the type hints that it lacks."""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Operators and their API keys."""
+"""Defines operators, and authenticates them by their API keys."""
 
 import hashlib
 import secrets
@@ -39,6 +39,7 @@ class Credentials(NamedTuple):
 
 
 def add_operator(name: str) -> Credentials:
+    """Create and commit an operator with a first API key, and return its credentials."""
     operator = Operator(name=name)
     db.session.add(operator)
     db.session.flush()
@@ -57,6 +58,7 @@ def add_api_key(operator_id: UUID) -> tuple[ApiKey, str]:
 
 
 def require_api_key() -> None:
+    """Refuse the request unless it has a valid API key, and put the caller's ids in `g`."""
     sent = request.authorization
     token = sent.token if sent and sent.type == "bearer" else None
     key = token and db.session.scalar(select(ApiKey).filter_by(digest=_digest(token)))

@@ -1,4 +1,4 @@
-"""Set-up commands: `flask --app example_app init-db` and `add-operator`."""
+"""Defines the set-up commands: `flask --app example_app init-db` and `add-operator`."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Mount the operator's console for the demo, and leave a case and a failed task in it."""
+"""Mounts the operator's console for the demo, and creates two recovery cases to show in it."""
 
 from collections.abc import Callable
 from uuid import UUID, uuid4
@@ -39,7 +39,7 @@ def mount(app: Flask) -> None:
     app.register_blueprint(idem.console(authorize=lambda: "Demo operator"))
 
 
-def leave_work(app: Flask, send: Callable[[str, object, str], requests.Response]) -> None:
+def create_sample_cases(app: Flask, send: Callable[[str, object, str], requests.Response]) -> None:
     """Send a bonus that fails after its commit, and defer a task that will give up."""
     player_id = send("/operator/players", {"name": "Unlucky player"}, str(uuid4())).json()["id"]
     send(f"/operator/players/{player_id}/bonuses/7", {}, str(uuid4()))
@@ -49,6 +49,6 @@ def leave_work(app: Flask, send: Callable[[str, object, str], requests.Response]
 
 
 def is_ready(app: Flask) -> bool:
-    """Say whether a worker has got to that task."""
+    """Return whether a worker has run the task that gives up, so that both cases are open."""
     with app.app_context():
         return not idem.tasks(name=send_statement.name)

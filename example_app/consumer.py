@@ -1,4 +1,7 @@
-"""A consumer of messages that may come more than once: `flask --app example_app consume FILE`."""
+"""Books deposits from messages that may arrive more than once.
+
+Run it as `flask --app example_app consume FILE`.
+"""
 
 import json
 from codecs import BOM_UTF8
@@ -26,7 +29,7 @@ ADVICE = {
 
 
 class NotBooked(Exception):
-    """This run cannot book a line. The message says why."""
+    """Raised for a line that this run cannot book. The message says why."""
 
 
 class DepositSchema(Schema):
@@ -70,7 +73,7 @@ def book(message: dict[str, Any]) -> int | None:
     """Return the id of the message's ledger entry, whether this call or an earlier one made it."""
     if (player := db.session.get(Player, message["player_id"])) is None:
         raise NotBooked("There is no player with this playerId.")
-    # The caller is no part of the key. One sender makes these ids, so they are unique as they are.
+    # A task's key is shared by all callers. That is safe here, since one sender makes all the ids.
     keyed = book_deposit.using(key=message["id"], caller=operator_scope(player.operator_id))
     try:
         return keyed(player.id, message["amount"])

@@ -1,4 +1,4 @@
-"""What lets the same models run on SQLite, PostgreSQL and MariaDB."""
+"""Provides the base model and the helpers that work alike on SQLite, PostgreSQL and MariaDB."""
 
 from typing import Annotated, Any, cast
 from uuid import UUID, uuid4
@@ -34,6 +34,6 @@ def create_tables(db: SQLAlchemy) -> None:
 
 
 def update_one(db: SQLAlchemy, statement: Update) -> bool:
-    """Check a condition and change the row in one statement. Say whether the condition held."""
+    """Run a conditional UPDATE of one row, and return whether the row met the condition."""
     result = db.session.execute(statement.execution_options(synchronize_session=False))
     return cast("CursorResult[Any]", result).rowcount == 1

@@ -68,9 +68,9 @@ def main(port: int) -> None:
         app = create_app(
             PROVIDER_URL=running.enter_context(serving(bank)),
             WEBHOOK_URL=running.enter_context(serving(receiver)) + "/webhooks",
-            IDEMPOTENCY_RESUME_SECONDS=2,  # Nobody would watch a demo for five minutes.
+            IDEMPOTENCY_RESUME_SECONDS=2,  # The default of five minutes is too slow for a demo.
         )
-        app.secret_key = app.secret_key or lasting_secret_key(Path(app.instance_path))
+        app.secret_key = app.secret_key or persistent_secret_key(Path(app.instance_path))
         running.callback(idem.close, app)
         console_demo.mount(app)
         with app.app_context():
@@ -86,15 +86,15 @@ def main(port: int) -> None:
         payout_id = show_abandoned_payout(client, player, bank)
         show_webhook(receiver, payout_id)
         show("7. The balance", client.send(player))
-        console_demo.leave_work(app, client.send)
+        console_demo.create_sample_cases(app, client.send)
         wait_for(lambda: console_demo.is_ready(app))
-        invite(client, player)
+        show_next_steps(client, player)
         while True:
             time.sleep(3600)
     click.echo("\nStopped.")
 
 
-def lasting_secret_key(folder: Path) -> str:
+def persistent_secret_key(folder: Path) -> str:
     """Keep one key for every run, so that a form which is open still works after a restart."""
     folder.mkdir(exist_ok=True)
     file = folder / "secret_key"
@@ -152,6 +152,7 @@ def show_webhook(receiver: Flask, payout_id: str) -> None:
 
 
 def wait_for(find: Callable[[], Any]) -> Any:
+    """Poll `find` until it returns something true, and return that."""
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (found := find()):
         if time.monotonic() > deadline:
@@ -162,7 +163,7 @@ def wait_for(find: Callable[[], Any]) -> Any:
 
 @contextmanager
 def stalled(app: Flask) -> Iterator[Event]:
-    """Make the app's next request wait for the end of the block. Yield the event of its arrival."""
+    """Hold the app's next request until the block ends. Yield an event that marks its arrival."""
     arrived, released = Event(), Event()
 
     def stall(_sender: Flask) -> None:
@@ -192,7 +193,7 @@ def show(title: str, response: requests.Response) -> None:
     click.echo(f"   {json.dumps(body)}")
 
 
-def invite(client: Client, player: str) -> None:
+def show_next_steps(client: Client, player: str) -> None:
     click.secho("\nRun this twice, and compare the answers:\n", bold=True)
     click.echo(client.curl(f"{player}/deposits", {"amount": 100}))
     click.echo(f"\nPlayground: {client.url}/#{client.api_key}")

@@ -1,4 +1,4 @@
-"""The app's own errors, in the same RFC 9457 shape as those of flask_idem."""
+"""Renders the app's own errors in the same RFC 9457 shape as those of flask_idem."""
 
 from flask import Response, jsonify
 from marshmallow import Schema, fields
@@ -8,7 +8,7 @@ PROBLEM_JSON = "application/problem+json"
 
 
 class Refusal(HTTPException):
-    """An error with a code that callers can act on."""
+    """An HTTP error with a machine-readable code, on which callers can act."""
 
     def __init__(self, status: int, error_code: str, detail: str) -> None:
         super().__init__(detail)

@@ -1,4 +1,4 @@
-"""The extensions that the blueprints share."""
+"""Creates the extensions that the blueprints share, and the scopes that identify callers."""
 
 from uuid import UUID
 

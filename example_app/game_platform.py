@@ -1,4 +1,4 @@
-"""The other end of the wallet API: a game platform that calls it, with a database of its own.
+"""Plays the game platform that calls the wallet API, with a database of its own.
 
 Run it as `flask --app example_app.game_platform send|resume|cases`.
 """
@@ -68,7 +68,7 @@ def create_app(**overrides: Any) -> Flask:
 
 
 def submit(operation: Operation) -> None:
-    # Saved first: if we die while sending, `resume` sends the same id and not a new one.
+    """Save an operation and then send it, so that `resume` sends the same id after a crash."""
     db.session.add(operation)
     db.session.commit()
     deliver(operation)

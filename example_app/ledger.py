@@ -1,4 +1,4 @@
-"""Players and their money, in integer minor units."""
+"""Keeps players' balances and their ledger entries, in integer minor units such as cents."""
 
 from uuid import UUID
 
@@ -35,7 +35,10 @@ class Entry(Model):
 
 
 def find_player(player_id: UUID) -> Player:
-    """The one way to a player. To the caller, another operator's player does not exist."""
+    """Return one of the calling operator's players, or raise 404.
+
+    Another operator's player gets the same 404, so callers cannot learn which ids exist.
+    """
     query = select(Player).filter_by(id=player_id, operator_id=g.operator_id)
     if player := db.session.scalar(query):
         return player
@@ -55,11 +58,12 @@ def credit(player: Player, amount: int, kind: str) -> Entry:
 
 
 def refund(player: Player, amount: int) -> None:
-    """Give back money that was debited. The balance limit must not stand in the way of that."""
+    """Return money that was debited. The balance limit does not apply, so this cannot fail."""
     _post(player, amount, "refund", only_if=true())
 
 
 def _post(player: Player, amount: int, kind: str, only_if: ColumnElement[bool]) -> Entry | None:
+    """Change the balance and add a ledger entry, or return `None` if `only_if` does not hold."""
     # Idempotency keys stop one request from running twice. Different requests still race, so the
     # database checks and adds in one statement, which also locks the row until the commit.
     change = update(Player).filter_by(id=player.id).values(balance=Player.balance + amount)

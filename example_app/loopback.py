@@ -1,4 +1,4 @@
-"""Serve an app from a thread, to this machine only."""
+"""Serves an app from a thread, on the loopback address only."""
 
 import socket
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ HOST = "127.0.0.1"
 
 @contextmanager
 def serving(app: Flask, port: int = 0) -> Iterator[str]:
-    """Yield the app's URL, which has another port if this one is taken."""
+    """Serve the app during the block, and yield its URL. If `port` is taken, use a free one."""
     with _listen(port) as listener:
         server = make_server(HOST, port, app, threaded=True, fd=listener.fileno())
         Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

@@ -1,4 +1,4 @@
-"""A stand-in for the merchant that receives our webhooks, and acts once on each event."""
+"""Plays the merchant that receives our webhooks. It acts once on each event."""
 
 import os
 from typing import Any
@@ -57,6 +57,6 @@ def receive_event() -> tuple[str, int]:
 
 
 def events(app: Flask) -> list[dict[str, Any]]:
-    """What the merchant has acted on, oldest first."""
+    """Return the events that the merchant has acted on, oldest first."""
     with app.app_context():
         return list(db.session.scalars(select(Event.body).order_by(Event.id)))

@@ -1,4 +1,4 @@
-"""The operator API. One call to `idem.protect` guards every write in it."""
+"""Defines the operator API. One call to `idem.protect` guards every write in it."""
 
 from collections.abc import Sequence
 from uuid import UUID

@@ -1,4 +1,4 @@
-"""Did it go through? A client that has lost an answer asks what became of its key."""
+"""Lets a client that has lost a response ask what became of its key."""
 
 from typing import Any
 

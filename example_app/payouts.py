@@ -1,4 +1,4 @@
-"""A payout: money leaves through a provider, where no rollback of ours can reach it."""
+"""Pays money out through a provider. No rollback can undo that, so it is a task with steps."""
 
 from typing import Any
 from uuid import UUID
@@ -61,7 +61,7 @@ def pay_out(player_id: UUID, amount: int, account: str) -> dict[str, Any]:
     if not current_app.config["PROVIDER_URL"]:
         raise Refusal(501, "NO_PROVIDER", "Payouts are off until PROVIDER_URL is set.")
     try:
-        # A worker that finishes the task has no caller, so the view checks whose player it is.
+        # Check here whose player it is, since a worker that finishes the task has no caller.
         return make_payout(find_player(player_id).id, amount, account)
     except GiveUp as error:
         raise Refusal(422, "PAYOUT_REFUSED", f"{error} The funds will be returned.") from error
@@ -111,6 +111,7 @@ def hold_funds(player: Player, amount: int, account: str) -> UUID:
 
 
 def transfer(payout_id: UUID, amount: int, account: str) -> str:
+    """Ask the provider to send the money, and return its answer: "paid" or "refused"."""
     try:
         response = requests.post(
             f"{current_app.config['PROVIDER_URL']}/transfers",

@@ -1,4 +1,4 @@
-"""A page for trying retries by hand. It is a plain client of the operator API."""
+"""Serves a page for trying retries by hand. The page is a plain client of the operator API."""
 
 from flask import Blueprint, Response, current_app
 

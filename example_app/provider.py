@@ -1,4 +1,4 @@
-"""A stand-in for a payment provider: another service, with a database of its own.
+"""Plays a payment provider, which is another service with a database of its own.
 
 It has one customer and no authentication, so keep it on loopback.
 """

@@ -1,4 +1,4 @@
-"""The base schema and the fields that the contracts share."""
+"""Defines the base schema and the fields that the APIs share."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ MAX_AMOUNT = 10**12
 
 
 class Schema(marshmallow.Schema):
-    """snake_case in Python, camelCase on the wire."""
+    """A schema whose fields are snake_case in Python and camelCase in JSON."""
 
     def on_bind_field(self, field_name: str, field_obj: Any) -> None:
         first, *rest = field_name.split("_")
@@ -24,7 +24,7 @@ def integer(lowest: int, highest: int) -> fields.Integer:
 
 
 def money() -> fields.Integer:
-    """An amount in minor units, such as cents."""
+    """Return a field for an amount in minor units, such as cents."""
     return integer(1, MAX_AMOUNT)
 
 

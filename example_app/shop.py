@@ -1,4 +1,4 @@
-"""A server-rendered guest checkout, which a double-click, a reload or Back cannot repeat."""
+"""Serves a guest checkout whose order a double-click, a reload or Back cannot repeat."""
 
 from uuid import UUID, uuid4
 
@@ -78,7 +78,8 @@ def checkout(checkout_id: UUID) -> str:
     return render_template("shop/checkout.html", form=CheckoutForm(), price=PRICE)
 
 
-# Not the form's own URL: a POST to that would drop the page, and its key, from the browser's cache.
+# The form posts to another URL than its own. A POST to its own would drop the page, and so its key,
+# from the browser's cache.
 @blueprint.post("/checkout/<uuid:checkout_id>/order")
 @idempotent(policy=policies.FORM, commit=True)
 def place_order(checkout_id: UUID) -> ResponseReturnValue:

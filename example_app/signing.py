@@ -1,4 +1,4 @@
-"""The signature on a wallet call or a webhook, which both ends compute."""
+"""Computes and checks the HMAC signature on wallet calls and webhooks."""
 
 import hmac
 import time
@@ -24,6 +24,7 @@ def signed_headers(operator_id: str, secret: str, path: str, body: bytes) -> dic
 
 
 def is_signed(request: Request, secret: str) -> bool:
+    """Return whether the request has a valid signature with a recent timestamp."""
     timestamp = request.headers.get("X-Timestamp", 0, type=int)
     if abs(int(time.time()) - timestamp) > MAX_CLOCK_SKEW_SECONDS:
         return False

@@ -1,4 +1,4 @@
-"""The Tanitar routes. Each one that needs a key says so with a decorator; the others ignore it."""
+"""Defines the Tanitar API. Routes that need a key have a decorator, and the others ignore it."""
 
 from typing import Any
 from uuid import UUID
@@ -23,7 +23,7 @@ from .schemas import PlayerSchema, Schema, identifier, integer, money, text
 blueprint = Blueprint("tanitar", __name__, url_prefix="/v1")
 blueprint.before_request(require_api_key)
 
-# The limit goes above the key on each route, so a replay counts against it too.
+# Each route has `rate_limited` above `requires_key`, so a replay counts against the limit too.
 rate_limited = limiter.shared_limit(lambda: current_app.config["TANITAR_RATE_LIMIT"], "tanitar")
 requires_key = idempotent(policy=policies.TANITAR, scope=per_api_key, commit=True)
 
@@ -171,6 +171,7 @@ def rename_player(player_id: UUID, name: str) -> Player:
 
 
 def insert_new(row: Model, if_taken: Refusal) -> Model:
+    """Insert a row, or raise `if_taken` if it breaks a constraint such as its primary key."""
     db.session.add(row)
     try:
         db.session.flush()

@@ -1,7 +1,7 @@
-"""The wallet API: signed calls from a game platform, with the key in the body.
+"""Defines the wallet API, which takes signed calls from a game platform with the key in the body.
 
-A refusal is an outcome here. A debit that found too little money is refused again on every retry,
-even after a deposit, because the game has already told the player so.
+Refusals are stored here. A debit that found too little money is refused again on every retry, even
+after a deposit, because the game has already told the player so.
 """
 
 from uuid import UUID
@@ -31,7 +31,7 @@ def require_signature() -> None:
 
 blueprint = Blueprint("wallet", __name__, url_prefix="/wallet")
 blueprint.before_request(require_signature)
-# The gate goes outside the schemas, whose refusals are outcomes too.
+# The key is checked before the schemas run, so that their refusals are stored too.
 idem.protect(blueprint, policy=policies.WALLET, commit=True, skip_decorators=True)
 
 

@@ -1,4 +1,4 @@
-"""Telling the merchant what has happened, through the outbox."""
+"""Sends webhooks to the merchant, as tasks that commit with the change which they report."""
 
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -15,7 +15,7 @@ from .signing import signed_headers
 
 
 def announce(operator_id: UUID, event: str, data: dict[str, Any]) -> None:
-    """The merchant hears of it if the current transaction commits, and otherwise never."""
+    """Queue a webhook, which is sent only if the current transaction commits."""
     if current_app.config["WEBHOOK_URL"]:
         send_webhook.defer(operator_id, event, data)
 

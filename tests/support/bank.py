@@ -1,4 +1,4 @@
-"""A small app with a ledger, to which each test adds the views that it needs."""
+"""Provides `Bank`, a small app to which each test adds its own views, and helpers for requests."""
 
 import json
 import threading
@@ -15,7 +15,7 @@ from flask_idem import Idempotency, idempotent
 KEY = "0123456789abcdef"
 BODY = {"amount": 5}
 EVERYWHERE = ("memory", "sqlite", "postgresql", "psycopg2", "mariadb")
-#: Each database once, and each with a second connection to look on from.
+#: One driver for each database. SQLite is in a file, so that a second connection can read it.
 THREE = ("sqlite", "postgresql", "mariadb")
 UNKNOWN = (409, "IDEMPOTENCY_OUTCOME_UNKNOWN")
 IN_PROGRESS = (409, "IDEMPOTENCY_KEY_IN_PROGRESS")
@@ -24,6 +24,12 @@ SERVERS = ("postgresql", "psycopg2", "mariadb")
 
 
 class Bank:
+    """A Flask app with the extension and one `payment` table.
+
+    The `Caller` header is the scope, and `config` adds to the app's settings. The sweep and the
+    polling for tasks are off by default. `runs` counts the calls of views added by `route`.
+    """
+
     def __init__(self, url, *, create_tables=True, session_options=None, **config):
         self.app = Flask(__name__)
         self.app.config.update(
@@ -72,6 +78,7 @@ class Bank:
         return self.app.post(path, endpoint=path)
 
     def run(self, statement):
+        """Run SQL in the app's session, as a view would."""
         return self.session.execute(sa.text(statement))
 
     def task(self, function=None, /, **options):
@@ -88,38 +95,43 @@ class Bank:
         return tuple(json.loads(result.stdout).values())
 
     def add(self, amount=5, **columns):
+        """Add a payment to the session, without committing it."""
         payment = self.Payment(amount=amount, **columns)
         self.session.add(payment)
         return payment
 
     def pay(self, amount=5):
-        """The usual view."""
+        """Commit a payment and answer 201. Most tests use this as their view."""
         payment = self.add(amount)
         self.session.commit()
         return {"id": payment.id}, 201
 
     def post(self, path="/pay", *, key=KEY, caller="ann", headers=(), method="POST", **body):
+        """Send a request from a new client. A `key` or `caller` of `None` omits that header."""
         sent = {"Idempotency-Key": key, "Caller": caller}
         headers = [*((name, value) for name, value in sent.items() if value is not None), *headers]
         client = self.app.test_client()
         return client.open(path, method=method, headers=headers, **(body or {"json": BODY}))
 
     def sql(self, statement, **parameters):
+        """Run and commit SQL outside the app's session, and return any rows."""
         with self.engine.begin() as connection:
             result = connection.execute(sa.text(statement), parameters)
             return result.all() if result.returns_rows else None
 
     def amounts(self):
+        """Return the amounts of the committed payments, in the order of their ids."""
         return [amount for (amount,) in self.sql("SELECT amount FROM payment ORDER BY id")]
 
     def count(self, table):
+        """Count the rows of one of our tables, such as "records" or "reservations"."""
         return self.sql(f"SELECT count(*) FROM idempotency_{table}")[0][0]
 
     def cases(self):
         return json.loads(self.cli("cases", "--json").stdout)
 
     def stored_bytes(self):
-        """Everything in our tables."""
+        """Return the contents of the records and reservations, so that a test can search them."""
         rows = [*self.sql("SELECT * FROM idempotency_records")]
         rows += self.sql("SELECT * FROM idempotency_reservations")
         cells = (cell for row in rows for cell in row)
@@ -154,7 +166,7 @@ def create_app(url):
 
 
 class Gate:
-    """Holds the first view that reaches it, so that a test can act while that view runs."""
+    """Pauses the first view that calls `wait`, so that a test can act while that view runs."""
 
     def __init__(self):
         self._reached, self._opened = threading.Event(), threading.Event()
@@ -169,7 +181,10 @@ class Gate:
 
     @contextmanager
     def holding(self, send):
-        """Run `send` up to the gate. The future that is yielded ends after the block."""
+        """Call `send` in a thread, and run the block while its view is paused in `wait`.
+
+        This yields the future of `send`, which finishes after the block.
+        """
         with ThreadPoolExecutor(1) as pool:
             held = pool.submit(send)
             held.add_done_callback(lambda _: self._reached.set())
@@ -182,6 +197,7 @@ class Gate:
 
 
 def in_parallel(function, count):
+    """Call `function(number)` in `count` threads that start together, and return the results."""
     barrier = threading.Barrier(count)
 
     def run(number):
@@ -197,11 +213,12 @@ def is_replay(response):
 
 
 def problem(response):
+    """Return an error response's status and code, in either JSON error format."""
     return response.status_code, response.json.get("code") or response.json["error"]["code"]
 
 
 def ignoring_result(function):
-    """As a before_request hook, a function that returns something would answer the request."""
+    """Wrap a function as a `before_request` hook, where a result would answer the request."""
 
     def hook():
         function()

@@ -1,4 +1,4 @@
-"""The parts of a deployment that spans machines, all on loopback."""
+"""Runs PgBouncer, replicated PostgreSQL and Galera nodes for tests, all on loopback."""
 
 import shutil
 import socket
@@ -47,7 +47,7 @@ class PgBouncer(Server):
 
 
 class ReplicatedPostgreSQL(PostgreSQL):
-    """One of a pair. As the primary, it acknowledges no commit that its standby lacks."""
+    """A primary or its standby. The primary confirms a commit only once the standby has it."""
 
     programs = (*PostgreSQL.programs, "pg_basebackup")
 
@@ -83,6 +83,8 @@ class ReplicatedPostgreSQL(PostgreSQL):
 
 
 class GaleraNode(MariaDB):
+    """A MariaDB server that is one member of a Galera cluster."""
+
     programs = (*MariaDB.programs, "wsrep_sst_rsync", "rsync", "lsof")
     provider = Path("/usr/lib/galera/libgalera_smm.so")
 

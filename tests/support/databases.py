@@ -1,4 +1,4 @@
-"""Throw-away PostgreSQL, MariaDB and MySQL servers, run from the installed programs."""
+"""Runs throw-away PostgreSQL, MariaDB and MySQL servers from the installed programs."""
 
 import signal
 import uuid
@@ -12,7 +12,10 @@ MAX_CONNECTIONS = 300
 
 
 class Database(Server):
-    """`durable=False` turns fsync off for speed. `settings` adds to the server's own."""
+    """A throw-away database server.
+
+    Unless it is `durable`, it skips fsync for speed. `settings` adds to the server's options.
+    """
 
     refuses_root = True
     dialect = default_driver = superuser = system_database = None

@@ -1,4 +1,7 @@
-"""Fails unless the library's requirements, and those of the extras named, are at their floors."""
+"""Checks that the library's requirements are installed at their lowest allowed versions.
+
+The command's arguments name the extras to check too.
+"""
 
 import sys
 from importlib.metadata import requires, version

@@ -1,4 +1,4 @@
-"""Child processes that listen on loopback and never outlive the run that started them."""
+"""Starts child processes that listen on loopback and never outlive the test run."""
 
 import os
 import pwd
@@ -20,11 +20,13 @@ HOST = "127.0.0.1"
 _PORTS = range(15000, 32000)
 _ports_given_out = set()
 
-# Linux sends the parent-death signal when the spawning *thread* ends, so one lasting thread spawns.
+# Linux sends the parent-death signal when the spawning *thread* ends, so all servers are spawned
+# from one thread that lives as long as the process.
 _spawner = ThreadPoolExecutor(max_workers=1, thread_name_prefix="spawner")
 
 
 def free_port():
+    """Return a port that is free now, and that this process has not handed out before."""
     while True:
         port = secrets.choice(_PORTS)
         if port in _ports_given_out:
@@ -47,7 +49,7 @@ def wait_until(predicate, timeout=30):
 
 
 def find_program(name):
-    """Look on PATH, then where Debian keeps server programs."""
+    """Return a program's path, looking on PATH and then where Debian keeps server programs."""
     postgresql = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     places = [*os.get_exec_path(), "/usr/sbin", *map(str, postgresql)]
     return shutil.which(name, path=os.pathsep.join(places))
@@ -59,7 +61,7 @@ def send_signal(pid, number):
 
 
 def children_of(pid):
-    """The live children of a process."""
+    """Return the ids of a process's live children."""
     listing = subprocess.run(
         ["ps", "-A", "-o", "pid=,ppid=,stat="], capture_output=True, text=True, check=True
     )
@@ -67,7 +69,7 @@ def children_of(pid):
     return [int(child) for child, parent, state in rows if int(parent) == pid and state[0] != "Z"]
 
 
-def _open_to_all(directory):
+def _is_reachable_by_all_users(directory):
     path = Path(directory).resolve()
     return all(
         part.stat().st_mode & stat.S_IXOTH for part in (path, *path.parents) if part.exists()
@@ -75,10 +77,11 @@ def _open_to_all(directory):
 
 
 class Server:
-    """A program with a port and a scratch directory, which is removed on leaving the context.
+    """Runs a program with a port and a scratch directory, as a context manager.
 
-    The scratch directory is made inside `directory` if the server's user can reach it, and among
-    the system's temporary files otherwise.
+    Subclasses supply `command` and `ready`. The scratch directory is removed at the end. It is made
+    inside `directory` if the server's user can reach that, and otherwise among the system's
+    temporary files.
     """
 
     programs = ()
@@ -94,7 +97,7 @@ class Server:
         if self.refuses_root and os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
             self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            if directory and not _open_to_all(directory):
+            if directory and not _is_reachable_by_all_users(directory):
                 directory = None
         if directory:
             Path(directory).mkdir(parents=True, exist_ok=True)
@@ -117,7 +120,7 @@ class Server:
         raise NotImplementedError
 
     def prepare(self):
-        """Make whatever the program needs on disk. Called before every start."""
+        """Create whatever the program needs on disk. This is called before every start."""
 
     @property
     def working_directory(self):

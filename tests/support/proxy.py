@@ -1,4 +1,4 @@
-"""A loopback TCP proxy that sees each round trip to PostgreSQL or MySQL, and can break one."""
+"""Provides a loopback TCP proxy that sees each round trip to a database, and can break one."""
 
 import selectors
 import socket
@@ -10,7 +10,7 @@ from sqlalchemy import make_url
 
 
 class BlackHole(Exception):
-    """Raised by a watcher: its connection stays open, and never passes anything again."""
+    """Raised by a watcher to silence its connection, which stays open but passes nothing again."""
 
 
 class PostgreSQLWire:
@@ -40,7 +40,7 @@ class PostgreSQLWire:
                 self._statements.clear()
 
     def reply(self, data):
-        """PostgreSQL itself holds a short reply back until it has run the whole request."""
+        """Pass a reply on at once. PostgreSQL sends a short one only when the request is done."""
         return data
 
     def _messages(self):
@@ -75,10 +75,10 @@ class MySQLWire:
                 yield packet[2:].decode(errors="replace")
 
     def reply(self, data):
-        """What to pass on now: nothing, while further statements of the query are running."""
+        """Return the data to pass on now, holding it back until the whole query has run."""
         self._held += data
         packets, incomplete = self._split(self._held)
-        if incomplete or self._promises_more(packets[-1][1:]):
+        if incomplete or self._has_more_results(packets[-1][1:]):
             return b""
         data, self._held = self._held, b""
         if not self._greeted:
@@ -88,14 +88,14 @@ class MySQLWire:
 
     @staticmethod
     def _split(data):
-        """The whole packets, each from its sequence number on, and the rest."""
+        """Return the complete packets, without their length prefixes, and the remaining bytes."""
         packets, start = [], 0
         while len(data) >= (end := start + 4 + int.from_bytes(data[start : start + 3], "little")):
             packets.append(data[start + 3 : end])
             start = end
         return packets, data[start:]
 
-    def _promises_more(self, body):
+    def _has_more_results(self, body):
         if body[:1] not in (b"\x00", b"\xfe") or not self._greeted or len(body) > 255:
             return False
         if body[:1] == b"\xfe" and len(body) > 7:  # a request to log in another way
@@ -108,7 +108,7 @@ class MySQLWire:
         return bool(int.from_bytes(body[status : status + 1]) & self.MORE_RESULTS)
 
     def _offering_plain_queries(self, greeting):
-        """A client that is not offered TLS or query attributes sends SQL that we can read."""
+        """Remove TLS and query attributes from a greeting, so that the client's SQL is readable."""
         if greeting[4] == 0xFF:  # an error, such as too many connections
             return greeting
         greeting = bytearray(greeting)
@@ -154,16 +154,16 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     @property
     def connections(self):
-        """How many connections the clients hold open, silenced ones included."""
+        """The number of connections that clients hold open, including silenced ones."""
         return sum(relay.has_client for relay in self.relays.copy())
 
     def black_hole(self):
-        """Let no connection that is open now pass anything again, not even a close."""
+        """Silence every connection that is open now. Not even a close gets through."""
         for relay in self.relays.copy():
             relay.is_silenced = True
 
     def end_silenced_sessions(self):
-        """Do as a database does that times them out. Their clients still hear nothing."""
+        """Close the database's end of silenced connections, without their clients being told."""
         for relay in self.relays.copy():
             if relay.is_silenced:
                 _shut(relay.database)
@@ -219,6 +219,8 @@ def _shut(end):
 
 
 class _Relay(socketserver.BaseRequestHandler):
+    """Carries one client's connection to the database, and calls the proxy's watcher."""
+
     def setup(self):
         self.client, self.database = self.request, socket.socket()
         self.has_client = True
@@ -230,11 +232,11 @@ class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
         with suppress(OSError):
             try:
-                self._wait_for_passage()
+                self._wait_until_flowing()
                 self.database.connect(self.server.database_address)
                 self._relay()
             except BlackHole:
-                self._swallow()
+                self._discard_traffic()
 
     def finish(self):
         self.server.relays.discard(self)
@@ -244,7 +246,7 @@ class _Relay(socketserver.BaseRequestHandler):
         for end in (self.client, self.database):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for sender, data in self._arrivals():
-            self._wait_for_passage()
+            self._wait_until_flowing()
             if not data:
                 return
             if sender is self.client:
@@ -258,10 +260,10 @@ class _Relay(socketserver.BaseRequestHandler):
                 self._pass_on(reply, self.client)
 
     def _pass_on(self, data, receiver):
-        self._wait_for_passage()  # again, since a watcher may have begun a fault
+        self._wait_until_flowing()  # again, since a watcher may have begun a fault
         receiver.sendall(data)
 
-    def _wait_for_passage(self):
+    def _wait_until_flowing(self):
         if not self.is_silenced:
             self.server.flowing.wait()
         if self.server.closed:
@@ -269,13 +271,13 @@ class _Relay(socketserver.BaseRequestHandler):
         if self.is_silenced:
             raise BlackHole
 
-    def _swallow(self):
-        """Keep each end open until it closes by itself."""
+    def _discard_traffic(self):
+        """Discard whatever arrives, and keep each end open until it closes by itself."""
         for _ in self._arrivals():
             pass
 
     def _arrivals(self):
-        """Yield each sender with its data, which is empty once, when that end has closed."""
+        """Yield each sender with its data. Empty data means that this end has closed."""
         with selectors.PollSelector() as open_ends:
             for end in (self.client, self.database):
                 open_ends.register(end, selectors.EVENT_READ)

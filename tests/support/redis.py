@@ -1,4 +1,4 @@
-"""A throw-away Redis server."""
+"""Runs a throw-away Redis server."""
 
 import pytest
 

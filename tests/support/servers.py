@@ -1,4 +1,4 @@
-"""A throw-away gunicorn server."""
+"""Runs a throw-away gunicorn server."""
 
 import signal
 import sys
@@ -28,7 +28,7 @@ class Gunicorn(Server):
     """
 
     working_directory = PROJECT
-    parent_death_signal = signal.SIGQUIT  # takes the workers along
+    parent_death_signal = signal.SIGQUIT  # On this signal, gunicorn stops its workers too.
 
     def __init__(
         self, app, *, env=None, workers=2, worker_class=None, threads=1, preload=False, arguments=()
@@ -55,7 +55,7 @@ class Gunicorn(Server):
             *(sys.executable, "-m", "gunicorn"),
             f"--config={self._config}",
             f"--bind={HOST}:{self.port}",
-            "--timeout=120",  # a worker that a test froze is the test's to resume
+            "--timeout=120",  # so that gunicorn does not kill a worker that a test has frozen
             *self._arguments,
             self.app,
         ]
@@ -65,7 +65,7 @@ class Gunicorn(Server):
         return loaded >= self.workers and len(self.worker_pids()) >= self.workers
 
     def worker_pids(self):
-        """The live workers that have loaded the app."""
+        """Return the ids of the live workers that have loaded the app."""
         children = children_of(self.process.pid)
         return [pid for pid in children if (self.directory / f"{pid}.ready").exists()]
 
