@@ -1,35 +1,44 @@
-"""What makes two requests the same. Stored records depend on every byte of this."""
+"""Computes the fingerprint, which tells whether two requests are the same.
 
+Stored records depend on every byte that is hashed here.
+"""
+
+import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from hashlib import sha256
+from itertools import chain
 from operator import itemgetter
 from typing import IO
-from urllib.parse import parse_qsl
 
 from flask import Request
+from msgspec import msgpack
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import parse_options_header
 from werkzeug.sansio.multipart import File
 
 from ..storage.identity import digest
-from . import canonical_json, multipart
+from . import canonical_json, multipart, urlencoded
 from .body import CHUNK, Body
 from .json_pieces import TooDeep, pieces
 from .paths import NO_PATHS, Paths
 
-#: curl labels any upload as a form, and parsing one takes many times its size.
+#: A larger form is compared byte for byte, because curl labels any upload as a form.
 MAX_FORM_BYTES = 2 * 1024 * 1024
 _URLENCODED = "application/x-www-form-urlencoded"
+#: A run is sorted at once, and the merge unpacks one block of each run at a time.
+_NAMES_IN_A_RUN, _NAMES_IN_A_BLOCK = 8192, 64
 
 #: A name with its text, or with a digest that stands for a file or a multipart text.
 Fields = Iterable[tuple[str, str | bytes]]
+#: A name in UTF-8, and the bytes to hash for the fields of that name.
+_Group = tuple[bytes, bytearray]
 
 
 def fingerprint(
     request: Request, body: Body, secret: bytes, vary: Collection[str], ignore: Collection[str]
 ) -> bytes:
-    """Keyed by ``secret``, so that a password in the body cannot be guessed from the result."""
+    """Hash the request with ``secret``, so that the result gives away no password in the body."""
     kind, content = _content(request, body, _hashed_parts, Paths(ignore) if ignore else NO_PATHS)
     media_type = request.mimetype if kind == "json" else ""
     headers = _headers(request, vary) if vary else ()
@@ -37,7 +46,7 @@ def fingerprint(
 
 
 def first_fingerprint(request: Request, body: Body) -> bytes:
-    """As format 1 computed it."""
+    """Return the fingerprint that a record of format 1 has for this request."""
     return digest((*_target(request), *_content(request, body, _parsed_parts, NO_PATHS)))
 
 
@@ -45,13 +54,16 @@ def _target(request: Request) -> tuple[str | bytes, ...]:
     rule = request.url_rule
     # The path and the host stand for the route's parameters, since apps pop view_args.
     host = request.host.partition(":")[0].lower() if rule and (rule.subdomain or rule.host) else ""
-    query = _fields(_parse_query(request.query_string)) if request.query_string else b""
+    query = _fields(urlencoded.fields(request.query_string)) if request.query_string else b""
     path = request.environ.get("SCRIPT_NAME", "") + request.environ.get("PATH_INFO", "")
     return request.method, host, path, query
 
 
 def _headers(request: Request, names: Collection[str]) -> Iterator[str]:
-    """Only those that were sent, so that naming another header changes no other request."""
+    """Yield the name and value of each of these headers that was sent.
+
+    So adding a header to ``vary`` does not change the fingerprint of a request that lacks it.
+    """
     for name in sorted({name.lower() for name in names}):
         if name in request.headers:
             yield name
@@ -79,7 +91,7 @@ def _content(
             except (ValueError, RequestEntityTooLarge):
                 file.seek(0)
         elif 0 < body.size <= MAX_FORM_BYTES and request.mimetype == _URLENCODED:
-            return "form", _fields(_parse_query(file.read()), ignore)
+            return "form", _fields(urlencoded.fields(file.read()), ignore)
         return "bytes", _hash(_chunks(file))
 
 
@@ -91,18 +103,44 @@ def _json(body: Body, ignore: Paths) -> bytes:
 
 
 def _fields(fields: Fields, ignore: Paths = NO_PATHS) -> bytes:
-    # The sort is stable, so repeated fields keep their order.
-    return digest(
-        part
-        for name, value in sorted(fields, key=itemgetter(0))
-        if name not in ignore
-        for part in (name, "text" if isinstance(value, str) else "file", value)
-    )
+    """Return the ``digest`` of each field's name, kind and value, with the names in order.
+
+    Repeated fields keep the order in which they were sent. An object for each field would take
+    many times the form's size, so the fields are sorted in runs, which are packed and then merged.
+    """
+    packed_runs = []
+    run: dict[str, bytearray] = {}
+    for name, value in fields:
+        if (parts := run.get(name)) is None:
+            if len(run) == _NAMES_IN_A_RUN:
+                packed_runs.append(_pack(_sort(run, ignore)))
+                run.clear()
+            parts = run[name] = bytearray()
+        data = name.encode("utf-8", "surrogatepass")
+        if isinstance(value, str):
+            value = value.encode("utf-8", "surrogatepass")
+            parts += b"%d:%b4:text%d:%b" % (len(data), data, len(value), value)
+        else:
+            parts += b"%d:%b4:file%d:%b" % (len(data), data, len(value), value)
+    groups: Iterable[_Group] = _sort(run, ignore)
+    if packed_runs:
+        groups = heapq.merge(*map(_unpack, packed_runs), groups, key=itemgetter(0))
+    return _hash(map(itemgetter(1), groups))
 
 
-def _parse_query(encoded: bytes) -> list[tuple[str, str]]:
-    text = encoded.decode(errors="surrogateescape")
-    return parse_qsl(text, keep_blank_values=True, errors="surrogateescape")
+def _sort(run: dict[str, bytearray], ignore: Paths) -> list[_Group]:
+    names = [name for name in run if name not in ignore] if ignore else run
+    # MessagePack has no text with surrogates. UTF-8 sorts in the same order as its characters.
+    return [(name.encode("utf-8", "surrogatepass"), run[name]) for name in sorted(names)]
+
+
+def _pack(groups: list[_Group]) -> list[bytes]:
+    starts = range(0, len(groups), _NAMES_IN_A_BLOCK)
+    return [msgpack.encode(groups[start : start + _NAMES_IN_A_BLOCK]) for start in starts]
+
+
+def _unpack(blocks: list[bytes]) -> Iterator[_Group]:
+    return chain.from_iterable(map(msgpack.decode, blocks))
 
 
 def _hashed_parts(request: Request, file: IO[bytes]) -> Fields:
@@ -130,7 +168,7 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
     return iter(partial(file.read, CHUNK), b"")
 
 
-def _hash(chunks: Iterable[bytes]) -> bytes:
+def _hash(chunks: Iterable[bytes | bytearray]) -> bytes:
     hashed = sha256()
     for chunk in chunks:
         hashed.update(chunk)

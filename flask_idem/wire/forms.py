@@ -1,8 +1,9 @@
-"""Browser forms: rendering the key, reading it back, and the cookie that tells browsers apart."""
+"""Renders a form's key, reads it back, and sets the cookie that tells browsers apart."""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from secrets import token_urlsafe
 from typing import IO, NamedTuple
@@ -32,15 +33,19 @@ FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 #: The second hidden field of a form that is shown again.
 SHOWN_ON = "idempotency_shown_on"
 
-#: These two are in the request's own ``vars``.
+#: These three are keys of the request's own ``vars``.
 SUBMISSION = "idempotency_submission"
 _IS_ADDRESSED = "idempotency_is_addressed"
-_HIDDEN = Markup('<input type="hidden" name="{}" value="{}">')
+_HIDDEN_FIELDS = "idempotency_hidden_fields"
+_INPUT = Markup('<input type="hidden" name="{}" value="{}">')
 _BROWSER_ID = re.compile(r"[A-Za-z0-9_-]{22,64}")
 #: A field is cut off here. No key is as long, so one that has been cut is still malformed.
 _FIELD_BYTES = 4096
-#: One for each of the WTForms forms that a page may nest. Every field is compared with each.
+#: A page may nest several WTForms forms. There is a limit, as every name is compared with each.
 _MAX_CSRF_TOKENS = 32
+
+#: Tells by its name whether a field is wanted.
+_Filter = Callable[[str], bool]
 
 
 class Submission(NamedTuple):
@@ -53,8 +58,20 @@ class Submission(NamedTuple):
     has_written_nothing: Callable[[], bool]
 
 
+@dataclass(slots=True)
+class _HiddenFields:
+    """The fields of a submitted form that are left out of its fingerprint."""
+
+    shown_on: str | None = None
+    csrf_names: list[str] = field(default_factory=list)
+
+
 def offer_field_to_templates() -> dict[str, object]:
-    """As a global, for macros too. At set-up that would fix Jinja's options before the app has."""
+    """Make ``idempotency_field`` a Jinja global, which macros can see too.
+
+    This waits for the first render. At set-up it would create the Jinja environment before the app
+    has chosen its options.
+    """
     current_app.jinja_env.globals.setdefault("idempotency_field", idempotency_field)
     return {}
 
@@ -66,7 +83,7 @@ def idempotency_field(name: str = FORM.key.name) -> Markup:
 
     :param name: The field's name, if the policy's ``FormField`` has another than the usual one.
     """
-    return _HIDDEN.format(name, issue_key(name)) + shown_on_field(name)
+    return _INPUT.format(name, issue_key(name)) + shown_on_field(name)
 
 
 def issue_key(name: str) -> str:
@@ -78,9 +95,9 @@ def issue_key(name: str) -> str:
 
 
 def shown_on_field(name: str) -> Markup:
-    """Render the field that goes with a key that is kept. With a new key there is none."""
+    """Render the list of receipts for a form that keeps its key, and nothing for any other."""
     submission = _shown_again(name)
-    return _HIDDEN.format(SHOWN_ON, ".".join(submission.shown_on)) if submission else Markup()
+    return _INPUT.format(SHOWN_ON, ".".join(submission.shown_on)) if submission else Markup()
 
 
 def _shown_again(name: str) -> Submission | None:
@@ -93,17 +110,19 @@ def _shown_again(name: str) -> Submission | None:
 
 
 def browser_of(request: Request) -> str | None:
+    """Return the id in the browser's cookie, or ``None`` if it is missing or malformed."""
     sent = request.cookies.get(BROWSER_COOKIE, "")
     return sent if _BROWSER_ID.fullmatch(sent) else None
 
 
 def address_to_browser() -> None:
-    """Make the response one for this browser alone, which gets its cookie if it has none."""
+    """Keep the response out of shared caches, and give the browser its cookie if it has none."""
     vars(request)[_IS_ADDRESSED] = True
-    request_finished.connect(_finish)  # It comes after the app's hooks and the session's Vary.
+    # This signal comes after the app's hooks, and after the session has set Vary.
+    request_finished.connect(_set_browser_headers)
 
 
-def _finish(_app: Flask, response: Response, **_: object) -> None:
+def _set_browser_headers(_app: Flask, response: Response, **_: object) -> None:
     if _IS_ADDRESSED not in vars(request):
         return
     _keep_for_history_only(response)
@@ -130,29 +149,55 @@ def _keep_for_history_only(response: Response) -> None:
 
 
 def read_field(request: Request, body: Body, name: str) -> str | None:
-    """The first, since a page that nests two forms has a key for each."""
+    """Return the first field of this name. A page that nests two forms sends a key for each."""
     with body.rewound() as file:
-        return next((value for field, value in _fields(request, file) if field == name), None)
+        return next((value for _, value in _fields(request, file, name.__eq__)), None)
 
 
 def read_shown_on(request: Request, body: Body) -> list[str]:
     """Return the receipts of the pages that have shown this form again."""
-    return parse_receipts(read_field(request, body, SHOWN_ON) or "")
+    return parse_receipts(_hidden_fields(request, body).shown_on or "")
 
 
 def csrf_fields(request: Request, body: Body) -> list[str]:
-    """The names of the CSRF tokens that were sent. WTForms puts a form's prefix before them."""
+    """Return the names of the CSRF tokens that were sent."""
+    return _hidden_fields(request, body).csrf_names
+
+
+def _hidden_fields(request: Request, body: Body) -> _HiddenFields:
+    """Search the form once for each request, since the search has to read all of it."""
+    found: _HiddenFields | None = vars(request).get(_HIDDEN_FIELDS)
+    if found is not None:
+        return found
     token = current_app.config.get("WTF_CSRF_FIELD_NAME", "csrf_token")
+    prefixed = f"-{token}"  # WTForms puts a form's prefix before the name.
+
+    def is_wanted(name: str) -> bool:
+        return name in (SHOWN_ON, token) or name.endswith(prefixed)
+
+    found = _HiddenFields()
     with body.rewound() as file:
-        names = (name for name, _ in _fields(request, file) if f"-{name}".endswith(f"-{token}"))
-        return list(islice(names, _MAX_CSRF_TOKENS))
+        for name, value in _fields(request, file, is_wanted):
+            if name != SHOWN_ON and len(found.csrf_names) < _MAX_CSRF_TOKENS:
+                found.csrf_names.append(name)
+            elif name == SHOWN_ON and found.shown_on is None:
+                found.shown_on = value
+    vars(request)[_HIDDEN_FIELDS] = found
+    return found
 
 
-def _fields(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str]]:
-    # Not request.form: that uses the body up, under limits that the view may yet raise for itself.
+def _fields(request: Request, file: IO[bytes], is_wanted: _Filter) -> Iterator[tuple[str, str]]:
+    # request.form would use the body up, under limits that the view may yet raise for itself.
     if request.mimetype == "multipart/form-data":
-        return _multipart_fields(request, file)
-    return islice(map(_decode_pair, _encoded_pairs(file)), multipart.MAX_FORM_PARTS)
+        return _multipart_fields(request, file, is_wanted)
+    return _urlencoded_fields(file, is_wanted)
+
+
+def _urlencoded_fields(file: IO[bytes], is_wanted: _Filter) -> Iterator[tuple[str, str]]:
+    for pair in islice(_encoded_pairs(file), multipart.MAX_FORM_PARTS):
+        name, _, value = pair[:_FIELD_BYTES].decode(errors="replace").partition("=")
+        if is_wanted(name := unquote_plus(name)):
+            yield name, unquote_plus(value)
 
 
 def _encoded_pairs(file: IO[bytes]) -> Iterator[bytes]:
@@ -163,15 +208,12 @@ def _encoded_pairs(file: IO[bytes]) -> Iterator[bytes]:
     yield unfinished
 
 
-def _decode_pair(pair: bytes) -> tuple[str, str]:
-    name, _, value = pair[:_FIELD_BYTES].decode(errors="replace").partition("=")
-    return unquote_plus(name), unquote_plus(value)
-
-
-def _multipart_fields(request: Request, file: IO[bytes]) -> Iterator[tuple[str, str]]:
+def _multipart_fields(
+    request: Request, file: IO[bytes], is_wanted: _Filter
+) -> Iterator[tuple[str, str]]:
     with suppress(ValueError):  # A malformed form has no more fields.
         for part, content in multipart.parts(request, file):
-            if isinstance(part, Field):
+            if isinstance(part, Field) and is_wanted(part.name or ""):
                 value = b""
                 for chunk in content:
                     value += chunk[: _FIELD_BYTES - len(value)]

@@ -1,4 +1,4 @@
-"""Reading a multipart body in constant memory."""
+"""Reads a multipart body in constant memory."""
 
 from collections.abc import Iterator
 from typing import IO
@@ -13,7 +13,10 @@ MAX_FORM_PARTS = 100_000
 
 
 def parts(request: Request, file: IO[bytes]) -> Iterator[tuple[Field | File, Iterator[bytes]]]:
-    """Each part with its content, which is skipped if unread. Malformed is a ``ValueError``."""
+    """Yield each part with its content, or raise ``ValueError`` if the body is malformed.
+
+    Content that the caller does not read is skipped.
+    """
     events = _events(request, file)
     for event in events:
         if isinstance(event, Field | File):
