@@ -6,7 +6,7 @@ mirrors the parts of it that lead to them. So no data of the user's can be taken
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
@@ -14,6 +14,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 _TAGGED = "!"
+_PLAIN = frozenset({str, int, float, bool, type(None)})
 _READERS: dict[str, Callable[[str], object]] = {
     "Decimal": Decimal,
     "UUID": UUID,
@@ -28,10 +29,10 @@ Convert = Callable[[Any], Any]
 
 
 def encode(value: object, convert: Convert | None = None, **options: Any) -> str:
-    """Raise ``TypeError``, ``ValueError`` or ``RecursionError`` if ``value`` cannot be stored.
+    """Return the text to store for ``value``. ``options`` go to ``json.dumps``.
 
-    With no ``convert``, other types and keys that are not strings are refused. ``options`` go to
-    ``json.dumps``.
+    A value that cannot be stored raises ``TypeError``, ``ValueError`` or ``RecursionError``. With
+    no ``convert``, that includes other types, and keys that are not strings.
     """
     plain, types = _split(value, convert)
     return (
@@ -40,22 +41,36 @@ def encode(value: object, convert: Convert | None = None, **options: Any) -> str
 
 
 def decode(text: str) -> Any:
+    """Return the value that ``encode`` turned into this text."""
     if not text.startswith(_TAGGED):
         return json.loads(text)
     return _restore(*json.loads(text[1:]))
 
 
 def _split(value: Any, convert: Convert | None) -> tuple[object, Types]:
+    """Return the value as plain JSON, and the types that this has lost."""
+    plain: Any
+    places: Iterable[tuple[int | str, Any]]
+    if isinstance(value, dict):
+        plain = {k if type(k) is str else _key(k, convert): item for k, item in value.items()}
+        places = plain.items()
+    elif isinstance(value, list | tuple):
+        plain = list(value)
+        places = enumerate(plain)
+    else:
+        return _split_scalar(value, convert)
+    types: dict[str, Types] = {}
+    for place, item in places:
+        if type(item) not in _PLAIN:  # Most items are, and a call for each would triple the time.
+            plain[place], inner = _split(item, convert)
+            if inner:
+                types[place if isinstance(place, str) else str(place)] = inner
+    return plain, types
+
+
+def _split_scalar(value: Any, convert: Convert | None) -> tuple[object, Types]:
     if value is None or isinstance(value, str | int | float):
         return value, ""
-    if isinstance(value, dict):
-        members = {_key(key, convert): _split(item, convert) for key, item in value.items()}
-        types = {key: types for key, (_, types) in members.items() if types}
-        return {key: plain for key, (plain, _) in members.items()}, types
-    if isinstance(value, list | tuple):
-        items = [_split(item, convert) for item in value]
-        types = {str(index): types for index, (_, types) in enumerate(items) if types}
-        return [plain for plain, _ in items], types
     if isinstance(value, datetime):
         zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
         if zone and value.date() in (date.min, date.max):
