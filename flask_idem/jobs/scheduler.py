@@ -1,4 +1,10 @@
-"""One scheduler for the whole process. Jobs run on threads that cannot block its exit."""
+"""Runs delayed and periodic jobs, on threads that cannot block the process's exit.
+
+There is one APScheduler for the whole process. It follows the wall clock, so setting that back
+would stop renewals until the clock had caught up. We therefore give it run times from the monotonic
+clock, and use that clock to decide which jobs are due and how long it sleeps. Its interval trigger
+cannot work with such times, so a periodic job schedules its own next run.
+"""
 
 import atexit
 import logging
@@ -7,11 +13,12 @@ import threading
 import weakref
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from time import monotonic
 from typing import Any
 
 from apscheduler.executors.debug import DebugExecutor
+from apscheduler.jobstores.memory import MemoryJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from ..signals import log
@@ -21,6 +28,8 @@ from ..storage.failures import first_line
 _LATEST_FIRST_RUN_SECONDS = 5
 #: How long the exit waits for running tasks. It is within the 30 s that gunicorn gives a worker.
 _EXIT_SECONDS = 20
+#: APScheduler runs a due job only if its time has passed by the wall clock too. All of ours have.
+_MONOTONIC_EPOCH = datetime(1900, 1, 1, tzinfo=UTC)
 
 exiting = threading.Event()
 _awaited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -31,13 +40,19 @@ class Job:
 
     def __init__(self, method: Callable[[], object], seconds: float, name: str) -> None:
         self._method = weakref.WeakMethod(method)
+        self._seconds = seconds
         self._name = name
         self._is_running = threading.Lock()
-        first_run = min(seconds, _LATEST_FIRST_RUN_SECONDS)
-        self._job = later(first_run, self._run, trigger="interval", seconds=seconds)
+        self._is_cancelled = False
+        _schedule(min(seconds, _LATEST_FIRST_RUN_SECONDS), self._tick)
 
     def cancel(self) -> None:
-        self._job.remove()
+        self._is_cancelled = True
+
+    def _tick(self) -> None:
+        if not self._is_cancelled:
+            _schedule(self._seconds, self._tick)  # First, since starting a thread can fail.
+            spawn(self._run)
 
     def _run(self) -> None:
         if not self._is_running.acquire(blocking=False):
@@ -54,23 +69,50 @@ class Job:
 
 
 def spawn(function: Callable[[], object], *, is_awaited: bool = False) -> None:
-    """Run it now, in the background. The exit waits a while for one that ``is_awaited``."""
-    if not (is_awaited and exiting.is_set()):  # The leases of those that run are still renewed.
+    """Call ``function`` now, on a new thread.
+
+    If it ``is_awaited``, the process's exit waits a while for it, and it does not start once the
+    exit has begun. Others still start then, so that the leases of running tasks are renewed.
+    """
+    if not (is_awaited and exiting.is_set()):
         thread = threading.Thread(target=function, name="flask_idem.job", daemon=True)
         thread.start()
         if is_awaited:
             _awaited.add(thread)
 
 
-def later(delay: float, function: Callable[[], object], **trigger: Any) -> Any:
-    return _scheduler(os.getpid()).add_job(
-        spawn,
-        args=(function,),
+def later(delay: float, function: Callable[[], object]) -> None:
+    """Call ``function`` on a new thread after ``delay`` seconds."""
+    _schedule(delay, partial(spawn, function))
+
+
+def _schedule(delay: float, function: Callable[[], object]) -> None:
+    """Call ``function`` once, on the scheduler's own thread, which it must not hold up."""
+    _scheduler(os.getpid()).add_job(
+        function,
         executor="flask_idem",
-        next_run_time=datetime.now(UTC) + timedelta(seconds=delay),
+        next_run_time=_monotonic_now() + timedelta(seconds=delay),
         misfire_grace_time=None,
-        **trigger,
     )
+
+
+def _monotonic_now() -> datetime:
+    return _MONOTONIC_EPOCH + timedelta(seconds=monotonic())
+
+
+class _MonotonicJobStore(MemoryJobStore):  # type: ignore[misc]
+    def get_due_jobs(self, now: datetime) -> Any:
+        return super().get_due_jobs(_monotonic_now())
+
+
+class _MonotonicScheduler(BackgroundScheduler):  # type: ignore[misc]
+    def _process_jobs(self) -> float | None:
+        """Start the jobs that are due, and return how long to sleep."""
+        super()._process_jobs()
+        if not (jobs := self.get_jobs()):
+            return None
+        next_run_time: datetime = jobs[0].next_run_time
+        return min((next_run_time - _monotonic_now()).total_seconds(), threading.TIMEOUT_MAX)
 
 
 def has_threads() -> bool:
@@ -83,10 +125,11 @@ def _scheduler(pid: int) -> BackgroundScheduler:
     """Start one scheduler for each process, since its thread does not survive a fork."""
     for name in ("apscheduler.executors.flask_idem", "flask_idem.scheduler"):
         logging.getLogger(name).setLevel(logging.ERROR)  # It would log each run.
-    scheduler = BackgroundScheduler(
+    scheduler = _MonotonicScheduler(
         timezone=UTC,
         logger=logging.getLogger("flask_idem.scheduler"),
-        executors={"flask_idem": DebugExecutor()},  # It calls `spawn` on the scheduler's thread.
+        jobstores={"default": _MonotonicJobStore()},
+        executors={"flask_idem": DebugExecutor()},  # It calls a job on the scheduler's thread.
     )
     try:
         scheduler.start()
