@@ -1,4 +1,4 @@
-"""What each database's error codes mean to us, whichever driver brings them."""
+"""Sorts each database's error codes into the kinds of failure that we handle."""
 
 import re
 from enum import Enum, auto
@@ -11,22 +11,22 @@ class Failure(Enum):
     CONTENTION = auto()
     #: The connection is gone, or the server will not take one just now.
     OUTAGE = auto()
-    #: The server is read-only, short of room or out of patience. For a statement of ours that is
-    #: the server's state, and passes. One of the app's may be to blame itself, and fail for ever.
+    #: The server is read-only or out of space, or the statement timed out. For a statement of ours
+    #: that is temporary. A statement of the app's may be the cause, and then fails on every retry.
     REFUSAL = auto()
     DUPLICATE = auto()
     MISSING_TABLE = auto()
 
 
 class Unavailable(sa.exc.OperationalError):
-    """One of our own statements has failed in a way that a retry may not."""
+    """One of our own statements has failed, and may succeed if it is tried again."""
 
     def __init__(self, cause: BaseException) -> None:
         super().__init__(None, None, cause)
 
 
 class ConnectionLost(Exception):
-    """The view carried on after its connection, and so its held commits, were lost."""
+    """The view's connection was lost together with its held commits, and the view carried on."""
 
     def __init__(self, message: str = "The database connection was lost during the view.") -> None:
         super().__init__(message)
@@ -55,6 +55,7 @@ POSTGRESQL = {
     "53100": Failure.REFUSAL,  # disk_full
     "53200": Failure.REFUSAL,  # out_of_memory
     "57014": Failure.REFUSAL,  # query_canceled, as by statement_timeout
+    "58000": Failure.REFUSAL,  # system_error, and pgcat's own errors, such as a full pool
     "23505": Failure.DUPLICATE,  # unique_violation
     "42703": Failure.MISSING_TABLE,  # undefined_column
     "42P01": Failure.MISSING_TABLE,  # undefined_table
@@ -95,7 +96,7 @@ MYSQL = {
     1146: Failure.MISSING_TABLE,  # ER_NO_SUCH_TABLE
 }
 
-#: By how the error's name or else its message begins, since a missing table has no code of its own.
+#: These match the start of an error's name or message, as a missing table has no code of its own.
 SQLITE = {
     "SQLITE_BUSY": Failure.CONTENTION,
     "SQLITE_LOCKED": Failure.CONTENTION,
@@ -108,7 +109,7 @@ SQLITE = {
 }
 
 
-#: A connection that is refused may have no code of its own, and only its words tell a mistake.
+#: A failed connect may have no code. These words show that it is a wrong setting and not an outage.
 MISTAKE = re.compile(
     "authentication failed|no password|pg_hba|not permitted to log in|permission denied"
     "|does not exist|does not support SSL|SSL is required|certificate verify failed"
@@ -117,5 +118,5 @@ MISTAKE = re.compile(
 
 
 def first_line(error: BaseException) -> str:
-    """For the log. SQLAlchemy's own text would add the statement's parameters."""
+    """Describe an error for the log, without the parameters that SQLAlchemy's text would add."""
     return str(getattr(error, "orig", error)).partition("\n")[0]

@@ -36,8 +36,9 @@ def assert_is_the_apps_own_error(bank, view):
         ["SET TRANSACTION READ ONLY", INSERT],
         ["SET LOCAL work_mem = 64", "SET LOCAL temp_file_limit = 0", SORT_ON_DISK],
         ["SET LOCAL statement_timeout = 20", "SELECT pg_sleep(5)"],
+        ["DO $$ BEGIN RAISE system_error; END $$"],
     ],
-    ids=["read only", "temp_file_limit", "statement_timeout"],
+    ids=["read only", "temp_file_limit", "statement_timeout", "system_error"],
 )
 def test_what_a_view_brings_on_itself_on_postgresql(bank, statements):
     assert_is_the_apps_own_error(bank, lambda: list(map(bank.run, statements)))
@@ -74,6 +75,19 @@ def test_the_apps_statement_timeout_on_our_reservation(bank):
         assert (problem(bank.post()), bank.runs) == (UNAVAILABLE, 0)
         hog.invalidate()
 
+    assert bank.post().status_code == 201
+
+
+@pytest.mark.databases("postgresql", "psycopg2", "pg8000")
+def test_the_error_with_which_pgcat_reports_a_full_pool(bank):
+    bank.sql("""CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        RAISE 'could not get connection from the pool' USING errcode = '58000'; END $$""")
+    bank.sql("""CREATE TRIGGER refuse BEFORE INSERT ON idempotency_reservations
+        EXECUTE FUNCTION refuse()""")
+    bank.route()(bank.pay)
+    assert (problem(bank.post()), bank.runs) == (UNAVAILABLE, 0)
+
+    bank.sql("DROP TRIGGER refuse ON idempotency_reservations")
     assert bank.post().status_code == 201
 
 
