@@ -1,4 +1,4 @@
-"""The background sweep."""
+"""Deletes expired rows in the background, at a pace that leaves room for requests."""
 
 import time
 from itertools import chain
@@ -6,11 +6,12 @@ from itertools import chain
 from ..storage.expiry import Expiry
 from .scheduler import exiting
 
-#: The sweep rests this many times as long as it works, to leave room for requests.
+#: The sweep rests this many times as long as it works.
 _REST = 4
 
 
 def sweep(expiry: Expiry, interval: float) -> None:
+    """Delete batches until none is left, or the next sweep is nearly due."""
     started = time.monotonic()
     # A long backlog of records waits for the next run, so that reservations get their turn.
     deadline = started + 0.9 * interval

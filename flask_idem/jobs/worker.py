@@ -23,11 +23,13 @@ _LARGEST_BATCH, _BATCH_SECONDS = 100, 0.25
 
 
 class Ending(Enum):
+    """How one try of a task ended, which decides what happens to its row."""
+
     #: A task with a key of its own is done, and its record may begin to expire.
     DONE = auto()
-    #: A view's task needs nothing more from us.
+    #: A view's task needs no more tries, so its row is deleted.
     DISMISSED = auto()
-    #: These two have put the row back.
+    #: In these two cases the try has already put the row back.
     POSTPONED = auto()
     FAILED = auto()
 
@@ -40,7 +42,7 @@ class Result(NamedTuple):
 
 @dataclass(slots=True)
 class _Lane:
-    """What this worker has of one task's name."""
+    """Holds this worker's rows and counts for one task name."""
 
     #: Rows that we have taken, and that any of our threads may start.
     taken: deque[Row] = field(default_factory=deque)
@@ -91,6 +93,7 @@ class Worker:
         return not (self.is_stopping or exiting.is_set())
 
     def pause(self, seconds: float) -> None:
+        """Sleep for this long, or until the worker is stopped."""
         deadline = time.monotonic() + seconds
         while not self.is_stopping and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 0.1))
@@ -99,6 +102,7 @@ class Worker:
         log.warning("Tasks cannot be run for now: %r", first_line(error))
 
     def report_unknown_names(self, known: Collection[str]) -> None:
+        """Warn, once for each name, of waiting tasks that this process has not declared."""
         for name in set(self.queue.names()) - set(known) - self._reported:
             self._reported.add(name)
             log.warning("Tasks named %r are waiting, and this process has no such task.", name)
@@ -116,7 +120,7 @@ class Worker:
         return endings
 
     def drain_all(self) -> Counter[Ending]:
-        """Drain until a look at the whole queue finds nothing, as before an exit."""
+        """Run tasks until a search of the whole queue finds none that is due."""
         endings: Counter[Ending] = Counter()
         while True:
             self._due.look_back()
@@ -127,7 +131,7 @@ class Worker:
     # Choosing
 
     def _start_next(self) -> tuple[_Lane, Row] | None:
-        """Count this thread in the fairest lane, and return a row of it."""
+        """Return the next row to run and its lane, in which this thread now counts as running."""
         has_looked = False
         while True:
             with self._lock:
@@ -137,7 +141,7 @@ class Worker:
                     if lane.taken:
                         return lane, lane.taken.popleft()
             if not has_looked:
-                self._look()
+                self._find_due_names()
                 has_looked = True
             elif lane is None:
                 return None
@@ -145,6 +149,7 @@ class Worker:
                 return lane, row
 
     def _fairest(self) -> tuple[str, _Lane | None]:
+        """Pick the due name with the fewest running, and then the longest since a start."""
         most = self._threads - 1 if self._threads > 1 and len(self._names) > 1 else self._threads
         ready = [
             (lane.running, lane.last_started, name)
@@ -154,7 +159,7 @@ class Worker:
         name = min(ready)[2] if ready else ""
         return name, self._lanes.get(name)
 
-    def _look(self) -> None:
+    def _find_due_names(self) -> None:
         self._remove_done()
         due = self._due.among(tuple(self._names))
         with self._lock:
@@ -162,7 +167,7 @@ class Worker:
                 self._lanes.setdefault(name, _Lane()).is_due = name in due
 
     def _take(self, name: str, lane: _Lane) -> Row | None:
-        """Take a batch, and return its first row. With none, this thread leaves the lane."""
+        """Take a batch and return its first row. If it is empty, this thread leaves the lane."""
         rows, most = [], lane.batch_size
         try:
             rows = self.queue.take(name, self._due.floor(name), most, self._lease_ms)
@@ -180,7 +185,7 @@ class Worker:
         return rows[0] if rows else None
 
     def _on_work_found(self) -> None:
-        """Hear that this thread is about to be busy, and that more is due."""
+        """Do nothing. A subclass starts another thread here, since more tasks are due."""
 
     # Finishing
 
@@ -221,7 +226,7 @@ class Worker:
 
 
 class BackgroundWorker(Worker):
-    """Has threads only while it has work, so that an idle web process has none."""
+    """Runs tasks in a web process. It has threads only while it has work."""
 
     THREADS = 4
 
@@ -229,7 +234,11 @@ class BackgroundWorker(Worker):
     _is_woken = False
 
     def wake(self, due_since_seconds: float = 0) -> None:
-        """Look for work, which may have been due for this long before it could be seen."""
+        """Start a thread to look for tasks, unless all are busy.
+
+        A task can be due before its transaction commits. ``due_since_seconds`` says how far back
+        the search must reach to find it.
+        """
         if due_since_seconds:
             self._due.look_back(due_since_seconds)
         with self._lock:

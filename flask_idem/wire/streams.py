@@ -1,4 +1,4 @@
-"""Copying a response's body, which can still be sent whole."""
+"""Copies a response's body, in a way that still lets the server send all of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
@@ -11,19 +11,19 @@ from typing import Protocol
 from werkzeug.wrappers import Response
 from werkzeug.wsgi import ClosingIterator, FileWrapper
 
-#: How long we pull on a stream that the server is not pulling on.
+#: How long we read a stream ourselves, before the server reads it or after the client has gone.
 READ_AHEAD_SECONDS = 2.0
 #: A stream that lasts longer is a feed, and its outcome is that it started.
 LONGEST_STREAM_SECONDS = 60.0
 
 
 def runs_code(response: Response) -> bool:
-    """Whether producing the body may be the view's own work, and not just reading a file."""
+    """Tell whether producing the body may run the app's code, and not just read a file."""
     return not (response.is_sequence or response.direct_passthrough or response.content_length)
 
 
 def read_ahead(response: Response, max_bytes: int) -> bytes | None:
-    """The whole body now, or ``None`` if it is too large or too slow."""
+    """Read the whole body now and return it, or ``None`` if it is too large or too slow."""
     if response.is_sequence:
         body = response.get_data()
         return body if len(body) <= max_bytes else None
@@ -53,40 +53,44 @@ def spool(response: Response) -> None:
     response.response = FileWrapper(file)
 
 
-class Audience(Protocol):
+class StreamObserver(Protocol):
+    """A ``Recording`` tells this object how its stream goes."""
+
     def producing(self) -> AbstractContextManager[None]:
-        """Surrounds each run of the stream's code."""
+        """Return the context in which the stream produces each chunk."""
 
     def has_uncommitted_writes(self) -> bool:
-        """Whether there are writes that the rest of the stream may commit."""
+        """Tell whether there are writes that the rest of the stream may commit."""
 
-    def stream_ended(self, body: bytes | None) -> None: ...
+    def stream_ended(self, body: bytes | None) -> None:
+        """Receive the body, which is ``None`` if the stream was too large or too long to copy."""
 
-    def stream_failed(self) -> None: ...
+    def stream_failed(self) -> None:
+        """Handle a stream that raised, or that was closed before it could end."""
 
 
 class Recording(Iterator[bytes]):
     """Takes the place of a response's stream, and copies each chunk as the server pulls it."""
 
-    def __init__(self, response: Response, max_bytes: int, audience: Audience) -> None:
+    def __init__(self, response: Response, max_bytes: int, observer: StreamObserver) -> None:
         self._close: Callable[[], object] = getattr(response.response, "close", lambda: None)
         self._source = iter(response.iter_encoded())
         self._room = max_bytes
-        self._audience: Audience | None = audience
+        self._observer: StreamObserver | None = observer
         self._copy = BytesIO()
         self._started: float | None = None
         response.response = self
 
     def __next__(self) -> bytes:
-        if (audience := self._audience) is None:
+        if (observer := self._observer) is None:
             return next(self._source)
         self._started = self._started or monotonic()
         try:
-            with audience.producing():
+            with observer.producing():
                 chunk = next(self._source, None)
         except BaseException:
-            self._audience = None
-            audience.stream_failed()
+            self._observer = None
+            observer.stream_failed()
             raise
         if chunk is None:
             self._end(self._copy.getvalue() if self._room >= 0 else None)
@@ -95,7 +99,7 @@ class Recording(Iterator[bytes]):
         if self._room >= 0:
             self._copy.write(chunk)
         is_feed = self._room < 0 or monotonic() > self._started + LONGEST_STREAM_SECONDS
-        if is_feed and not audience.has_uncommitted_writes():
+        if is_feed and not observer.has_uncommitted_writes():
             self._end(None)
         return chunk
 
@@ -104,22 +108,22 @@ class Recording(Iterator[bytes]):
             if self._started is not None:
                 # The client has gone, and will retry. A short stream is finished for that retry.
                 with suppress(StopIteration):
-                    while self._audience and monotonic() < self._started + READ_AHEAD_SECONDS:
+                    while self._observer and monotonic() < self._started + READ_AHEAD_SECONDS:
                         next(self)
-                if self._audience and not self._audience.has_uncommitted_writes():
+                if self._observer and not self._observer.has_uncommitted_writes():
                     self._end(None)
-            if audience := self._audience:
-                self._audience = None
+            if observer := self._observer:
+                self._observer = None
                 try:
-                    with audience.producing():
+                    with observer.producing():
                         self._close()  # First, so that its transaction has ended.
                 finally:
-                    audience.stream_failed()
+                    observer.stream_failed()
         finally:
             self._close()
 
     def _end(self, body: bytes | None) -> None:
-        audience, self._audience = self._audience, None
+        observer, self._observer = self._observer, None
         self._copy.close()
-        if audience:
-            audience.stream_ended(body)
+        if observer:
+            observer.stream_ended(body)
