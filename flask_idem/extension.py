@@ -339,7 +339,7 @@ class Idempotency:
 
         Their keys stay used, so a retry is refused and does not run. Their unfinished work can no
         longer be finished. Deferred tasks that are waiting or running are left, and counted in the
-        result's ``waiting``.
+        result's ``waiting``. Tasks that cannot be read are counted in its ``unreadable``.
 
         :param caller: The caller, as ``scope`` returns it. A part of a tuple finds nothing.
         :param by: Who erased the caller, for the history.

@@ -10,7 +10,7 @@ from ..lifecycle.runtime import Runtime
 from ..operations import cases, keys, removal
 from ..operations.arguments import WHOLE_SCOPES_ONLY
 from ..operations.history import Audit
-from ..operations.keys import Trace
+from ..operations.keys import StoredKey
 from .cases import advice_for, fields_of
 from .common import (
     Json,
@@ -39,13 +39,13 @@ def _key_options(function: Callable[..., None]) -> Callable[..., None]:
 
 def _traces(
     runtime: Runtime, caller: tuple[str, ...], key: str | None, given_id: bytes | None
-) -> list[Trace]:
+) -> list[StoredKey]:
     """Find what is stored for the key that the options identify."""
     if given_id is not None and not caller and key is None:
-        return list(filter(None, [keys.trace_of(runtime, given_id, None)]))
+        return list(filter(None, [keys.find_by_id(runtime, given_id, None)]))
     if given_id is not None or not caller or key is None:
         raise click.UsageError("Give --caller and --key, or --id.")
-    return keys.traces_of(current_app, caller, key)
+    return keys.find_by_key(current_app, caller, key)
 
 
 @command
@@ -72,7 +72,7 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
             print_fields(report, as_json)
 
 
-def _report(trace: Trace, with_response: bool) -> dict[str, Any]:
+def _report(trace: StoredKey, with_response: bool) -> dict[str, Any]:
     """Build the fields that ``show`` prints for one record or reservation."""
     report: dict[str, Any] = {"id": trace.id.hex(), "state": trace.condition}
     report["a_retry"] = trace.next_retry

@@ -161,7 +161,7 @@ class Worker:
 
     def _find_due_names(self) -> None:
         self._remove_done()
-        due = self._due.among(tuple(self._names))
+        due = self._due.due_names(tuple(self._names))
         with self._lock:
             for name in {*due, *self._lanes}:
                 self._lanes.setdefault(name, _Lane()).is_due = name in due

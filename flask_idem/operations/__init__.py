@@ -1,1 +1,1 @@
-"""What an operator can ask and do. The commands are thin shells over this."""
+"""Implements what an operator can look up and change. The commands and the console call this."""

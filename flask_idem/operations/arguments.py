@@ -39,6 +39,7 @@ def caller_of(caller: object) -> tuple[str, ...]:
 
 
 def checked_text(text: object, name: str, length: int) -> str | None:
+    """Return ``text``, or raise a ``UsageError`` if not every database could store it."""
     if text is None:
         return None
     if not isinstance(text, str) or len(text) > length or _UNSTORABLE.search(text):
@@ -47,7 +48,7 @@ def checked_text(text: object, name: str, length: int) -> str | None:
 
 
 def json_body(text: str) -> bytes:
-    """Return the JSON as it was typed, since decoding it could change an amount's digits."""
+    """Check a JSON text and return it unchanged, since decoding could alter an amount's digits."""
     try:
         json.loads(text, parse_constant=_refuse_constant)
         return text.encode()
@@ -81,7 +82,7 @@ def cursor_of(position: Position) -> str:
 
 
 def position_of(after: object) -> Position | None:
-    """Read a cursor, or that of the item which it is given."""
+    """Parse ``after``, which is a cursor or an item that has one."""
     if after is None:
         return None
     if not (cursor := _CURSOR.fullmatch(str(getattr(after, "cursor", after)))):

@@ -28,46 +28,58 @@ Resolution = Literal["free", "answer", "discard"]
 
 @dataclass(frozen=True, slots=True)
 class RecoveryCase:
-    """Work that has stopped part way, and waits for an operator."""
+    """Describes work that has stopped part way, and that waits for an operator.
+
+    :param id: The id that ``resolve`` takes.
+    :param kind: ``"outcome unknown"``, ``"changed steps"``, ``"unfinished steps"`` or ``"failed
+        task"``.
+    :param opened_at: When it became a case.
+    :param route: The method and URL rule, or ``task`` and a deferred task's name.
+    :param caller: The parts of the caller's scope.
+    :param key: The idempotency key, which is stored only under ``atomic=False``.
+    :param commits: For each commit, its tables, with the primary keys that it inserted where they
+        are known.
+    :param steps: The names of the steps that have finished.
+    :param task: The name of the task that is left to finish, if there is one.
+    :param arguments: That task's positional and keyword arguments.
+    :param error: The class of the last exception, with the message if that is ``GiveUp``. For a
+        case that cannot be read, the reason.
+    :param error_place: The file and line at which the app's code met that exception.
+    :param began_at: When the work began.
+    :param route_arguments: The URL's integer arguments.
+    :param trace_id: The trace id of the request, or of whatever deferred the task.
+    :param results: By name, the result of each finished step.
+    :param notes: What ``attempt.note`` has been given.
+    :param actions: The ways in which it can be resolved, each with what follows from it.
+    :param revision: A text that changes whenever the case does.
+    :param cursor: What to pass as ``after=`` for the cases that follow this one.
+    """
 
     id: str
     kind: CaseKindName
-    #: When it became a case.
     opened_at: datetime
-    #: The method and URL rule, or ``task`` and a deferred task's name.
     route: str
     caller: tuple[str, ...] = ()
-    #: Only under ``atomic=False``.
     key: str | None = None
-    #: For each commit, its tables, with the primary keys that it inserted where they are known.
     commits: list[Written] = field(default_factory=list)
-    #: The steps that have finished.
     steps: list[str] = field(default_factory=list)
-    #: The task that is left to finish, with its positional and keyword arguments.
     task: str | None = None
     arguments: tuple[list[Any], dict[str, Any]] | None = None
-    #: The class of the last exception, with the message if that is ``GiveUp``. For a case that
-    #: cannot be read, the reason.
     error: str | None = None
-    #: The file and line at which the app's code met that exception.
     error_place: str | None = None
     began_at: datetime | None = None
-    #: The URL's integer arguments.
     route_arguments: dict[str, int] = field(default_factory=dict)
     trace_id: str | None = None
-    #: By name, the result of each finished step.
     results: dict[str, Any] = field(default_factory=dict)
-    #: What ``attempt.note`` has been given.
     notes: dict[str, Any] = field(default_factory=dict)
-    #: The ways in which it can be resolved, each with what follows from it.
     actions: dict[Resolution, str] = field(default_factory=dict)
-    #: It changes whenever the case does.
     revision: str = ""
-    #: Pass it as ``after=`` for the cases that follow this one.
     cursor: str = ""
 
 
 class Choice(TypedDict, total=False):
+    """Holds the filters by which an operator chooses cases."""
+
     route: str | None
     since: datetime | None
     until: datetime | None
@@ -76,11 +88,14 @@ class Choice(TypedDict, total=False):
 
 
 def find(
-    runtime: Runtime, which: Choice, after: object = None, limit: int | None = None
+    runtime: Runtime, filters: Choice, after: object = None, limit: int | None = None
 ) -> Iterator[RecoveryCase]:
-    """Yield the cases, oldest first and in flat memory. ``limit`` is how many may be wanted."""
-    store, selection, position = runtime.store, _selection(which), position_of(after)
-    kind, caller = which.get("kind"), which.get("caller")
+    """Yield the cases, oldest first, a page at a time.
+
+    ``limit`` only sizes the first query. The caller stops when it has enough.
+    """
+    store, selection, position = runtime.store, _selection(filters), position_of(after)
+    kind, caller = filters.get("kind"), filters.get("caller")
     caller = None if caller is None else caller_of(caller)
     size = min(limit or _POSITIONS, _POSITIONS)
     while positions := store.cases.positions(selection, position, size):
@@ -97,17 +112,17 @@ def find(
         position, size = positions[-1], _POSITIONS
 
 
-def _selection(which: Choice) -> Selection:
-    if unknown := which.keys() - Choice.__annotations__.keys():
+def _selection(filters: Choice) -> Selection:
+    if unknown := filters.keys() - Choice.__annotations__.keys():
         raise UsageError(
             f"Cases are chosen by route, since, until, caller and kind, not by {min(unknown)}."
         )
-    since, until = which.get("since"), which.get("until")
-    caller, kind = which.get("caller"), which.get("kind")
+    since, until = filters.get("since"), filters.get("until")
+    caller, kind = filters.get("caller"), filters.get("kind")
     if kind is not None and kind not in _KINDS:
         raise UsageError(f"A case's kind is one of: {', '.join(_KINDS)}.")
     return Selection(
-        route=checked_text(which.get("route"), "route", ROUTE_LENGTH),
+        route=checked_text(filters.get("route"), "route", ROUTE_LENGTH),
         since=None if since is None else to_milliseconds(since),
         until=None if until is None else to_milliseconds(until),
         kind=None if kind is None else _KINDS[kind],
@@ -141,7 +156,7 @@ def route_of_stored(stored: Stored) -> str:
 
 
 def open_payloads(store: Store, stored: Stored) -> tuple[Case | None, Call | None]:
-    """Raise a ``UsageError`` if the record's payload or the task's cannot be read."""
+    """Decode the record's payload and the task's. Raise a ``UsageError`` if that fails."""
     record, task = stored.unsettled, stored.task
     case = store.payloads.case(as_record(record)) if record else None
     return case, store.payloads.unpack(task.id, task.payload, Call) if task else None
@@ -154,6 +169,7 @@ def caller_in(case: Case | None, call: Call | None) -> tuple[str, ...]:
 
 
 def describe(store: Store, stored: Stored) -> RecoveryCase:
+    """Build the case that an operator sees. If it cannot be read, its ``error`` says why."""
     time, task = opened_at(store, stored), stored.task
     details: dict[str, Any] = {
         "id": stored.id.hex(),

@@ -1,4 +1,4 @@
-"""Makes each of an operator's changes one transaction with the entry that says who made it."""
+"""Commits each of an operator's changes with its history entry, and lists those entries."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -29,24 +29,32 @@ Action = Literal["free", "answer", "discard", "forget", "erase"]
 
 @dataclass(frozen=True, slots=True)
 class HistoryEntry:
-    """Something that an operator has done. It holds no key, caller or body."""
+    """Describes something that an operator has done. It holds no key, caller or body.
 
-    #: The record's id, or ``None`` for the erasure of a caller.
+    :param id: The record's id, or ``None`` for the erasure of a caller.
+    :param route: The record's route, or a domain key's name.
+    :param action: ``"free"``, ``"answer"``, ``"discard"``, ``"forget"`` or ``"erase"``.
+    :param status: The status of a supplied answer.
+    :param by: Who did it.
+    :param reason: The reason that they gave.
+    :param time: When they did it.
+    :param caller_hash: The hash of the caller's scope, in hexadecimal.
+    :param cursor: What to pass as ``after=`` for the entries that follow this one.
+    """
+
     id: str | None
     route: str | None
     action: Action
-    #: The status of a supplied answer.
     status: int | None
     by: str | None
     reason: str | None
     time: datetime
     caller_hash: str | None
-    #: Pass it as ``after=`` for the entries that follow this one.
     cursor: str
 
 
 class Audit:
-    """Runs one operator's changes, which it enters in the history."""
+    """Runs one operator's changes in a transaction, and adds their entries to the history."""
 
     _connection: sa.Connection | None = None
     _has_entries = False
@@ -73,6 +81,7 @@ class Audit:
         return result
 
     def _joins(self) -> bool:
+        """Tell whether the app has a transaction that it has yet to commit."""
         if (session := self._runtime.sessions.existing()) is None:
             return False
         transaction = session.get_transaction()

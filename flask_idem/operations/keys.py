@@ -1,4 +1,4 @@
-"""Tells what became of a caller's key, or of a domain key."""
+"""Looks up what became of a caller's key, or of a domain key."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -60,39 +60,49 @@ _KEY_STATES: dict[str, KeyState] = {
 
 @dataclass(frozen=True, slots=True)
 class KeyRecord:
-    """What became of one key."""
+    """Describes what became of one key.
+
+    :param id: The record's id.
+    :param state: ``"running"``, ``"completed"``, ``"unfinished"`` or ``"unknown"``.
+    :param route: The method and URL rule, or ``None`` until the attempt has stored something.
+    :param written_at: When the record was last written, or ``None`` if it has not been.
+    :param expires_at: When the record expires, or ``None`` if there is none or it is kept for ever.
+    :param status: The status of the outcome, if there is one.
+    :param response: What a retry would get, without its cookies, if that was stored.
+    :param results: By name, the result of each task that the view called and that has finished.
+    :param is_supplied: Whether an operator has supplied the response.
+    """
 
     id: str
     state: KeyState
-    #: These are ``None`` until the attempt has stored something.
     route: str | None
     written_at: datetime | None
-    #: ``None`` too if the record is kept for ever.
     expires_at: datetime | None
     status: int | None
-    #: What a retry would get, without its cookies, if that was stored.
     response: Response | None
-    #: By name, the result of each task that the view called and that has finished.
     results: dict[str, Any] = field(default_factory=dict)
-    #: Whether an operator has supplied the response.
     is_supplied: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class OnceRecord:
-    """A domain key that ``idem.once`` has taken."""
+    """Describes a domain key that ``idem.once`` has taken.
+
+    :param id: The record's id.
+    :param value: The function's result, or ``None`` once that has been erased.
+    :param written_at: When the key was taken.
+    :param expires_at: When the key expires, or ``None`` if it is kept for ever.
+    """
 
     id: str
-    #: The function's result, or ``None`` once that has been erased.
     value: Any
     written_at: datetime
-    #: ``None`` if it is kept for ever.
     expires_at: datetime | None
 
 
 @dataclass(slots=True)
-class Trace:
-    """Everything that is stored under one id. With no ``written_at`` that is just a reservation."""
+class StoredKey:
+    """Holds all that is stored for one operation. With no ``written_at``, it is only reserved."""
 
     id: bytes
     condition: str
@@ -111,49 +121,54 @@ class Trace:
 
 
 def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
-    traces = traces_of(app, caller_of(caller), str(key))
-    known = [trace for trace in traces if trace.condition in _KEY_STATES]
-    # Of a form's versions, the latest.
-    trace = max(known, key=lambda t: (not t.written_at, t.written_at or 0), default=None)
-    if trace is None:
+    stored_keys = find_by_key(app, caller_of(caller), str(key))
+    known = [stored_key for stored_key in stored_keys if stored_key.condition in _KEY_STATES]
+    # A form may have several versions. Take the latest.
+    stored_key = max(known, key=lambda t: (not t.written_at, t.written_at or 0), default=None)
+    if stored_key is None:
         return None
-    stored, response = trace.response, None
+    stored, response = stored_key.response, None
     if stored and stored.body is not None:
         response = Response(stored.body, stored.status, stored.headers)
-    results = task_results(trace.case.steps) if trace.case else {}
+    results = task_results(stored_key.case.steps) if stored_key.case else {}
     return KeyRecord(
-        id=trace.id.hex(),
-        state=_KEY_STATES[trace.condition],
-        route=trace.route,
-        written_at=trace.written_at,
-        expires_at=trace.written_at and trace.expires_at,
-        status=trace.status,
+        id=stored_key.id.hex(),
+        state=_KEY_STATES[stored_key.condition],
+        route=stored_key.route,
+        written_at=stored_key.written_at,
+        expires_at=stored_key.written_at and stored_key.expires_at,
+        status=stored_key.status,
         response=response,
         results={name: values.decode(done.result) for name, done in results.items()},
         is_supplied=stored is not None and stored.is_supplied,
     )
 
 
-def traces_of(app: Flask, caller: tuple[str, ...], key: str) -> list[Trace]:
-    """A key has an id for each place that the app reads keys in, and a form for each version."""
+def find_by_key(app: Flask, caller: tuple[str, ...], key: str) -> list[StoredKey]:
+    """Find everything that is stored for a caller's key.
+
+    A key has one id for each place in which the app reads keys, and a form has one for each
+    version.
+    """
     runtime, routes = current_runtime(), routes_of(app)
     guarded = (routes.find(app, rule.endpoint, method) for rule, method in write_routes(app))
     policies = [*BUILT_IN.values(), *(route.terms.policy for route in guarded if route)]
     policies += [policy.for_forms for policy in policies if policy.for_forms]
-    traces = []
+    stored_keys = []
     for source in sorted({policy.key.source for policy in policies}):
         plain = identity.request_id(caller, source, key)
         secret = identity.request_secret(caller, source, key)
         ids = runtime.store.inventory.ids_from(plain[:KEY_PREFIX_BYTES])
-        # Of an id and its binding's, either leads to both.
+        # A record and its binding are read together, so keep one id of each pair.
         pairs = {min(id_, identity.binding_id(id_)) for id_ in ids}
-        traces += [trace_of(runtime, id_, secret) for id_ in sorted(pairs)]
-    return list(filter(None, traces))
+        stored_keys += [find_by_id(runtime, id_, secret) for id_ in sorted(pairs)]
+    return list(filter(None, stored_keys))
 
 
-def trace_of(runtime: Runtime, either_id: bytes, secret: bytes | None) -> Trace | None:
+def find_by_id(runtime: Runtime, either_id: bytes, secret: bytes | None) -> StoredKey | None:
+    """Read what is stored for an operation, given the id of its record or of its binding."""
     inventory, ids = runtime.store.inventory, (either_id, identity.binding_id(either_id))
-    # The reservation first: if its attempt ends between the two reads, we see the record.
+    # Read the reservation first, so that we see the record if the attempt ends between the reads.
     leases = [(id_, lease) for id_ in ids if (lease := inventory.reservation(id_))]
     entries = sorted(filter(None, map(inventory.entry, ids)), key=lambda e: e.state == State.BOUND)
     is_reserved = any(lease.live for _, lease in leases)
@@ -162,14 +177,14 @@ def trace_of(runtime: Runtime, either_id: bytes, secret: bytes | None) -> Trace 
     if not leases:
         return None
     id_, lease = leases[0]
-    return Trace(
+    return StoredKey(
         id_, "running" if is_reserved else "abandoned", from_milliseconds(lease.expires_at)
     )
 
 
-def _read(runtime: Runtime, entry: Row, secret: bytes | None, is_reserved: bool) -> Trace:
+def _read(runtime: Runtime, entry: Row, secret: bytes | None, is_reserved: bool) -> StoredKey:
     is_running = is_reserved and entry.state in (*UNSETTLED, State.BOUND)
-    trace = Trace(
+    stored_key = StoredKey(
         id=identity.binding_id(entry.id) if entry.state == State.BOUND else entry.id,
         condition="expired"
         if entry.expired
@@ -183,12 +198,12 @@ def _read(runtime: Runtime, entry: Row, secret: bytes | None, is_reserved: bool)
     )
     try:
         if entry.state == State.DONE:
-            trace.response = runtime.store.payloads.response(as_record(entry), secret)
+            stored_key.response = runtime.store.payloads.response(as_record(entry), secret)
         elif entry.state in (*UNSETTLED, State.FINISHED):
-            trace.case = runtime.store.payloads.case(as_record(entry))
+            stored_key.case = runtime.store.payloads.case(as_record(entry))
     except UsageError as error:
-        trace.fault = str(error)
-    return trace
+        stored_key.fault = str(error)
+    return stored_key
 
 
 def lookup_once(runtime: Runtime, name: str, key: object) -> OnceRecord | None:

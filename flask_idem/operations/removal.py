@@ -1,4 +1,4 @@
-"""Erases what is stored, which leaves its keys used, or forgets it, which does not."""
+"""Erases and forgets records. An erased key stays used, and a forgotten one can run again."""
 
 from collections.abc import Collection, Iterator
 from itertools import chain
@@ -17,7 +17,7 @@ from ..storage.store import Store
 from . import cases, keys
 from .arguments import PAGE, caller_of
 from .history import Audit
-from .keys import Trace
+from .keys import StoredKey
 from .resolution import Decision, close
 
 _READABLE = State.DONE, State.FINISHED, *UNSETTLED
@@ -26,17 +26,20 @@ _FORGETTABLE = "completed", "finished", "partly done", "bound", "erased", "expir
 
 class _Counts(NamedTuple):
     records: int
-    #: How many of them were cases or unfinished steps, which nobody can now finish.
     unfinished: int
 
 
 class Erased(_Counts):
-    """What ``erase`` has removed, as a pair of counts."""
+    """Counts what ``erase`` has removed. It unpacks as the pair ``(records, unfinished)``.
 
-    #: How many of the caller's deferred tasks wait or run. They are left, with their arguments.
+    :param records: How many records and tasks were erased.
+    :param unfinished: How many of them were cases or unfinished steps, which nobody can now finish.
+    :ivar waiting: How many of the caller's deferred tasks wait or run. They are left as they are.
+    :ivar unreadable: How many tasks need an encryption key that is not set, or a newer version.
+        They are left too, and some may be the caller's.
+    """
+
     waiting = 0
-    #: How many task rows could not be read, for want of an encryption key or of a newer version.
-    #: They are left, and some may be the caller's.
     unreadable = 0
 
 
@@ -47,7 +50,7 @@ def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
 
     def erase_all() -> Erased:
         pointers = inventory.ids_of(prefix, State.POINTER)
-        results = _results_behind(store, pointers, tasks)
+        results = _results_pointed_to(store, pointers, tasks)
         ids = sorted({*inventory.ids_of(prefix, *_READABLE), *tasks, *results})
         erased, unfinished, waiting = [], 0, 0
         for stored in _read(store, ids):
@@ -69,7 +72,7 @@ def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
         return counts
 
     if unreadable:
-        log.warning("erase leaves %d tasks that it cannot read, whoever's they are.", unreadable)
+        log.warning("erase leaves %d tasks unread, which may be the caller's.", unreadable)
     return audit.transact(erase_all)
 
 
@@ -95,8 +98,10 @@ def _tasks_of(store: Store, caller: tuple[str, ...]) -> tuple[dict[bytes, Call |
     return tasks, unreadable
 
 
-def _results_behind(store: Store, pointers: list[bytes], tasks: Collection[bytes]) -> list[bytes]:
-    """Follow the pointers, but not to a key that has expired and is now someone else's."""
+def _results_pointed_to(
+    store: Store, pointers: list[bytes], tasks: Collection[bytes]
+) -> list[bytes]:
+    """List the ids that the pointers lead to, unless another caller has since taken the key."""
     written = {
         s.record.fingerprint: s.record.written_at for s in _read(store, pointers) if s.record
     }
@@ -113,6 +118,7 @@ def _read(store: Store, ids: list[bytes]) -> Iterator[Stored]:
 
 
 def _remove_task(store: Store, stored: Stored, call: Call | None) -> None:
+    """Remove a task's row. A deferred task is discarded, so that its own key stays used."""
     if call:
         close(store, stored, None, call, Decision("discard"))
     else:
@@ -122,13 +128,15 @@ def _remove_task(store: Store, stored: Stored, call: Call | None) -> None:
 def erase_once(runtime: Runtime, audit: Audit, name: str, key: object) -> bool:
     store, record_id = runtime.store, keys.domain_id(name, key)
 
-    def blank() -> bool:
-        is_known = store.inventory.blank(record_id, store.payloads.pack(record_id, "null"))
+    def erase_result() -> bool:
+        is_known = store.inventory.erase_domain_result(
+            record_id, store.payloads.pack(record_id, "null")
+        )
         if is_known:
             audit.enter("erase", record_id, name, None)
         return is_known
 
-    return audit.transact(blank)
+    return audit.transact(erase_result)
 
 
 def forgettable(app: Flask, runtime: Runtime, caller: object, key: str | None) -> list[bytes]:
@@ -137,16 +145,20 @@ def forgettable(app: Flask, runtime: Runtime, caller: object, key: str | None) -
     if key is None:
         prefix = identity.caller_prefix(parts)
         return runtime.store.inventory.ids_of(prefix, State.DONE, State.FINISHED)
-    return forgettable_among(keys.traces_of(app, parts, str(key)))
+    return forgettable_among(keys.find_by_key(app, parts, str(key)))
 
 
-def forgettable_among(traces: list[Trace]) -> list[bytes]:
-    """Raise a ``UsageError`` if one of them must not be forgotten."""
-    stored = [trace for trace in traces if trace.written_at]
-    for trace in stored:
-        if (state := trace.condition) not in _FORGETTABLE:
-            raise UsageError(f"Record {trace.id.hex()} is {state!r}: a retry {trace.next_retry}.")
-    return [id_ for trace in stored for id_ in (trace.id, identity.binding_id(trace.id))]
+def forgettable_among(stored_keys: list[StoredKey]) -> list[bytes]:
+    """List the ids to delete, or raise a ``UsageError`` if one must not be forgotten."""
+    stored = [stored_key for stored_key in stored_keys if stored_key.written_at]
+    for stored_key in stored:
+        if (state := stored_key.condition) not in _FORGETTABLE:
+            raise UsageError(
+                f"Record {stored_key.id.hex()} is {state!r}: a retry {stored_key.next_retry}."
+            )
+    return [
+        id_ for stored_key in stored for id_ in (stored_key.id, identity.binding_id(stored_key.id))
+    ]
 
 
 def forget(runtime: Runtime, audit: Audit, ids: list[bytes]) -> int:

@@ -43,6 +43,8 @@ _RESUMES_ANYWAY = (
 
 
 class Decision(NamedTuple):
+    """Holds what an operator has decided to do with a case."""
+
     action: Resolution
     #: What retries are to get, if the action is to answer.
     answer: StoredResponse | None = None
@@ -52,7 +54,9 @@ class Decision(NamedTuple):
         return int(self.answer.status[:3]) if self.answer else None
 
 
-class Named(NamedTuple):
+class _CaseReference(NamedTuple):
+    """Identifies a case that an operator has named."""
+
     id: bytes
     #: The revision that the operator has seen, if we are told.
     revision: str | None
@@ -61,7 +65,7 @@ class Named(NamedTuple):
 def decide(
     free: bool, discard: bool, status: int | None, body: Any, headers: Mapping[str, str]
 ) -> Decision:
-    """Check that the arguments make one decision. A body of bytes is JSON already."""
+    """Build a decision from the arguments of ``resolve``. A body of bytes is JSON already."""
     is_stray = status is None and (body is not None or headers)
     if bool(free) + bool(discard) + (status is not None) != 1 or is_stray:
         raise UsageError(
@@ -88,72 +92,82 @@ def resolve(
     audit: Audit,
     named: RecoveryCase | str | Iterable[RecoveryCase | str] | None,
     revision: str | None,
-    which: Choice,
-    how: Decision,
+    filters: Choice,
+    decision: Decision,
 ) -> int:
-    """Count the cases that it closes. If just one is named, raise why it cannot be closed."""
-    if (named is None) == all(value is None for value in which.values()):
+    """Close the named or chosen cases, and return how many were closed.
+
+    If a single case is named and cannot be closed, raise a ``UsageError`` that says why.
+    """
+    if (named is None) == all(value is None for value in filters.values()):
         raise UsageError("Name the cases, or choose them by route, since, until, caller and kind.")
     if isinstance(named, RecoveryCase | str):
-        one = _named(named) if revision is None else Named(_named(named).id, revision)
-        (refusal,) = _close_together(runtime.store, audit, [one], how)
+        one = (
+            _reference(named)
+            if revision is None
+            else _CaseReference(_reference(named).id, revision)
+        )
+        (refusal,) = _close_together(runtime.store, audit, [one], decision)
         if refusal:
             raise UsageError(refusal)
         return 1
     if revision is not None:
         raise UsageError("A revision goes with the id of one case.")
-    chosen = cases.find(runtime, until_now(runtime, which)) if named is None else named
-    return _close_many(runtime, audit, chosen, how)
+    chosen = cases.find(runtime, until_now(runtime, filters)) if named is None else named
+    return _close_many(runtime, audit, chosen, decision)
 
 
 def _close_many(
-    runtime: Runtime, audit: Audit, chosen: Iterable[RecoveryCase | str], how: Decision
+    runtime: Runtime, audit: Audit, chosen: Iterable[RecoveryCase | str], decision: Decision
 ) -> int:
-    """Close the cases that can be closed, a page to a transaction, and count them."""
-    named, resolved = map(_named, chosen), 0
+    """Close the cases that can be closed, one page in each transaction, and count them."""
+    named, resolved = map(_reference, chosen), 0
     while page := list(islice(named, PAGE)):
         distinct = list({each.id: each for each in page}.values())
-        resolved += _close_together(runtime.store, audit, distinct, how).count(None)
+        resolved += _close_together(runtime.store, audit, distinct, decision).count(None)
     return resolved
 
 
-def until_now(runtime: Runtime, which: Choice) -> Choice:
-    """Leave out the cases that open from now on, such as one that is freed and fails again."""
-    now, until = runtime.store.cases.now() + 1, which.get("until")
-    return which | {"until": from_milliseconds(min(now, to_milliseconds(until)) if until else now)}
+def until_now(runtime: Runtime, filters: Choice) -> Choice:
+    """Limit the filters to cases that are open now. One that is freed may fail and open again."""
+    now, until = runtime.store.cases.now() + 1, filters.get("until")
+    return filters | {
+        "until": from_milliseconds(min(now, to_milliseconds(until)) if until else now)
+    }
 
 
-def _named(case: RecoveryCase | str) -> Named:
+def _reference(case: RecoveryCase | str) -> _CaseReference:
     if isinstance(case, RecoveryCase):
-        return Named(id_of(case.id), case.revision)
-    return Named(id_of(case), None)
+        return _CaseReference(id_of(case.id), case.revision)
+    return _CaseReference(id_of(case), None)
 
 
 def _close_together(
-    store: Store, audit: Audit, page: list[Named], how: Decision
+    store: Store, audit: Audit, page: list[_CaseReference], decision: Decision
 ) -> list[str | None]:
-    """Return, for each case, why it has not been closed, or ``None`` if it has."""
+    """Close cases in one transaction. Return for each the reason for refusing it, or ``None``."""
 
     def close_each() -> Iterator[str | None]:
         found = store.cases.read([named.id for named in page], lock=True)
         for named, stored in zip(page, found, strict=True):
             try:
-                case, call = _check(store, stored, named.revision, how)
+                case, call = _check(store, stored, named.revision, decision)
             except UsageError as refusal:
                 yield str(refusal)
             else:
-                close(store, stored, case, call, how)
+                close(store, stored, case, call, decision)
                 caller, route = cases.caller_in(case, call), cases.route_of_stored(stored)
                 prefix = caller_prefix(caller) if caller else None
-                audit.enter(how.action, stored.id, route, prefix, how.status)
+                audit.enter(decision.action, stored.id, route, prefix, decision.status)
                 yield None
 
     return audit.transact(lambda: list(close_each()))
 
 
 def _check(
-    store: Store, stored: Stored, revision: str | None, how: Decision
+    store: Store, stored: Stored, revision: str | None, decision: Decision
 ) -> tuple[Case | None, Call | None]:
+    """Return a case's payloads, or raise a ``UsageError`` if the decision cannot apply to it."""
     if not (stored.unsettled or stored.parked):
         raise UsageError("That is not an open case. `flask idem cases` lists them.")
     if revision not in (None, cases.revision_of(stored)):
@@ -161,39 +175,48 @@ def _check(
     if stored.unsettled and stored.unsettled.running:
         raise UsageError("That attempt is still running. Wait for it to end.")
     case, call = cases.open_payloads(store, stored)
-    if call and call.key and call.key.is_called and (how.status or 0) >= 300:
+    if call and call.key and call.key.is_called and (decision.status or 0) >= 300:
         raise UsageError(_DONE_OR_DISCARDED)
-    if how.action not in cases.actions_for(stored, case, call):
+    if decision.action not in cases.actions_for(stored, case, call):
         not_free = _GONE_ON if case is None else _IS_UNDONE if case.is_given_up else _RESUMES_ANYWAY
-        raise UsageError(_NOT_A_TASK if how.action == "discard" else not_free)
+        raise UsageError(_NOT_A_TASK if decision.action == "discard" else not_free)
     return case, call
 
 
 def close(
-    store: Store, stored: Stored, case: Case | None, call: Call | None, how: Decision
+    store: Store, stored: Stored, case: Case | None, call: Call | None, decision: Decision
 ) -> None:
     """Carry out a decision on rows that are locked."""
-    if how.action == "free":
+    if decision.action == "free":
         if case:
             _free(store, stored, case, is_resumed_by_task=bool(call and call.resumes))
         if call:
             store.task_queue().try_again(stored.id)
         return
-    state = State.DONE if how.answer else State.ERASED
+    state = State.DONE if decision.answer else State.ERASED
     if call and not call.resumes:
         record = stored.record
         if record is None or record.expired or record.state not in (State.DONE, State.ERASED):
-            _write(store, stored, call, state, how.answer, runs.retention_of(call), how.status)
-        runs.point_to_result(store, stored.id, call, is_supplied=how.answer is not None)
+            _write(
+                store,
+                stored,
+                call,
+                state,
+                decision.answer,
+                runs.retention_of(call),
+                decision.status,
+            )
+        runs.point_to_result(store, stored.id, call, is_supplied=decision.answer is not None)
         store.task_queue().finish({stored.id: runs.retention_of(call)})
         return
     if case:
-        _write(store, stored, call, state, how.answer, case.retention_ms, how.status)
+        _write(store, stored, call, state, decision.answer, case.retention_ms, decision.status)
     if call:
         store.task_queue().dismiss([stored.id])
 
 
 def _free(store: Store, stored: Stored, case: Case, *, is_resumed_by_task: bool) -> None:
+    """Let a retry run. Finished steps are kept, so that it resumes after them."""
     if not (case.steps or is_resumed_by_task):
         revision = stored.record.revision if stored.record else 0
         store.database.run(lambda pooled: store.fence.delete(pooled, stored.id, revision))

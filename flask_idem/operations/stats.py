@@ -1,4 +1,4 @@
-"""Counts what is stored, and what is waiting."""
+"""Counts the records, the cases and the tasks."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ..tasks.runs import route_of
 
 
 class Group(NamedTuple):
-    """The cases or the tasks of one kind and route."""
+    """Counts the cases or the tasks of one kind and route."""
 
     kind: str
     route: str
@@ -25,7 +25,7 @@ class Census(NamedTuple):
 
 
 def census(runtime: Runtime) -> Census:
-    """Count the cases and the tasks. This reads no record that expires."""
+    """Count the cases and the tasks by kind and route. This reads no record that expires."""
     store = runtime.store
     cases = [
         Group(CaseKind(kind).label, route, count, _seconds(age_ms))

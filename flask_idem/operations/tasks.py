@@ -22,19 +22,27 @@ TaskState = Literal["waiting", "running", "retrying"]
 
 @dataclass(frozen=True, slots=True)
 class PendingTask:
-    """A task that has yet to finish, and is not a case."""
+    """Describes a task that has yet to finish, and is not a case.
+
+    :param id: The id of its row and of its record.
+    :param name: The task's name.
+    :param state: ``"waiting"``, ``"running"`` or ``"retrying"``.
+    :param due_at: When a worker may next take it.
+    :param tries: How many times a worker has taken it.
+    :param error: The class of its last exception. For a task that cannot be read, the reason.
+    :param caller: The parts of its caller's scope, if it has a caller.
+    :param arguments: Its positional and keyword arguments, or ``None`` if it cannot be read.
+    :param cursor: What to pass as ``after=`` for the tasks that follow this one.
+    """
 
     id: str
     name: str
     state: TaskState
-    #: When a worker may next take it.
     due_at: datetime
     tries: int
-    #: The class of its last exception. For a task that cannot be read, the reason.
     error: str | None
     caller: tuple[str, ...]
     arguments: tuple[list[Any], dict[str, Any]] | None
-    #: Pass it as ``after=`` for the tasks that follow this one.
     cursor: str
 
 

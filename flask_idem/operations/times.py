@@ -12,7 +12,7 @@ def from_milliseconds(milliseconds: int) -> datetime:
 
 
 def to_milliseconds(time: datetime) -> int:
-    """Round a time up. One with no zone is in UTC, as all those that we give out are."""
+    """Convert a time to milliseconds since 1970, rounded up. One with no zone is in UTC."""
     if not isinstance(time, datetime):
         raise UsageError(f"A time is a datetime, not a {type(time).__name__}.")
     return -((_EPOCH - time.replace(tzinfo=time.tzinfo or UTC)) // _MILLISECOND)

@@ -13,14 +13,18 @@ from .records import TASK_ROUTE, UNSETTLED, CaseKind, State
 
 
 class Position(NamedTuple):
-    """A place in a list that is ordered by a time in milliseconds, and then by id."""
+    """Marks a place in a list that is ordered by a time in milliseconds, and then by id."""
 
     time: int
     id: bytes
 
 
 class Selection(NamedTuple):
-    """``kind`` and ``caller_prefix`` let through some others, which only a payload tells apart."""
+    """Filters cases in SQL.
+
+    ``kind`` and ``caller_prefix`` also let through the cases that only a payload can tell apart, so
+    whoever reads the payloads has to filter again.
+    """
 
     route: str | None = None
     since: int | None = None
@@ -30,7 +34,7 @@ class Selection(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """What is stored under one id."""
+    """Holds the record and the task's row that are stored under one id."""
 
     id: bytes
     #: A record's columns, with ``expired``, ``running`` and ``is_case``.
@@ -39,10 +43,12 @@ class Stored(NamedTuple):
 
     @property
     def unsettled(self) -> Row | None:
+        """The record, if it has unfinished steps or an unknown outcome."""
         return self.record if self.record and self.record.state in UNSETTLED else None
 
     @property
     def parked(self) -> Row | None:
+        """The task's row, if the task has become a case."""
         return self.task if self.task and self.task.due_at is None else None
 
     @property
@@ -51,7 +57,7 @@ class Stored(NamedTuple):
 
 
 class CaseIndex:
-    """``entries`` selects records, with their ``expired`` and ``running``."""
+    """Queries the cases. ``entries`` selects every record, with its ``expired`` and ``running``."""
 
     def __init__(
         self, database: Database, entries: sa.Select[Row], tasks: sa.Table | None, resume_ms: int
@@ -66,19 +72,19 @@ class CaseIndex:
     def now(self) -> int:
         return int(self._database.rows(sa.select(self._now))[0][0])
 
-    def positions(self, which: Selection, after: Position | None, limit: int) -> list[Position]:
+    def positions(self, filters: Selection, after: Position | None, limit: int) -> list[Position]:
         """List the oldest cases that come after a position."""
         case, dialect = self._cases().c, self._database.dialect
         query = sa.select(case.opened_at, case.id).order_by(case.opened_at, case.id).limit(limit)
-        if which.route is not None:
-            query = query.where(case.route == which.route)
-        if which.since is not None:
-            query = query.where(case.opened_at >= _big(which.since))
-        if which.until is not None:
-            query = query.where(case.opened_at < _big(which.until))
-        if which.kind is not None:
-            query = query.where(sa.or_(case.kind == _constant(which.kind), case.kind.is_(None)))
-        if (prefix := which.caller_prefix) is not None:
+        if filters.route is not None:
+            query = query.where(case.route == filters.route)
+        if filters.since is not None:
+            query = query.where(case.opened_at >= _big(filters.since))
+        if filters.until is not None:
+            query = query.where(case.opened_at < _big(filters.until))
+        if filters.kind is not None:
+            query = query.where(sa.or_(case.kind == _constant(filters.kind), case.kind.is_(None)))
+        if (prefix := filters.caller_prefix) is not None:
             first, last = map(dialect.constant_id, (prefix, last_with(prefix)))
             is_callers = case.id.between(first, last)
             query = query.where(is_callers | case.route.startswith(TASK_ROUTE))
@@ -95,7 +101,7 @@ class CaseIndex:
         return self._database.rows(query, scans=True)
 
     def read(self, ids: Sequence[bytes], *, lock: bool = False) -> list[Stored]:
-        """Read what is stored under each id. ``lock`` keeps it so until the transaction ends."""
+        """Read what is stored under each id. ``lock`` locks the rows until the transaction ends."""
 
         def by_id(table: sa.Table, query: sa.Select[Row]) -> dict[bytes, Row]:
             query = query.where(self._database.dialect.among(table.c.id, ids)).order_by(table.c.id)
@@ -144,6 +150,7 @@ class CaseIndex:
 def comes_after(
     dialect: Dialect, position: Position, time: sa.ColumnElement[int], id_: sa.ColumnElement[bytes]
 ) -> sa.ColumnElement[bool]:
+    """Build the test for the rows that follow ``position``, in order of time and then id."""
     since = _big(position.time)
     return sa.and_(time >= since, sa.or_(time > since, id_ > dialect.constant_id(position.id)))
 

@@ -1,4 +1,4 @@
-"""Finds which tasks are due, without reading past the dead rows of those that have run."""
+"""Finds which tasks are due, without scanning the deleted rows of those that have run."""
 
 from time import monotonic
 
@@ -7,18 +7,18 @@ import sqlalchemy as sa
 from .compiled import Compiled
 from .database import Database
 
-#: A task's row is written this long before its commit, as a rule at most.
+#: How long before its commit a task's row is usually written, at most.
 _COMMIT_MS = 250
-#: Looks from the very start take this share of the time, and are no further apart than this.
-_FULL_LOOKS_SHARE, _LONGEST_SECONDS = 0.01, 30
+#: Scans from the start take this share of the time, and are at most this far apart.
+_FULL_SCANS_SHARE, _LONGEST_SECONDS = 0.01, 30
 
 
 class DueTasks:
-    """Remembers, for each name, the time before which no task was due at the last look.
+    """Remembers for each name its *floor*: the time before which no task was due when last polled.
 
     While any session holds an old snapshot, the database keeps the index entries of finished tasks,
-    and a search from the start reads them all. A search from that *floor* does not. A task that
-    commits late may be below it, so now and then a look starts from the very start.
+    and a scan from the start reads them all. A scan from the floor does not. A task that commits
+    late may be below the floor, so now and then a poll does scan from the start.
     """
 
     def __init__(self, database: Database, table: sa.Table) -> None:
@@ -26,28 +26,28 @@ class DueTasks:
         self._table = table
         self._queries: dict[tuple[str, ...], Compiled] = {}
         self._floors: dict[str, int] = {}
-        self._next_full_look = 0.0
-        #: Grows each time that the floors are lowered, so that a look in flight cannot raise them.
+        self._next_full_scan = 0.0
+        #: Grows each time that the floors are lowered, so that a poll in flight cannot raise them.
         self._lowerings = 0
 
     def floor(self, name: str) -> int:
         return self._floors.get(name, 0)
 
     def look_back(self, seconds: float | None = None) -> None:
-        """Have the next look start this much earlier, or from the very start."""
+        """Lower the floors by ``seconds``, or with ``None`` have the next poll scan everything."""
         self._lowerings += 1
         floors = self._floors.copy().items() if seconds is not None else ()
         self._floors = {name: floor - int((seconds or 0) * 1000) for name, floor in floors}
 
-    def among(self, names: tuple[str, ...]) -> list[str]:
+    def due_names(self, names: tuple[str, ...]) -> list[str]:
         """Return the names that have a task due."""
         started, lowerings = monotonic(), self._lowerings
-        floors = self._floors if started < self._next_full_look else {}
+        floors = self._floors if started < self._next_full_scan else {}
         values = {f"floor_{place}": floors.get(name, 0) for place, name in enumerate(names)}
         ((now, *firsts),) = self._database.rows(self._query(names), values)
         if not floors:
-            pause = (monotonic() - started) / _FULL_LOOKS_SHARE
-            self._next_full_look = started + min(pause, _LONGEST_SECONDS)
+            pause = (monotonic() - started) / _FULL_SCANS_SHARE
+            self._next_full_scan = started + min(pause, _LONGEST_SECONDS)
         first_of = dict(zip(names, firsts, strict=True))
         found = {n: min(now - _COMMIT_MS, now if at is None else at) for n, at in first_of.items()}
         if lowerings != self._lowerings:

@@ -1,4 +1,7 @@
-"""Reclaiming space. Expiry itself is judged on read, so nothing waits on this."""
+"""Deletes expired rows to reclaim space.
+
+Every read checks the expiry itself, so no guarantee depends on when this runs.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +15,7 @@ BATCH = 250
 
 
 def has_expired(database: Database) -> sa.ColumnElement[bool]:
-    """Format 1 gave unfinished steps an expiry too, and it does not hold."""
+    """Build the test for an expired record. Unfinished steps never pass it, even in format 1."""
     records = database.tables.records.c
     steps = sa.literal_column(f"'{State.STEPS}'", sa.String)
     return sa.and_(records.expires_at <= database.dialect.now, records.state != steps)
@@ -21,10 +24,10 @@ def has_expired(database: Database) -> sa.ColumnElement[bool]:
 def purge_statements(
     database: Database, chosen: Callable[[sa.Column[bytes]], sa.ColumnElement[bool]]
 ) -> tuple[sa.Delete, sa.Delete]:
-    """Run in order, these delete the chosen records if they have expired.
+    """Build two statements that, run in order, delete the chosen records if they have expired.
 
-    First goes the reservation that a completed attempt left behind, which would block the key.
-    Each checks again, since the key may have started a new life in the meantime.
+    The first deletes the reservation that a completed attempt left, which would block the key. Each
+    tests the expiry again, since a new request may have taken the key in the meantime.
     """
     records, reservations, _ = database.tables
     expired = has_expired(database)
@@ -60,6 +63,7 @@ class Expiry:
             yield self.purge(ids)
 
     def sweep_reservations(self) -> Iterator[int]:
+        """Delete lapsed reservations, and yield the count after each batch."""
         for ids in self._batches(self._lapsed):
             chosen = self._database.dialect.among(self._reservations.c.id, ids)
             yield self._database.execute(
@@ -67,7 +71,7 @@ class Expiry:
             )
 
     def backlog(self) -> int:
-        """How many rows a sweep would delete."""
+        """Count the rows that a sweep would delete."""
         counts = (
             sa.select(sa.func.count()).select_from(rows.subquery())
             for rows in (self._expired, self._lapsed)

@@ -1,4 +1,4 @@
-"""Keeps the entries that say what operators have done."""
+"""Stores the history: one entry for each thing that an operator has done."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

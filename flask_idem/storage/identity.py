@@ -1,4 +1,7 @@
-"""How callers and keys become record ids. Stored records depend on every byte of this."""
+"""Turns callers and keys into record ids.
+
+Stored records are found by these ids, so no byte of their computation may change.
+"""
 
 from collections.abc import Iterable
 from hashlib import sha256
@@ -13,7 +16,10 @@ ID_BYTES = 32
 
 
 def digest(parts: Iterable[str | bytes]) -> bytes:
-    """Hash a sequence. Each part is led by its length, so no two sequences run together."""
+    """Hash a sequence of parts.
+
+    Each part is preceded by its length, so that two different sequences never give the same input.
+    """
     hashed = sha256()
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
@@ -23,7 +29,10 @@ def digest(parts: Iterable[str | bytes]) -> bytes:
 
 
 def as_parts(value: object, what: str) -> tuple[str, ...]:
-    """Spell a scope or a domain key as text, so that ``7`` and ``"7"`` are the same."""
+    """Convert a scope or a key to a tuple of strings, so that ``7`` and ``"7"`` are the same.
+
+    ``what`` names the value in the error that is raised if it is not a stable id.
+    """
     if type(value) is str or type(value) is int:
         return (str(value),)
     parts = value if isinstance(value, tuple) else (value,)
@@ -58,17 +67,23 @@ def request_id(caller: tuple[str, ...], source: str, key: str) -> bytes:
 
 
 def request_secret(caller: tuple[str, ...], source: str, key: str) -> bytes:
-    """Seals a response and keys a fingerprint. It is never stored, and no id gives it away."""
+    """Return the secret that seals a request's response and salts its fingerprint.
+
+    It is never stored, and cannot be computed from the record's id.
+    """
     return digest(("secret", source, key, *caller))
 
 
 def binding_id(record_id: bytes) -> bytes:
-    """The record's neighbour in the index, so that one page answers for both."""
+    """Return the id of a record's binding. The two are adjacent, so one index page holds both."""
     return record_id[:-1] + bytes([record_id[-1] ^ 1])
 
 
 def redirect_id(record_id: bytes, fingerprint: bytes) -> bytes:
-    """Where a 307 or 308 is kept, apart from the key that goes on to the request's new address."""
+    """Return the id under which a 307 or 308 is stored.
+
+    The key's own id has to stay free for the request that follows the redirect.
+    """
     return record_id[:CALLER_BYTES] + digest(("redirect", record_id, fingerprint))[CALLER_BYTES:]
 
 
@@ -81,7 +96,7 @@ def task_id(name: str, key: tuple[str, ...]) -> bytes:
 
 
 def pointer_id(caller: tuple[str, ...], record_id: bytes) -> bytes:
-    """Return a place among the caller's records, for a row that leads to ``record_id``."""
+    """Return an id in the caller's range for a row that leads to ``record_id``."""
     return caller_prefix(caller) + digest(("pointer", record_id))[CALLER_BYTES:]
 
 

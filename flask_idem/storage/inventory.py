@@ -1,4 +1,4 @@
-"""The queries behind the operator's API and the test helpers."""
+"""Reads, counts and removes records for the operator's API and the test helpers."""
 
 from collections.abc import Iterator
 from secrets import randbits
@@ -38,11 +38,12 @@ class Inventory:
         self._ids = database.compile(sa.union(*ranges))
 
     def entry(self, record_id: bytes) -> Row | None:
-        """A record's columns, with ``expired`` and ``running``."""
+        """Read a record's columns, and whether it has ``expired`` and is ``running``."""
         rows = self._database.rows(self._entry, {"id": record_id})
         return rows[0] if rows else None
 
     def reservation(self, record_id: bytes) -> Row | None:
+        """Read a reservation's ``expires_at``, with whether it is still ``live``."""
         rows = self._database.rows(self._reservation, {"id": record_id})
         return rows[0] if rows else None
 
@@ -66,18 +67,19 @@ class Inventory:
         return None if oldest is None else int(oldest)
 
     def ids_from(self, prefix: bytes) -> set[bytes]:
-        """Of records and of reservations."""
+        """Return the ids of the records and the reservations that start with ``prefix``."""
         bounds = {"id": prefix, "last": last_with(prefix)}
         return {row.id for row in self._database.rows(self._ids, bounds)}
 
     def ids_of(self, caller_prefix: bytes, *states: State) -> list[bytes]:
+        """List the ids of one caller's records that are in any of these states."""
         ids = self._records.c.id
         is_callers = ids.between(caller_prefix, last_with(caller_prefix))
         query = sa.select(ids).where(is_callers, self._is(*states))
         return [row.id for row in self._database.rows(query, scans=True)]
 
     def forget(self, ids: list[bytes]) -> int:
-        """Cases and domain keys stay."""
+        """Delete records, except for cases and domain keys, and return how many were deleted."""
         forgettable = ~self._is(State.UNKNOWN, State.DOMAIN)
         records, reservations = self._records, self._reservations
         has_record = sa.exists().where(records.c.id == reservations.c.id, forgettable)
@@ -93,7 +95,10 @@ class Inventory:
         return forgotten
 
     def erase(self, ids: list[bytes], empty_payload: bytes) -> int:
-        """The new revision stops any attempt that is running."""
+        """Remove the content of records, and leave their keys used.
+
+        Each gets a new revision, which stops any attempt that is still running.
+        """
         columns = self._records.c
         # MySQL reads a column's new value in the assignments after its own, so the order matters.
         values = [
@@ -106,20 +111,23 @@ class Inventory:
         update = sa.update(self._records).ordered_values(*values)
         return sum(self._database.execute(update.where(columns.id.in_(b))) for b in _batches(ids))
 
-    def blank(self, domain_id: bytes, payload: bytes) -> bool:
-        """Replace a domain key's result. Its id as its fingerprint matches every later payload."""
+    def erase_domain_result(self, domain_id: bytes, payload: bytes) -> bool:
+        """Replace a domain key's result, and return whether the key is known.
+
+        Its fingerprint becomes its id, which matches any payload that a later call gives.
+        """
         is_known = (self._records.c.id == domain_id) & self._is(State.DOMAIN) & ~self._expired
         values = {"payload": payload, "fingerprint": domain_id, "revision": randbits(63)}
         return bool(self._database.execute(sa.update(self._records).where(is_known).values(values)))
 
     def expire_all(self) -> int:
-        """Bring forward the end of every retention and every lease."""
+        """Make every lease lapse, and every record that has a retention expire."""
         self._database.execute(sa.update(self._reservations).values(expires_at=0))
         expires = self._records.c.expires_at.is_not(None) & ~self._is(State.STEPS)
         return self._database.execute(sa.update(self._records).where(expires).values(expires_at=0))
 
     def pages(self, table: sa.Table) -> Iterator[list[Row]]:
-        """Every row, a few at a time, since each may hold megabytes."""
+        """Yield every row of a table in small pages, since a row may hold megabytes."""
         ids, after = table.c.id, b""
         query = sa.select(table).where(ids > sa.bindparam("after", None, ids.type)).order_by(ids)
         page = self._database.compile(query.limit(sa.literal_column("50")))

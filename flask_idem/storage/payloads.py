@@ -1,4 +1,4 @@
-"""The payload column: a format byte, then MessagePack, encrypted if the app has keys."""
+"""Encodes the payload column: a format byte, then MessagePack, encrypted if the app has keys."""
 
 import os
 from collections.abc import Sequence
@@ -23,16 +23,19 @@ _PROGRESS: Any = Case | dict[str, str]
 
 
 def is_known_format(payload: bytes) -> bool:
+    """Tell whether this version can read a payload. A newer version may have written it."""
     return payload[:1] in _IS_ENCRYPTED
 
 
 def seal(secret: bytes, response: StoredResponse) -> bytes:
-    """Encrypt a response so that only its caller's own key opens it."""
+    """Encrypt a response under its request's secret, so that only the caller's key opens it."""
     nonce = os.urandom(_NONCE_BYTES)
     return nonce + AESGCM(secret).encrypt(nonce, msgpack.encode(response), None)
 
 
 class Payloads:
+    """Packs and unpacks payloads. The first encryption key encrypts, and all of them decrypt."""
+
     def __init__(self, keys: Sequence[str]) -> None:
         try:
             self._cipher = MultiFernet([Fernet(key) for key in keys]) if keys else None
@@ -49,6 +52,7 @@ class Payloads:
         return _ENCRYPTED + self._cipher.encrypt(record_id + msgpack.encode(value))
 
     def unpack(self, record_id: bytes, payload: bytes, shape: type[T]) -> T:
+        """Decode a payload as ``shape``. Raise a ``UsageError`` if its format or key is unknown."""
         if not is_known_format(payload):
             raise UsageError(
                 f"Record {record_id.hex()} is in a format that this version of flask_idem"
@@ -60,7 +64,7 @@ class Payloads:
         return msgpack.decode(content, type=shape)
 
     def response(self, record: Record, secret: bytes | None) -> StoredResponse | None:
-        """An outcome's response, or ``None`` if it is sealed and there is no ``secret``."""
+        """Return an outcome's response, or ``None`` if it is sealed and there is no ``secret``."""
         content: bytes | StoredResponse = self.unpack(record.id, record.payload, _OUTCOME)
         if isinstance(content, StoredResponse):
             return content
@@ -70,7 +74,7 @@ class Payloads:
         return msgpack.decode(AESGCM(secret).decrypt(nonce, sealed, None), type=StoredResponse)
 
     def case(self, record: Record) -> Case:
-        """Of any record that is not yet an outcome. Format 1 kept only the steps for some."""
+        """Return the progress in a record that has no outcome. Format 1 may hold only the steps."""
         content: Case | dict[str, str] = self.unpack(record.id, record.payload, _PROGRESS)
         return content if isinstance(content, Case) else Case((), None, None, steps=content)
 

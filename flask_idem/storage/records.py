@@ -1,4 +1,4 @@
-"""What we store, and what a look at a key finds."""
+"""Defines the values that we store, and the result of looking a key up."""
 
 from collections.abc import Callable
 from enum import IntEnum, StrEnum
@@ -13,11 +13,13 @@ TASK_ROUTE = "task "
 
 
 class State(StrEnum):
+    """Says what a record stands for, and so what its payload holds."""
+
     #: An outcome. The payload is a ``StoredResponse``, sealed unless an operator supplied it.
     DONE = "done"
     #: Steps that wait for someone to finish them. It never expires. The payload is a ``Case``.
     STEPS = "steps"
-    #: The same, but all of them belong to tasks that have finished, so only the answer is missing.
+    #: Steps that all belong to finished tasks, so that only the answer is missing.
     FINISHED = "finished"
     #: An attempt that may have taken effect, and has no outcome. The payload is a ``Case``.
     UNKNOWN = "unknown"
@@ -31,12 +33,12 @@ class State(StrEnum):
     POINTER = "pointer"
 
 
-#: These never expire.
+#: Records in these states never expire.
 UNSETTLED = State.STEPS, State.UNKNOWN
 
 
 class CaseKind(IntEnum):
-    """An unknown record has its kind as its status, so that SQL can count cases by kind."""
+    """Says why a case is open. It is stored as the status, so that SQL can count cases by kind."""
 
     OUTCOME_UNKNOWN = -1
     CHANGED_STEPS = -2
@@ -49,19 +51,21 @@ class CaseKind(IntEnum):
 
 
 class Record(Struct, frozen=True):
+    """Holds one row of the records table, without its times."""
+
     id: bytes
     state: str
     #: Random and new at each write: a record is replaced only by someone who saw this one.
     revision: int
     fingerprint: bytes
     payload: bytes
-    #: For operators. A request has no use for these two, and does not read them.
+    #: These two are for operators. A request does not read them.
     route: str = ""
     status: int | None = None
 
 
 class SessionChange(Struct, frozen=True, array_like=True):
-    """One value of ``flask.session`` as tagged JSON, where ``None`` stands for no value."""
+    """Holds a change to one value of ``flask.session`` as tagged JSON. ``None`` means no value."""
 
     name: str
     before: str | None
@@ -69,6 +73,8 @@ class SessionChange(Struct, frozen=True, array_like=True):
 
 
 class StoredResponse(Struct, frozen=True, array_like=True):
+    """Holds a response as it is stored for a replay."""
+
     status: str
     headers: list[tuple[str, str]]
     #: ``None`` if the response could not be stored.
@@ -88,7 +94,7 @@ Written = dict[str, list[str]]
 
 
 class ErrorPlace(Struct, frozen=True, array_like=True):
-    """An exception without its message, which may hold credentials."""
+    """Describes an exception by its type and place. Its message may hold credentials."""
 
     type: str
     file: str
@@ -96,7 +102,7 @@ class ErrorPlace(Struct, frozen=True, array_like=True):
 
 
 class Facts(Struct, frozen=True, array_like=True):
-    """What tells an operator which piece of work a case or a task is."""
+    """Holds the details by which an operator recognises the work behind a case or a task."""
 
     #: When the work began, in milliseconds since 1970 by the app's clock.
     began_at: int | None = None
@@ -112,10 +118,10 @@ NO_FACTS = Facts()
 
 
 class Case(Struct, frozen=True, array_like=True):
-    """How far an attempt got: what an operator needs to settle it, and a retry to resume it."""
+    """Records how far an attempt got, so that a retry can resume it or an operator settle it."""
 
     caller: tuple[str, ...]
-    #: Only under ``atomic=False``, where a provider may know the operation by nothing else.
+    #: It is kept only under ``atomic=False``, where a provider may know the operation by it alone.
     key: str | None
     retention_ms: int | None
     commits: list[Written] = []
@@ -136,7 +142,7 @@ class Case(Struct, frozen=True, array_like=True):
 
 
 class Resumption(Struct, frozen=True, array_like=True):
-    """The request in whose place a task is to be finished."""
+    """Describes the request whose view called a task, so that a worker can finish it."""
 
     fingerprint: bytes
     caller: tuple[str, ...]
@@ -147,9 +153,9 @@ class Resumption(Struct, frozen=True, array_like=True):
 
 
 class TaskKey(Struct, frozen=True, array_like=True):
-    """What ``using(key=...)`` adds to a task. The key itself is in the task's id."""
+    """Holds what ``using(key=...)`` adds to a task. The key itself is hashed into the task's id."""
 
-    #: Of the arguments.
+    #: The fingerprint of the arguments.
     fingerprint: bytes
     retention_ms: int | None
     #: Whether it was called, and not deferred, so that its result is wanted.
@@ -157,7 +163,7 @@ class TaskKey(Struct, frozen=True, array_like=True):
 
 
 class Call(Struct, frozen=True, array_like=True):
-    """The payload of a waiting task."""
+    """Describes one call of a task. It is the payload of the task's row."""
 
     #: The text of the positional and the keyword arguments.
     arguments: str
@@ -175,7 +181,7 @@ class Call(Struct, frozen=True, array_like=True):
 
 
 class Operation(Struct, frozen=True):
-    """What one attempt sets out to do, and for whom."""
+    """Identifies what one attempt is to do, and for whom."""
 
     id: bytes
     secret: bytes
@@ -187,13 +193,14 @@ class Operation(Struct, frozen=True):
     route: str
     #: Computes the fingerprint as format 1 did.
     first_fingerprint: Callable[[], bytes] = bytes
-    #: A task's row ties its key to its arguments, and outlasts its record's wait for the disk.
+    #: A task needs no binding, since its row holds its arguments. Its outcome may also skip the
+    #: wait for the disk, since a crash that loses the outcome leaves the row.
     is_task: bool = False
     facts: Facts = NO_FACTS
 
 
 class Finding(Struct, frozen=True):
-    """How a key stands. A verdict that turns the operation away is an error's ``reason``."""
+    """Says what was found under a key. A verdict that refuses is also an error's ``reason``."""
 
     verdict: Literal[
         "reserved", "done", "in_progress", "reused", "outcome_unknown", "unavailable", "not_stored"

@@ -1,4 +1,4 @@
-"""The parts of the storage layer, put together for one app."""
+"""Puts the parts of the storage layer together for one app."""
 
 from collections.abc import Callable
 
@@ -46,7 +46,7 @@ class Store:
 
     @property
     def tasks(self) -> TaskQueue | None:
-        """``None`` until the app declares a task, which it may do after its set-up."""
+        """The task queue, or ``None`` until the app declares a task, which may be after set-up."""
         if self._tasks is None:
             table = find_table(self.database.tables.records.metadata, "tasks")
             self._tasks = None if table is None else TaskQueue(self.database, table)
@@ -58,12 +58,17 @@ class Store:
         return CaseIndex(self.database, self.inventory.entries, tasks, self.resume_ms)
 
     def task_queue(self) -> TaskQueue:
+        """Return the task queue, or raise if this app's database has no table of tasks."""
         if (queue := self.tasks) is None:
             raise UsageError("This task belongs to the Idempotency of another app's database.")
         return queue
 
 
 def _deadlines(settings: Settings) -> Deadlines:
-    """The first leaves time to renew a lease on a new connection. The second fits any response."""
+    """Choose the deadlines for our statements.
+
+    The first is short enough to leave time for renewing a lease on a new connection. The second is
+    long enough to store the largest response.
+    """
     first = min(max(settings.lease_seconds / 6, 0.25), 5)
     return Deadlines(first, max(5, settings.max_response_bytes / _SLOWEST_BYTES_A_SECOND))

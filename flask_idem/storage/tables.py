@@ -1,4 +1,4 @@
-"""Our tables, in stock types so that Alembic can generate and compare them."""
+"""Declares our tables, in stock types so that Alembic can generate and compare them."""
 
 from typing import Any, NamedTuple
 
@@ -28,7 +28,10 @@ def find_table(metadata: sa.MetaData, name: str) -> sa.Table | None:
 
 
 def declare_tables(metadata: sa.MetaData) -> Tables:
-    """Times are milliseconds since 1970, by the database's clock."""
+    """Declare the tables that every app needs.
+
+    Their times are milliseconds since 1970, by the database's clock.
+    """
     records = _declare(
         metadata,
         "records",
@@ -74,7 +77,7 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
 
 
 def declare_task_table(metadata: sa.MetaData) -> None:
-    """Only with an app's first task, so that an app with none needs no migration."""
+    """Declare the table of tasks. An app's first task does this, so others need no migration."""
     _declare(
         metadata,
         "tasks",

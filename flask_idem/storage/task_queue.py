@@ -1,4 +1,8 @@
-"""The tasks that wait. A row only says when to try: the task's record is what makes it run once."""
+"""Stores the tasks that have yet to finish.
+
+A row only says when to try a task. It is the task's record that makes it take effect once. A row
+with no due time is *parked*: its task has become a case, and no worker takes it.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import nsmallest
@@ -16,13 +20,15 @@ from .due_tasks import DueTasks
 from .records import State
 from .tables import ROUTE_LENGTH
 
-#: The ``owner`` of a row that a keyed call has added, in case it does not finish. No worker has it.
+#: The ``owner`` of the row that a keyed call adds in case it does not finish. No worker uses it.
 _CALL = -1
 #: The ``error`` of a task that has run for longer than an attempt should.
 OVERDUE = "overdue"
 
 
-class Waiting(NamedTuple):
+class ExistingRow(NamedTuple):
+    """Holds what a keyed call or defer needs to know of the row that is under its key."""
+
     payload: bytes
     is_for_a_call: bool
     is_case: bool
@@ -51,8 +57,10 @@ class TaskQueue:
         is_calls = sa.and_(this_task, columns.owner == _CALL, columns.due_at.is_not(None))
         self._withdraw = compile_(sa.delete(table).where(is_calls))
         sooner = sa.case((columns.due_at > due_at, due_at), else_=columns.due_at)
-        self._adopt = compile_(sa.update(table).where(is_calls).values(owner=None, due_at=sooner))
-        self._hasten = compile_(sa.update(table).where(this_task).values(due_at=sooner))
+        self._make_deferred = compile_(
+            sa.update(table).where(is_calls).values(owner=None, due_at=sooner)
+        )
+        self._bring_forward = compile_(sa.update(table).where(this_task).values(due_at=sooner))
         parked = {name: given[name] for name in ("name", "payload", "error")}
         self._park = compile_(
             sa.update(table)
@@ -60,13 +68,13 @@ class TaskQueue:
             .values(**parked, created_at=now, due_at=None, owner=None)
         )
         later = sa.case((columns.due_at < due_at, due_at), else_=columns.due_at)
-        self._keep = compile_(
+        self._extend_lease = compile_(
             sa.update(table)
             .where(this_task, columns.due_at.is_not(None))
             .values(due_at=later, error=sa.func.coalesce(given["error"], columns.error))
         )
 
-    # In the app's transaction, as one of its writes
+    # Statements in the app's transaction, which count among its writes
 
     def add(
         self, connection: sa.Connection, task_id: bytes, name: str, payload: bytes, delay_ms: int
@@ -78,22 +86,30 @@ class TaskQueue:
     def remove(self, connection: sa.Connection, task_id: bytes) -> None:
         self._remove.execute(connection, {"its_id": task_id})
 
-    def read(self, connection: sa.Connection, task_id: bytes, *, is_known: bool) -> Waiting | None:
-        """Read a row. ``is_known`` says that an insert has met it, so no snapshot may hide it."""
+    def read(
+        self, connection: sa.Connection, task_id: bytes, *, is_known: bool
+    ) -> ExistingRow | None:
+        """Read a task's row, if there is one.
+
+        Pass ``is_known`` after an insert has met the row, so that an old snapshot cannot hide it.
+        """
         with self._database.translating(pooled := connection.connection):
             rows = (self._read if is_known else self._peek).run(pooled, {"its_id": task_id})
             found = rows.fetchall()
-        return _waiting(*found[0]) if found else None
+        return _existing_row(*found[0]) if found else None
 
-    def adopt(self, connection: sa.Connection, task_id: bytes, delay_ms: int) -> bool:
-        """Make a call's row a deferred task's, and return whether it was still the call's."""
-        return bool(self._adopt.execute(connection, {"its_id": task_id, "delay_ms": delay_ms}))
+    def make_deferred(self, connection: sa.Connection, task_id: bytes, delay_ms: int) -> bool:
+        """Turn a keyed call's row into a deferred task's, and return whether there was one."""
+        return bool(
+            self._make_deferred.execute(connection, {"its_id": task_id, "delay_ms": delay_ms})
+        )
 
-    # For the attempt that holds the task's key
+    # Statements for the attempt that holds the task's key
 
     def add_alone(
         self, pooled: PoolProxiedConnection, task_id: bytes, name: str, payload: bytes
     ) -> None:
+        """Add a row that is due at once, without counting it among the app's writes."""
         self._add.run(pooled, _row(task_id, name, payload, 0))
 
     def add_for_call(
@@ -103,18 +119,20 @@ class TaskQueue:
         name: str,
         payload: bytes,
         delay_ms: int,
-    ) -> Waiting | None:
-        """Add a call's row, or return the row that is there."""
+    ) -> ExistingRow | None:
+        """Add the row for a keyed call and return ``None``, or return the row that is there."""
         values = _row(task_id, name, payload, delay_ms) | {"its_owner": _CALL}
         while not self._add.run(pooled, values).rowcount:
             if found := self._read.run(pooled, values).fetchall():
-                return _waiting(*found[0])
+                return _existing_row(*found[0])
         return None
 
-    def hasten(self, pooled: PoolProxiedConnection, task_id: bytes, delay_ms: int) -> None:
-        self._hasten.run(pooled, {"its_id": task_id, "delay_ms": delay_ms})
+    def bring_forward(self, pooled: PoolProxiedConnection, task_id: bytes, delay_ms: int) -> None:
+        """Make a task due after ``delay_ms``, unless it is due sooner."""
+        self._bring_forward.run(pooled, {"its_id": task_id, "delay_ms": delay_ms})
 
     def withdraw_call(self, pooled: PoolProxiedConnection, task_id: bytes) -> None:
+        """Delete a keyed call's row, unless it has been deferred or parked since."""
         self._withdraw.run(pooled, {"its_id": task_id})
 
     def park(
@@ -125,29 +143,32 @@ class TaskQueue:
         while not self._park.run(pooled, values).rowcount:
             self._add.run(pooled, values)
 
-    def keep(self, task_id: bytes, lease_ms: int, *, is_overdue: bool) -> None:
-        """Keep other workers from a task that is running, for one more lease."""
+    def extend_lease(self, task_id: bytes, lease_ms: int, *, is_overdue: bool) -> None:
+        """Put a running task off for one more lease, so that no other worker takes it."""
         values = {
             "its_id": task_id,
             "delay_ms": lease_ms,
             "its_error": OVERDUE if is_overdue else None,
         }
-        self._database.run(lambda pooled: self._keep.run(pooled, values))
+        self._database.run(lambda pooled: self._extend_lease.run(pooled, values))
 
-    # For workers
+    # Statements for workers
 
     def due_tasks(self) -> DueTasks:
         return DueTasks(self._database, self.table)
 
     def take(self, name: str, floor: int, most: int, lease_ms: int) -> list[Row]:
-        """Put tasks that are due since ``floor`` off for a lease, as ours to try."""
+        """Claim up to ``most`` tasks that have come due since ``floor``, and count a try for each.
+
+        Each is put off for a lease, so that it comes due again if this worker dies.
+        """
         columns, database, owner = self.table.c, self._database, randbits(63)
         is_due = columns.due_at <= self._now
         query = sa.select(columns.id, columns.tries)
         query = query.where(columns.name == name, columns.due_at >= floor, is_due)
         query = query.order_by(columns.due_at).limit(most).with_for_update(skip_locked=True)
         while due := database.rows(query):
-            # One that has been tried before goes alone, in case it is what kills its worker.
+            # A task that has been tried before is taken alone, in case it kills its worker.
             ids = [row.id for row in takewhile(lambda row: not row.tries, due)] or [due[0].id]
             chosen = database.dialect.among(columns.id, ids)
             values = {
@@ -169,7 +190,7 @@ class TaskQueue:
         was_tried: bool,
         error: str | None = None,
     ) -> None:
-        """Give up rows that were taken together. With no delay they become cases."""
+        """Release rows that were taken together, to be due after a delay. ``None`` parks them."""
         columns = self.table.c
         chosen = self._database.dialect.among(columns.id, [row.id for row in rows])
         self._database.execute(
@@ -186,11 +207,12 @@ class TaskQueue:
     def finish(self, retentions: Mapping[bytes, int | None]) -> None:
         """Remove finished tasks' rows, and only then let their records start to expire.
 
-        Each has how long its record is kept, where ``None`` is for ever.
+        ``retentions`` gives, by id, how long each record is kept. ``None`` is for ever.
         """
         database, records = self._database, self._database.tables.records
         among = database.dialect.among
-        # With no outcome, it has yet to be stored, or the row is that of the key's next task.
+        # A row with no outcome stays. Either the outcome has yet to be stored, or the key has
+        # expired and the row is a new task's.
         # A join in place of this subquery gets a slow plan from stale statistics.
         is_kept = sa.or_(records.c.expires_at.is_(None), records.c.expires_at > self._now)
         state = sa.select(records.c.state).where(records.c.id == self.table.c.id, is_kept)
@@ -204,16 +226,16 @@ class TaskQueue:
             database.execute(update.values(expires_at=self._now + retention_ms))
 
     def dismiss(self, ids: Sequence[bytes], *, taken_by: int | None = None) -> None:
-        """Remove rows that nothing more is to come of."""
+        """Delete the rows of tasks that are not to run, without touching their records."""
         delete = sa.delete(self.table).where(self._database.dialect.among(self.table.c.id, ids))
         if taken_by is not None:  # A retry may since have put its view's next task under this id.
             delete = delete.where(self.table.c.owner == taken_by)
         self._database.execute(delete)
 
-    # For operators
+    # Statements for operators
 
     def names(self) -> Iterator[str]:
-        """Yield each name that has a row, by one look in the index for each."""
+        """Yield each task name that has a row. Each takes only one lookup in the index."""
         column, name = self.table.c.name, ""
         first = sa.select(sa.func.min(column))
         while name := self._database.rows(first.where(column > name))[0][0]:
@@ -260,6 +282,7 @@ class TaskQueue:
         return self.table.c.id.in_(running)
 
     def try_again(self, task_id: bytes) -> bool:
+        """Make a task due now with all of its tries, and return whether it has a row."""
         chosen = sa.update(self.table).where(self.table.c.id == task_id)
         return bool(self._database.execute(chosen.values(due_at=self._now, tries=0, owner=None)))
 
@@ -268,8 +291,8 @@ class TaskQueue:
         self._database.execute(waiting.values(due_at=self._now))
 
 
-def _waiting(payload: bytes, owner: int | None, due_at: int | None) -> Waiting:
-    return Waiting(bytes(payload), owner == _CALL, due_at is None)
+def _existing_row(payload: bytes, owner: int | None, due_at: int | None) -> ExistingRow:
+    return ExistingRow(bytes(payload), owner == _CALL, due_at is None)
 
 
 def _first_of(**tests: sa.ColumnElement[bool]) -> sa.ColumnElement[str]:

@@ -1,1 +1,1 @@
-"""Work that must finish: tasks, the outbox that holds them, and one run of a task."""
+"""Declares, defers, calls and runs tasks, which are retried until they finish."""

@@ -46,10 +46,10 @@ def call_without_key(runtime: Runtime, task: Definition, call: Call) -> object:
 
 def _run_within(attempt: Attempt, task: Definition, call: Call) -> object:
     operation = attempt.operation
-    if attempt.steps.is_in_task:  # The task that has called it answers for it.
+    if attempt.steps.is_in_task:  # A worker would finish it as part of the task that called it.
         return runs.run_as_a_step(attempt, task, call.arguments, None)
     if operation is None:
-        with _compensating(attempt.runtime, task, call):
+        with _defer_on_give_up(attempt.runtime, task, call):
             return runs.run_as_a_step(attempt, task, call.arguments, None)
     request = operation.fingerprint, operation.caller, operation.route
     resumes = Resumption(*request, attempt.terms.retention_ms, [*attempt.steps.reached])
@@ -63,24 +63,25 @@ def _run_within(attempt: Attempt, task: Definition, call: Call) -> object:
 
 
 def _handoff(runtime: Runtime, task: Definition, request_id: bytes, call: Call) -> TaskHandoff:
+    """Build the functions that add and remove the row by which a worker finishes a view's task."""
     queue = runtime.store.task_queue()
 
-    def call_off() -> None:
+    def remove_row() -> None:
         queue.remove(runtime.main_connection(), request_id)
 
-    def arrange() -> None:
+    def add_row() -> None:
         if call.resumes and call.resumes.earlier_steps:
-            call_off()  # A worker that finished an earlier task may not have removed its row.
+            remove_row()  # A worker that finished an earlier task may have left its row.
         payload = runtime.store.payloads.pack(request_id, call)
         delay_ms = runtime.store.resume_ms
         queue.add(runtime.main_connection(), request_id, task.name, payload, delay_ms)
 
-    return TaskHandoff(arrange, call_off)
+    return TaskHandoff(add_row, remove_row)
 
 
 @contextmanager
-def _compensating(runtime: Runtime, task: Definition, call: Call) -> Iterator[None]:
-    """Defer the ``on_give_up`` task of one that gives up with no key, and so with no case."""
+def _defer_on_give_up(runtime: Runtime, task: Definition, call: Call) -> Iterator[None]:
+    """Defer the ``on_give_up`` task if the block gives up. With no key, no case is opened."""
     try:
         yield
     except GiveUp:
@@ -93,7 +94,7 @@ def _compensating(runtime: Runtime, task: Definition, call: Call) -> Iterator[No
 
 
 def call_with_key(runtime: Runtime, task: Definition, task_id: bytes, call: Call) -> object:
-    """Run the task as an attempt of its own, or return what an earlier one has left."""
+    """Run the task as an attempt of its own, or return the result of an earlier attempt."""
     if running_attempt():
         raise UsageError(
             f"Task {task.name!r} cannot be called with a key inside a guarded view or another task,"
@@ -126,7 +127,7 @@ def call_with_key(runtime: Runtime, task: Definition, task_id: bytes, call: Call
 def _run_reserved(
     attempt: Attempt, task: Definition, call: Call, reserved: tuple[Operation, Finding]
 ) -> str | None:
-    """Defer the task with a delay, so that a worker finishes it if we do not, and then run it."""
+    """Run the task, after adding a delayed row so that a worker finishes it if we do not."""
     runtime, executor, task_id = attempt.runtime, attempt.watch.executor, reserved[0].id
     queue, payloads = runtime.store.task_queue(), runtime.store.payloads
     payload, delay_ms = payloads.pack(task_id, call), runtime.store.resume_ms
@@ -149,14 +150,15 @@ def _run_reserved(
         raise
     except Exception:
         attempt.note_exception()
-        if waiting is None and attempt.has_left_nothing:  # The caller hears of it, and decides.
+        if waiting is None and attempt.has_left_nothing:  # The caller decides on a retry.
             executor.run(lambda pooled: queue.withdraw_call(pooled, task_id))
-        elif waiting and attempt.will_resume:  # What has begun does not wait out a defer's delay.
-            executor.run(lambda pooled: queue.hasten(pooled, task_id, delay_ms))
+        elif waiting and attempt.will_resume:  # Begun work must not wait for a defer's delay.
+            executor.run(lambda pooled: queue.bring_forward(pooled, task_id, delay_ms))
         raise
 
 
 def _earlier_result(runtime: Runtime, task: Definition, finding: Finding) -> object:
+    """Return the stored result, or raise the error that says why there is none."""
     if finding.verdict == "reused":
         raise reused(runtime, task.name)
     verdict = finding.verdict

@@ -20,7 +20,8 @@ def defer(runtime: Runtime, name: str, task_id: bytes, call: Call, delay_ms: int
         queue.add(connection, task_id, name, payload, delay_ms)
     elif not _add_with_key(runtime, connection, name, task_id, call.key, payload, delay_ms):
         return
-    # The row is not one of the writes that it has to commit with.
+    # The row does not count as a write, or a transaction that writes only to another bind would
+    # seem to write to the main database too.
     session.info.setdefault(WRITTEN_DATABASES, set()).intersection_update(written)
     expect_commit(session, runtime.store.database, connection, name)
 
@@ -34,11 +35,11 @@ def _add_with_key(
     payload: bytes,
     delay_ms: int,
 ) -> bool:
-    """Return whether this has written anything."""
+    """Add the row unless the key is known, and return whether anything was written."""
     store, queue = runtime.store, runtime.store.task_queue()
     is_known = False
     while True:
-        # A row goes only after its record has committed, so look in that order.
+        # A row is deleted only after its record has committed, so in this order we see one of them.
         waiting = queue.read(connection, task_id, is_known=is_known)
         recorded = _recorded_fingerprint(store, connection, task_id)
         if recorded is not None:
@@ -48,16 +49,16 @@ def _add_with_key(
             if known is None:
                 raise reused(runtime, name)
             check_same_arguments(runtime, name, task_id, key, known.fingerprint)
-            # A call that fails takes its own row back, so make sure that this one stays.
+            # A call that fails deletes its own row, so make that row a deferred task's.
             if not waiting.is_for_a_call:
                 return False
-            if queue.adopt(connection, task_id, delay_ms):
+            if queue.make_deferred(connection, task_id, delay_ms):
                 return True
         elif recorded is not None:
             return False
         if queue.add(connection, task_id, name, payload, delay_ms):
             return True
-        is_known = True  # A rival has just added it.
+        is_known = True  # Another transaction has just added it.
 
 
 def _recorded_fingerprint(store: Store, connection: sa.Connection, task_id: bytes) -> bytes | None:
@@ -75,6 +76,10 @@ def _recorded_fingerprint(store: Store, connection: sa.Connection, task_id: byte
 def check_same_arguments(
     runtime: Runtime, name: str, task_id: bytes, key: TaskKey, known: bytes
 ) -> None:
+    """Raise the policy's ``reused`` error unless ``known`` is the fingerprint of ``key``.
+
+    An erased record has lost its fingerprint, and matches any arguments.
+    """
     is_erased = not any(known)
     if not (is_erased or runtime.store.fingerprints.is_same(task_id, known, key.fingerprint)):
         raise reused(runtime, name)

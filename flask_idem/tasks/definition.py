@@ -1,4 +1,4 @@
-"""A task's function and options, and the arguments of a call of it."""
+"""Holds a task's function and options, and encodes the arguments of its calls."""
 
 import inspect
 from collections.abc import Callable
@@ -16,6 +16,8 @@ MAX_ARGUMENT_BYTES = 1024 * 1024
 
 
 class Definition:
+    """Holds a declared task. ``Task`` adds the methods that an app calls."""
+
     def __init__(self, function: Callable[..., Any], options: TaskOptions) -> None:
         if not inspect.isfunction(inspect.unwrap(function)):
             raise UsageError("@idem.task takes a function, and options by keyword.")
@@ -29,14 +31,14 @@ class Definition:
         self.on_give_up: Definition | None = options.get("on_give_up")
         if not isinstance(self.on_give_up, Definition | None):
             raise UsageError("on_give_up takes another task. Declare that one with @idem.task.")
-        #: Those of each attempt that runs it.
+        #: The options of each attempt that runs it.
         self.attempt_options = Options(commit=True)
         if "atomic" in options:
             self.attempt_options["atomic"] = options["atomic"]
         self._signature = inspect.signature(function)
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """Return the arguments as they are stored, or raise if they do not fit or cannot be."""
+        """Return the arguments as text to store. Raise if they do not fit or cannot be stored."""
         what = f"The arguments of task {self.name!r}"
         self._signature.bind(*args, **kwargs)
         try:
@@ -58,7 +60,7 @@ class Definition:
         return text
 
     def fingerprint(self, task_id: bytes, arguments: str) -> bytes:
-        """Hash what the function would get. Stored keys depend on every byte of this.
+        """Hash the arguments that the function would get. Stored keys depend on every byte of this.
 
         It does not matter whether an argument is passed by position, by name or by its default. So
         a key outlives the renaming of a positional parameter, and the addition of an optional one.
@@ -73,6 +75,6 @@ class Definition:
         return identity.digest((task_id, values.encode(by_place, sort_keys=True)))
 
     def call(self, arguments: str) -> Any:
-        """Call the function. The first run gets its arguments from their text, as later ones do."""
+        """Call the function with arguments decoded from text, so that every run gets the same."""
         args, kwargs = values.decode(arguments)
         return current_app.ensure_sync(self.function)(*args, **kwargs)

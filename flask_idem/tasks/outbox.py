@@ -29,7 +29,7 @@ _REPORT_SECONDS = 60
 
 
 class Outbox:
-    """Like the runtime, it does not keep its app alive."""
+    """Holds an app's tasks and its background worker. It does not keep the app alive."""
 
     def __init__(self, app: Flask, registry: Registry) -> None:
         self.tasks = AppTasks(registry)
@@ -64,7 +64,7 @@ class Outbox:
         return postpone(runtime, row)  # MySQL may compare names without regard to case.
 
     def await_first_request(self) -> None:
-        """Start at the app's next request, if it has tasks. One with none pays nothing."""
+        """Start the background worker at the app's next request, if the app has tasks."""
         if self.tasks.names and (app := self._app()):
             _wake_after_commits()
             request_started.connect(self._start_once, app)
@@ -74,7 +74,7 @@ class Outbox:
         self.start()
 
     def start(self) -> BackgroundWorker | None:
-        """Run tasks in the background from now on, unless that is left to others."""
+        """Start and return this process's background worker, unless tasks are left to others."""
         runtime, pid = current_runtime(), os.getpid()
         if pid in self._background and self._background[pid][0].queue is not runtime.store.tasks:
             self.close()  # The app has replaced its engine.
@@ -103,13 +103,15 @@ class Outbox:
 
 
 def outbox_of(app: Flask) -> Outbox:
-    runtime_of(app)  # Says how to set the app up.
+    runtime_of(app)  # If the app is not set up, this raises and says how.
     outbox: Outbox = app.extensions[OUTBOX]
     return outbox
 
 
 @cache
 def _wake_after_commits() -> None:
+    """Wake the background worker after each commit of tasks, so that they need not await a poll."""
+
     @sa.event.listens_for(Session, "after_commit")
     def wake(session: Session) -> None:
         if COMMITTED_SINCE not in session.info or session.in_nested_transaction():

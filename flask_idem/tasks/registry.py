@@ -13,11 +13,11 @@ _TWO_TASKS = "Two tasks are named {!r}. Give each its own name=, as a factory of
 
 
 class Registry:
-    """The tasks that have been declared on one extension.
+    """Holds the tasks that have been declared on one extension.
 
-    An app factory declares its tasks again for each app, in new closures. So does a factory of
-    tasks, whose closures are different tasks. They differ in that the first sets up an app between
-    two declarations.
+    Two closures of one function may be declared under one name. If an app was set up between the
+    two, an app factory has declared the same task for its next app. Otherwise they are different
+    tasks, and the second is refused.
     """
 
     def __init__(self) -> None:
@@ -51,7 +51,11 @@ class Registry:
 
 
 class AppTasks:
-    """One app's tasks: those that it has used, or else that were declared for it, or last."""
+    """Finds one app's task by name.
+
+    It prefers the task that the app has used, then the one that was declared for the app, and then
+    the latest that was declared.
+    """
 
     def __init__(self, registry: Registry) -> None:
         self.names = registry.latest.keys()
@@ -71,8 +75,8 @@ class AppTasks:
             raise UsageError(f"Task {task.name!r} belongs to the Idempotency of another app.")
         # A later declaration may be a later app's. With no later app, it is this one's.
         is_newest_app = self._number == self._registry.apps
-        rival = self._used.get(task.name) or (is_newest_app and self._registry.latest[task.name])
-        if rival and not _are_alike(rival.function, task.function, set()):
+        other = self._used.get(task.name) or (is_newest_app and self._registry.latest[task.name])
+        if other and not _are_alike(other.function, task.function, set()):
             raise UsageError(_TWO_TASKS.format(task.name))
         self._used[task.name] = task
 
@@ -99,6 +103,7 @@ def _are_alike(one: Any, other: Any, seen: set[int]) -> bool:
 
 
 def _captured(function: Any) -> list[object]:
+    """List a function's defaults and closed-over values."""
     captured = [*(function.__defaults__ or ()), function.__kwdefaults__]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is the task's own name, which is not yet assigned.

@@ -1,4 +1,4 @@
-"""Runs a task as an attempt: the same one that a view has, with the task's key or a request's."""
+"""Runs a task as an attempt, under the task's own key or under that of a request."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from ..storage.records import TASK_ROUTE, Call, Finding, Operation, State, Store
 from ..storage.store import Store
 from .definition import Definition
 
-#: How long a task's record stays if it has no key, to stop a frozen worker that took it before.
+#: How long the record of a task with no key is kept. It stops a worker that froze with the task.
 _UNKEYED_RETENTION_MS = 24 * 60 * 60 * 1000
 #: How much of a ``GiveUp``'s message is kept.
 _REASON_LENGTH = 1000
@@ -40,7 +40,7 @@ def retention_of(call: Call) -> int | None:
 
 
 def point_to_result(store: Store, task_id: bytes, call: Call, *, is_supplied: bool = False) -> None:
-    """Let ``erase`` find a task's result by its caller, once the task's row has gone."""
+    """Store a pointer by which ``erase`` finds a caller's task result after the row has gone."""
     if call.caller and (is_supplied or (call.key and call.key.is_called)):
         its_id, retention_ms = pointer_id(call.caller, task_id), retention_of(call)
         pointer = store.fence.build(its_id, State.POINTER, task_id, "", None)
@@ -49,12 +49,13 @@ def point_to_result(store: Store, task_id: bytes, call: Call, *, is_supplied: bo
 
 
 def fingerprint_of(task_id: bytes, call: Call) -> bytes:
+    """Return the fingerprint for a task's record. A task with no key uses its own id."""
     keyed = call.resumes or call.key
     return keyed.fingerprint if keyed else task_id
 
 
 def operation_of(name: str, task_id: bytes, call: Call) -> Operation:
-    """Return the task's own operation, or that of the request in whose place it is finished."""
+    """Return the task's own operation, or that of the request whose view called it."""
     return Operation(
         id=task_id,
         secret=task_id,
@@ -90,18 +91,19 @@ def new_attempt(runtime: Runtime) -> Iterator[Attempt]:
 
 
 def reserve(attempt: Attempt, operation: Operation) -> Finding:
-    """Reserve the key for as long as this process lives, and keep other workers from the row."""
+    """Reserve the task's key. While the task runs, each renewal also puts its row off."""
     runtime = attempt.runtime
-    keep_row = partial(runtime.store.task_queue().keep, operation.id)
+    extend_lease = partial(runtime.store.task_queue().extend_lease, operation.id)
     attempt.open_watch()
-    return runtime.leases.reserve(operation, attempt.watch.executor.run_at_gate, keep_row)
+    return runtime.leases.reserve(operation, attempt.watch.executor.run_at_gate, extend_lease)
 
 
 def start(
     attempt: Attempt, task: Definition, call: Call, reserved: tuple[Operation, Finding] | None
 ) -> None:
+    """Start the attempt with the task's options, under the ``reserved`` key or with none."""
     terms = Terms(task.attempt_options, attempt.runtime.settings)
-    # A task's own record starts to expire only once its row has gone.
+    # A task's own record starts to expire only after its row is deleted.
     terms.retention_ms = call.resumes.retention_ms if call.resumes else None
     attempt.start(terms, reserved)
 
@@ -122,7 +124,7 @@ def run_to_the_end(attempt: Attempt, task: Definition, call: Call) -> str | None
 def run_as_a_step(
     attempt: Attempt, task: Definition, arguments: str, handoff: TaskHandoff | None
 ) -> object:
-    """Run a task inside an attempt that has another key, or none."""
+    """Run a task as one step of an attempt that has another key, or none."""
     with attempt.steps.in_task():
         return attempt.steps.run_task(task.name, partial(_call, attempt, task, arguments), handoff)
 
@@ -138,7 +140,8 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     """Make the task a case, and defer its ``on_give_up`` task in the same transaction.
 
     That task undoes this one, so it is deferred only if we know how far this one got. The record
-    then keeps every retry out. None can be running, if the attempt still holds the key.
+    then refuses every retry. The transaction checks that this attempt still holds the key, so that
+    no retry can be running already.
     """
     store, operation = attempt.runtime.store, attempt.operation
     queue = store.task_queue()
@@ -148,7 +151,7 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     is_deliberate = isinstance(error, GiveUp)
     # After an outage, the try may have done its work and failed only to record that.
     is_known = attempt.has_known_outcome(is_deliberate) and not store.database.is_transient(error)
-    # One that has returned has done its work, whatever has gone wrong since.
+    # A task that has returned has done its work, whatever has gone wrong since.
     compensation = task.on_give_up if is_known and task.name not in attempt.steps.returned else None
     message = str(error) if is_deliberate else None
     reason = message and message[:_REASON_LENGTH].encode(errors="backslashreplace").decode()

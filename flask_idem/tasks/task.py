@@ -1,4 +1,4 @@
-"""Defines ``Task``, a function that is seen through to its end."""
+"""Defines ``Task``, which is what ``@idem.task`` returns."""
 
 import os
 from collections.abc import Callable
@@ -27,9 +27,14 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 class Task(Definition, Generic[P, R]):
-    """A function that is seen through to its end, whatever crashes. Each run is an attempt.
+    """A function that is retried until it finishes or gives up, whatever crashes.
 
-    Its arguments and its result are JSON, ``Decimal``, ``UUID``, ``date`` and ``datetime`` values.
+    Declare one with ``@idem.task``, and then defer it or call it. Each run is an attempt, so it can
+    use steps and derived keys. Its arguments and its result are JSON, ``Decimal``, ``UUID``,
+    ``date`` and ``datetime`` values.
+
+    :param function: The function to run.
+    :param options: The options of ``Idempotency.task``.
     """
 
     def __init__(self, function: Callable[P, R], options: TaskOptions) -> None:
@@ -37,11 +42,21 @@ class Task(Definition, Generic[P, R]):
         super().__init__(function, options)
 
     def defer(self, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Have the task run after the current transaction commits, and only if it does."""
+        """Have a worker run the task after the current transaction commits, and only if it does.
+
+        :param args: The function's positional arguments.
+        :param kwargs: The function's keyword arguments.
+        """
         self.using().defer(*args, **kwargs)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run the task now, and commit what it leaves. In a keyed view a worker may finish it."""
+        """Run the task now, commit its writes and return its result.
+
+        If a view with a key calls it and stops part way, a worker finishes it.
+
+        :param args: The function's positional arguments.
+        :param kwargs: The function's keyword arguments.
+        """
         return cast(R, self.using()(*args, **kwargs))
 
     def using(self, **options: Unpack[UsingOptions]) -> "PreparedTask[P, R]":
@@ -59,7 +74,11 @@ class Task(Definition, Generic[P, R]):
 
 
 class PreparedTask(Generic[P, R]):
-    """A task with the options of ``using``."""
+    """A task with options, which ``Task.using`` returns. Defer it or call it.
+
+    :param task: The task.
+    :param options: The options of ``Task.using``.
+    """
 
     def __init__(self, task: Definition, options: UsingOptions) -> None:
         check_against(UsingOptions, options)
@@ -71,15 +90,26 @@ class PreparedTask(Generic[P, R]):
         self._caller = _parts(options["caller"], "A caller") if "caller" in options else None
 
     def defer(self, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Have the task run after the current transaction commits, unless its key is known."""
+        """Have a worker run the task after the current transaction commits, and only if it does.
+
+        If its key is already known with the same arguments, this does nothing.
+
+        :param args: The function's positional arguments.
+        :param kwargs: The function's keyword arguments.
+        """
         task_id, call = self._prepare(args, kwargs, is_called=False)
         delay = self._options.get("delay", timedelta(0))
         defer(current_runtime(), self._task.name, task_id, call, -(-delay // _MILLISECOND))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R | None:
-        """Run the task now. A repeat of a key resumes it, returns its result or raises.
+        """Run the task now, commit its writes and return its result.
 
-        The result is ``None`` if a deferred run has finished the task.
+        With a key, the session must have no uncommitted changes. A repeat of the key resumes the
+        task or returns its first result, which is ``None`` if a deferred run finished it. If the
+        task is still running or is a case, the repeat raises an ``IdempotencyError``.
+
+        :param args: The function's positional arguments.
+        :param kwargs: The function's keyword arguments.
         """
         if "delay" in self._options:
             raise UsageError(f"A call runs at once. To delay task {self._task.name!r}, defer it.")

@@ -1,4 +1,4 @@
-"""One try of a waiting task, by a worker."""
+"""Runs one try of a task that a worker has taken, and decides what becomes of its row."""
 
 import random
 import threading
@@ -30,7 +30,10 @@ OBSERVER = "idempotency.task_observer"
 
 
 class Try:
-    """A deferred task has a key of its own. One that a view called runs under that view's key."""
+    """Tries a task once when called, and returns the result for the worker.
+
+    A deferred task runs under a key of its own. One that a view called runs under that view's key.
+    """
 
     _attempt: Attempt | None = None
     _has_given_up = False
@@ -81,7 +84,7 @@ class Try:
         operation = runs.operation_of(self._task.name, self._row.id, call)
         self._route = operation.route
         finding = runs.reserve(attempt, operation)
-        # A rival with other arguments that has no record may yet be turned away.
+        # A call with other arguments has reserved the key. With no record, it may yet be refused.
         is_contested = finding.verdict == "reused" and finding.record is None
         if is_contested or finding.verdict in ("in_progress", "unavailable"):
             return postpone(self._runtime, self._row)
@@ -93,7 +96,7 @@ class Try:
         if finding.verdict != "reserved":
             return self._finished(call)
         is_forgotten = call.resumes is not None and finding.record is None
-        # One try is spare, since a worker's death is charged to all of its batch.
+        # One extra try is allowed, since a worker's death counts against every task in its batch.
         if is_forgotten or self._row.tries > self._task.retries + 2:
             self._runtime.leases.release(operation, attempt.watch.executor.run)
             return self._finished(call) if is_forgotten else self._park("its worker died")
@@ -137,16 +140,17 @@ class Try:
         return Result(Ending.DONE, runs.retention_of(call))
 
     def _fail(self, error: str) -> Result:
+        """Schedule the next try, or make the task a case if it must not be tried again."""
         attempt, task, tries = self._attempt, self._task, self._row.tries
         if self._has_given_up:
             return Result(Ending.FAILED)
         if attempt and attempt.state.has_succeeded:  # It was a callback that raised.
             return postpone(self._runtime, self._row)
         is_case = attempt and not (attempt.state.free_was_called or attempt.has_left_no_write())
-        # With no retries left, a try that could not give up is followed by the spare one.
+        # With no retries left, a try that could not give up is followed by the extra one.
         if is_case or tries > task.retries + 1 or (attempt is None and tries > task.retries):
             return self._park(error)
-        # Doubling from the task's own backoff, and spread so that failures do not stay in step.
+        # The pause doubles with each try. Jitter keeps tasks that failed together from staying so.
         longest = max(task.backoff, _LONGEST_BACKOFF).total_seconds()
         seconds = min(task.backoff.total_seconds() * 2 ** min(tries - 1, 40), longest)
         delay_ms = int(seconds * random.uniform(750, 1000))
@@ -164,10 +168,10 @@ class Try:
 
 
 def postpone(runtime: Runtime, row: Row) -> Result:
-    """Look again later, in case whoever has the key does not finish. That costs no try."""
+    """Put a task off for half a lease without counting a try, since it cannot be run here now."""
     runtime.store.task_queue().put_back([row], int(runtime.leases.seconds * 500), was_tried=False)
     return Result(Ending.POSTPONED)
 
 
 class Freed(Exception):
-    """The task has called ``attempt.free()``, so this try is no outcome."""
+    """Fails a try whose task has called ``attempt.free()``, so that it is tried again."""
