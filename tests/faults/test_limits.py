@@ -205,8 +205,8 @@ def ignore_the_body():
 @pytest.mark.parametrize(
     ("content_type", "make", "mebibytes"),
     [
-        (URLENCODED, lambda: b"idempotency_key=k&a=" + b"%41" * (2 * MIB // 3 - 7), 192),
-        (URLENCODED, lambda: b"idempotency_key=k&" + b"a&" * (MIB - 9), 128),
+        (URLENCODED, lambda: b"idempotency_key=k&a=" + b"%41" * (2 * MIB // 3 - 7), 32),
+        (URLENCODED, lambda: b"idempotency_key=k&" + b"a&" * (MIB - 9), 32),
         (URLENCODED, lambda: b"idempotency_key=k&" + b"a&" * 32 * MIB, 8),
         (MULTIPART, lambda: parts(100_000), 32),
         (MULTIPART, lambda: parts(1_000_000), 32),
