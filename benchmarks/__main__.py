@@ -13,8 +13,10 @@ from benchmarks.sections import run_section
 SECTIONS = (
     "peers",
     "throughput",
+    "threads",
     "faults",
     "statements",
+    "wal",
     "databases",
     "features",
     "refusals",
