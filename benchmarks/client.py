@@ -37,17 +37,29 @@ def payment(key, amount=1250):
     return json.dumps(fields).encode()
 
 
+class Seconds(float):
+    """The time to the response's last byte. `worker` is the time until the worker is free."""
+
+    worker: float
+
+
 def call(app, environ):
-    """Return the seconds that one request took, then its status, headers and body."""
-    head = []
+    """Return the `Seconds` that one request took, then its status, headers and body."""
+    head, body = [], []
     started = time.perf_counter()
     chunks = app(environ, lambda status, headers: head.extend((status, headers)))
-    body = b"".join(chunks)
+    last_byte = None
+    for chunk in chunks:
+        body.append(chunk)
+        last_byte = time.perf_counter()
+    last_byte = last_byte or time.perf_counter()
     if hasattr(chunks, "close"):
         chunks.close()
-    seconds = time.perf_counter() - started
+    closed = time.perf_counter()
+    seconds = Seconds(last_byte - started)
+    seconds.worker = closed - started
     status, headers = head
-    return seconds, int(status[:3]), Headers(headers), body
+    return seconds, int(status[:3]), Headers(headers), b"".join(body)
 
 
 class Client:

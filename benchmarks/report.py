@@ -23,5 +23,6 @@ def against_baseline(times, baseline):
     return {
         "First request": f"{ms(times.first)} ({times.first / baseline.first:.2f}x)",
         "Added": ms(times.first - baseline.first),
+        "Added for the worker": ms(times.worker - baseline.worker),
         "Replay": f"{ms(times.replay)} ({times.replay / baseline.first:.2f}x)",
     }

@@ -5,7 +5,7 @@ import time
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.client import Client
+from benchmarks.client import Client, Seconds
 from benchmarks.guards import views_by_case
 from benchmarks.ledger import create_app
 
@@ -17,6 +17,11 @@ class Times(NamedTuple):
 
     first: float
     replay: float | None
+
+    @property
+    def worker(self):
+        """How long a first request keeps its worker, which may be past its last byte."""
+        return self.first.worker
 
 
 def interleave(cases, seconds, block=BLOCK):
@@ -44,7 +49,15 @@ def _round(cases, block):
 
 def _medians(cases, samples):
     print(f"Samples behind each median: {len(samples) // len(cases):,}.\n")
-    return {case: median(value for name, value in samples if name == case) for case in cases}
+    return {case: _median([value for name, value in samples if name == case]) for case in cases}
+
+
+def _median(values):
+    if not isinstance(values[0], Seconds):
+        return median(values)
+    middle = Seconds(median(values))
+    middle.worker = median(value.worker for value in values)
+    return middle
 
 
 def time_clients(clients, seconds, block=BLOCK):

@@ -24,7 +24,7 @@ __all__ = ["instrument"]
 
 _BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
 #: These deadlines add up to well under the 10 seconds that a metrics collection has by default.
-_CENSUS_DEADLINES = Deadlines(3, 1, is_brief=False)
+_CENSUS_DEADLINES = Deadlines(3, 1)
 #: Gauges that are read within this time of a census count as one collection, and share it.
 _SAME_COLLECTION_SECONDS = 1.0
 #: Each gauge's name, unit and description, then the ``Census`` and ``Group`` fields that it reads.

@@ -43,16 +43,16 @@ class Leases:
         self._longest = settings.max_attempt_seconds
         self._renewed_seconds = min(settings.lease_seconds, self._longest)
         #: Without a job to renew it, a lease has to last as long as its attempt may.
-        self._are_renewed = are_renewed
+        self.are_renewed = are_renewed
         #: By owner.
         self._running: dict[int, _Lease] = {}
 
     def renew_in_background(self, is_possible: bool) -> None:
-        self._are_renewed = is_possible
+        self.are_renewed = is_possible
 
     @property
     def seconds(self) -> float:
-        return self._renewed_seconds if self._are_renewed else self._longest
+        return self._renewed_seconds if self.are_renewed else self._longest
 
     def reserve(
         self,
@@ -105,11 +105,15 @@ class Leases:
         lease = self._running.get(operation.owner)
         if lease and lease.keep_task:  # The task has ended, so the limit applies from now.
             lease.keep_task, lease.reserved_at = None, time.monotonic()
-        if self._are_renewed and lease and time.monotonic() - lease.reserved_at < self._longest:
+        if self.are_renewed and lease and time.monotonic() - lease.reserved_at < self._longest:
             later(pause, partial(self._try, operation, store, pause))
         else:
             log.error("The outcome of record %s could not be stored.", operation.id.hex())
             self.let_lapse(operation)
+
+    def try_now(self, operation: Operation, store: Callable[[], None]) -> None:
+        """Call ``store`` in the background at once, and keep trying if that fails."""
+        spawn(partial(self._try, operation, store, _FIRST_PAUSE_SECONDS), is_awaited=True)
 
     def _try(self, operation: Operation, store: Callable[[], None], pause: float) -> None:
         try:

@@ -70,6 +70,8 @@ class Attempt:
     #: Stands for the key in the derived keys of a run that has none.
     _random_id: bytes | None = None
     _is_in_request = _has_given_up = False
+    #: Set by a caller that will call ``collect_reply`` once the response has been sent.
+    may_answer_before_reply = False
 
     def __init__(self, runtime: Runtime, outer: "Attempt | None") -> None:
         """``outer`` is the attempt inside which this one runs, if there is one."""
@@ -438,8 +440,19 @@ class Attempt:
             # If a crash loses this record, a task that wrote nothing only runs again.
             if self._journal and self._journal.operation.is_task and not self.callbacks:
                 self._journal.let_outcome_skip_the_flush()
-            if self._conclusion:
+            if self._conclusion and self.may_answer_before_reply:
+                self._conclusion.settle_ahead()
+            elif self._conclusion:
                 self._conclusion.settle()
+
+    @property
+    def awaits_reply(self) -> bool:
+        """Whether the outcome has been sent to the store, and ``collect_reply`` is due."""
+        return self._conclusion is not None and self._conclusion.awaits_reply
+
+    def collect_reply(self) -> None:
+        if self._conclusion:
+            self._conclusion.collect_reply()
 
     @property
     def fate(self) -> Fate | None:

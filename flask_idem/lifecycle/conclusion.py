@@ -6,6 +6,7 @@ from ..errors import UsageError
 from ..signals import log
 from ..storage.failures import first_line
 from ..storage.fence import Overtaken
+from ..storage.pool import Collect
 from ..storage.records import StoredResponse
 from ..wire.redaction import redact
 from ..wire.responses import without_body, without_browser_state, without_header
@@ -22,6 +23,7 @@ class Conclusion:
 
     #: A 307 or 308, for the retries that come to the old address once the key is freed.
     _redirect: StoredResponse | None = None
+    _collect: Collect | None = None
 
     def __init__(
         self,
@@ -84,6 +86,38 @@ class Conclusion:
     def _is_refusal_beyond_policy(self) -> bool:
         status = self._state.status or 0
         return status >= 400 and status not in self._terms.policy.stored_refusals
+
+    def settle_ahead(self) -> None:
+        """Settle as ``settle`` does, but let the response leave before the store's reply is in.
+
+        If that has been possible, ``collect_reply`` is due once the response has been sent.
+        """
+        runtime = self._runtime
+        can_send = runtime.store.database.sends_ahead and runtime.leases.are_renewed
+        if can_send and self.fate() is Fate.STORED and not self._executor.joins_the_app:
+            self._collect = self._journal.send_outcome(self._hear_reply)
+        if self._collect is None:
+            self.settle()
+
+    @property
+    def awaits_reply(self) -> bool:
+        return self._collect is not None
+
+    def collect_reply(self) -> None:
+        """Wait for the store's reply, and store the outcome again if the write has failed."""
+        collect, self._collect = self._collect, None
+        if collect and (count := collect()) is not None:
+            if count:
+                self._journal.confirm_outcome()
+            self.settle()
+
+    def _hear_reply(self, count: int) -> None:
+        """Take a reply that another request has collected, and do not keep that request waiting."""
+        if count:
+            self._journal.confirm_outcome()
+            self._carry_out()
+        else:
+            self._runtime.leases.try_now(self._journal.operation, self._carry_out)
 
     def settle(self) -> None:
         """Tell the store now if we can, and otherwise keep trying in the background.

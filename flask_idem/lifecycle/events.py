@@ -19,6 +19,7 @@ from ..commits.pooled import listener_of
 from ..commits.sessions import WRITTEN_DATABASES
 from ..commits.statements import may_write
 from ..commits.watch import Watch
+from ..storage.pool import make_room
 from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
 from .context import current, current_watch
 from .domain_keys import refuse_escape, running_functions
@@ -49,7 +50,13 @@ def _wrap_checkouts() -> None:
 
     @wraps(connect)
     def connect_watched(pool: sa.Pool) -> PoolProxiedConnection:
-        pooled = connect(pool)
+        while True:
+            try:
+                pooled = connect(pool)
+                break
+            except Exception as error:
+                if not make_room(pool, error):
+                    raise
         if watch := current_watch():
             watch.adopt(pooled, None)
         return pooled

@@ -1,6 +1,6 @@
 """Decides what the key's record says at each point of an attempt."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from threading import RLock
@@ -17,7 +17,7 @@ from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id
 from ..storage.payloads import seal
-from ..storage.pool import Work
+from ..storage.pool import Collect, Work
 from ..storage.records import (
     Case,
     CaseKind,
@@ -286,6 +286,24 @@ class Journal:
             return False
         now = writer.read()
         return now != writer.confirmed and now.number in self._joined and now.state == _CASE
+
+    def send_outcome(self, tell: Callable[[int], None]) -> Collect | None:
+        """Send the outcome without waiting, if it replaces a case that this attempt has committed.
+
+        Losing that write would leave a needless case, and could never let the view run again.
+        """
+        writer = self._writer
+        has_own_case = self.has_written and writer.confirmed.state == _CASE
+        is_all_that_is_left = self.binding is Binding.NONE and not writer.unconfirmed
+        # Under atomic=False a prompt retry cannot tell from the case that the view has ended.
+        if not (has_own_case and is_all_that_is_left) or self._is_at_most_once:
+            return None
+        assert self.outcome is not None
+        return writer.send(self.outcome, tell)
+
+    def confirm_outcome(self) -> None:
+        assert self.outcome is not None
+        self._writer.confirm(self.outcome)
 
     def store_outcome(self) -> None:
         writer = self._writer

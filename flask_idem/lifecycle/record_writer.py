@@ -1,5 +1,6 @@
 """Writes one attempt's successive versions of the key's record, behind the fence."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sqlalchemy.pool import PoolProxiedConnection
@@ -7,7 +8,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..commits.executor import Executor
 from ..storage.failures import Failure
 from ..storage.fence import Overtaken
-from ..storage.pool import Work
+from ..storage.pool import Collect, Work
 from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
 
@@ -69,6 +70,13 @@ class RecordWriter:
 
         if self._executor.write(write, flush=flush):
             self.confirm(record)
+
+    def send(self, record: Record, tell: Callable[[int], None]) -> Collect | None:
+        """Start to replace the confirmed record, as ``Database.send`` does."""
+        seen = self.confirmed.number
+        assert seen is not None
+        self.unconfirmed[record.revision] = record.state
+        return self._fence.send_replacement(record, seen, self._retention_ms, tell)
 
     def run_unless_overtaken(self, work: Work[None]) -> None:
         def check_and_run(pooled: PoolProxiedConnection, _flush: bool) -> None:

@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 #: The runtime's place in ``app.extensions``.
 EXTENSION = "idempotency"
+_POOL_CHECK_SECONDS = 5
 
 #: By process id. A lock made before gevent patches a forked worker would block all its greenlets.
 _start_locks: dict[int, threading.Lock] = {}
@@ -99,7 +100,10 @@ class Runtime:
         return not self._database.in_memory and has_threads()
 
     def _start_jobs(self) -> list[Job]:
-        jobs = [Job(self.leases.renew, self.leases.seconds / 4, "renewal")]
+        jobs = [
+            Job(self.leases.renew, self.leases.seconds / 4, "renewal"),
+            Job(self._database.close_unused, _POOL_CHECK_SECONDS, "pool"),
+        ]
         if self.settings.sweep_seconds:
             jobs.append(Job(self._sweep, self.settings.sweep_seconds, "sweep"))
         return jobs

@@ -5,6 +5,7 @@ from typing import Any
 
 from flask import Request, Response
 
+from ..lifecycle.attempt import Attempt
 from ..storage.fence import Overtaken
 from .exchange import Exchange
 
@@ -65,7 +66,9 @@ class Delivery:
             for data in self._written:
                 write(data)
         streamed = exchange.capture and exchange.capture.streamed
-        return _Stream(body, streamed) if streamed else body
+        if streamed:
+            return _Stream(body, streamed)
+        return _AheadOfReply(body, exchange.attempt) if exchange.attempt.awaits_reply else body
 
     def _after_teardown(self, status: int | None) -> None:
         self._environ = None
@@ -74,6 +77,28 @@ class Delivery:
             if status is None and exchange.capture and exchange.capture.streamed:
                 exchange.capture.streamed.close()
             exchange.after_teardown(status)
+            if status is None:
+                exchange.attempt.collect_reply()  # No response will be closed.
+
+
+class _AheadOfReply:
+    """A response that leaves before the store's reply, which is collected after its last byte."""
+
+    def __init__(self, body: Iterable[bytes], attempt: Attempt) -> None:
+        self._body, self._attempt = body, attempt
+
+    def __iter__(self) -> Iterator[bytes]:
+        # Not ``yield from``, which would close the body if the server dropped this iterator.
+        for chunk in self._body:  # noqa: UP028
+            yield chunk
+        self._attempt.collect_reply()
+
+    def close(self) -> None:
+        try:
+            self._attempt.collect_reply()
+        finally:
+            if close := getattr(self._body, "close", None):
+                close()
 
 
 class _Stream(Iterator[bytes]):

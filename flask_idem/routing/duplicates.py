@@ -10,7 +10,7 @@ from werkzeug.datastructures import Headers
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from ..commits.executor import Executor
-from ..config.terms import Terms
+from ..config.terms import Mode, Terms
 from ..errors import IdempotencyError
 from ..lifecycle.runtime import Runtime
 from ..policies import Policy
@@ -33,6 +33,9 @@ _WITHHELD = "This request has already run, but its answer cannot be shown. Do no
 _ALREADY_SENT = "This form has been sent and answered before. Nothing was repeated."
 _LEADS_TO_A_PAGE = ("301", "302", "303")
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
+_STORING_SECONDS = 0.1
+
+_Look = Callable[[], Finding | None]
 
 
 def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Operation) -> Finding:
@@ -43,6 +46,8 @@ def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Opera
         return runtime.leases.reserve(operation, executor.run_at_gate)
 
     finding = try_to_reserve()
+    if finding.has_just_committed:
+        finding = _look_again(runtime, terms, try_to_reserve) or finding
     if finding.verdict == "reused":
         for redirect_id in runtime.store.fingerprints.redirect_ids(operation):
             aside = replace(operation, id=redirect_id)
@@ -69,6 +74,8 @@ def find(
         return executor.run_at_gate(runtime.store.reservations.finding(operation))
 
     finding = look()
+    if finding and finding.has_just_committed:
+        finding = _look_again(runtime, terms, look) or finding
     if (
         finding
         and finding.verdict == "in_progress"
@@ -79,11 +86,23 @@ def find(
     return finding
 
 
-def _wait(runtime: Runtime, terms: Terms, look: Callable[[], Finding | None]) -> Finding | None:
+def _look_again(runtime: Runtime, terms: Terms, look: _Look) -> Finding | None:
+    """Give a response that its client already has a moment to reach the store."""
+    if terms.mode is Mode.AT_MOST_ONCE or not runtime.store.database.sends_ahead:
+        return None
+    return _poll(look, _STORING_SECONDS, _FIRST_POLL_SECONDS / 10)
+
+
+def _wait(runtime: Runtime, terms: Terms, look: _Look) -> Finding | None:
     if session := runtime.sessions.in_transaction():
         session.rollback()  # A sleeper holds no connection.
+    return _poll(look, terms.wait_seconds, _FIRST_POLL_SECONDS)
+
+
+def _poll(look: _Look, seconds: float, pause: float) -> Finding | None:
+    """Look at growing intervals, until the key is no longer in progress or the time is up."""
     finding: Finding | None = IN_PROGRESS
-    deadline, pause = time.monotonic() + terms.wait_seconds, _FIRST_POLL_SECONDS
+    deadline = time.monotonic() + seconds
     while (
         finding and finding.verdict == "in_progress" and (left := deadline - time.monotonic()) > 0
     ):

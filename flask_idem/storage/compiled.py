@@ -5,9 +5,10 @@ show them to the app's listeners.
 """
 
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache, cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,12 +16,16 @@ from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from .drivers import Driver
+from .senders import CursorSender, Form, Result, Sender
+from .senders import Values as Values
 
-Values = Mapping[str, Any]
 #: A named tuple.
 Row = Any
 
-_NO_CARE = nullcontext()
+#: True in the ``info`` of a connection of our own that has a session of the server's to itself.
+OWN_SESSION = "flask_idem.own_session"
+
+_numbers = count(1)
 
 
 class Setting(NamedTuple):
@@ -34,33 +39,56 @@ class Setting(NamedTuple):
     is_behind_pooler: bool
 
 
-class _Form(NamedTuple):
-    sql: str
-    constants: Values
-    #: The order of the parameters, for a driver that does not take them by name.
-    positions: Sequence[str] | None
-
-
 class Compiled:
-    """Errors are the driver's own, except from ``execute``."""
+    """One statement, compiled once. Its errors are the driver's own, except from ``execute``."""
 
     def __init__(self, statement: sa.ClauseElement, setting: Callable[[], Setting]) -> None:
         self._statement = statement
         self._find_setting = setting
 
-    def run(self, pooled: PoolProxiedConnection, values: Values) -> Any:
-        """Return the driver's cursor. Neither SQLAlchemy's events nor our watch see this."""
-        # A cursor that repeats its statement keeps psycopg's adapters, which are slow to find.
-        cursor = pooled.info.get(self)
-        if cursor is None:
-            cursor = pooled.info[self] = self._setting.driver.cursor(pooled.dbapi_connection)
-        self._send(pooled, cursor, values)
-        return cursor
+    def run(self, pooled: PoolProxiedConnection, values: Values) -> Result:
+        """Run it out of sight of SQLAlchemy's events and of our watch."""
+        try:
+            sender: Sender = pooled.info.get(self) or self._add_sender(pooled)
+            if not self._setting.is_behind_pooler:
+                return sender.run(values)
+            with self._care_for(pooled):
+                return sender.run(values)
+        except BaseException as error:
+            self._drop_if_interrupted(pooled, error)
+            raise
+
+    def send(self, pooled: PoolProxiedConnection, values: Values) -> Callable[[], Result]:
+        """Send it, and return a function that waits for its reply. See ``Driver.sends_ahead``."""
+        try:
+            sender: Any = pooled.info.get(self) or self._add_sender(pooled)
+            sender.send(values)
+        except BaseException as error:
+            self._drop_if_interrupted(pooled, error)
+            raise
+        return sender.receive  # type: ignore[no-any-return]
+
+    def run_and_commit(self, pooled: PoolProxiedConnection, values: Values) -> None:
+        """Run it and a COMMIT in one round trip. See ``Driver.can_share_a_trip``."""
+        try:
+            sender: Any = pooled.info.get(key := (self, "commit"))
+            if sender is None:
+                driver, raw = self._setting.driver, pooled.dbapi_connection
+                sender = pooled.info[key] = driver.own_sender(raw, self._form, None)
+            sender.run_and_commit(values)
+        except BaseException as error:
+            self._drop_if_interrupted(pooled, error)
+            raise
 
     def fetch(self, values: Values, pooled: PoolProxiedConnection) -> tuple[int, list[Row]]:
-        """The row count and the rows. It leaves no cursor behind, so it suits a one-off."""
+        """Return the row count and the named rows. It leaves nothing behind, as suits a one-off."""
         with closing(self._setting.driver.cursor(pooled.dbapi_connection)) as cursor:
-            self._send(pooled, cursor, values)
+            try:
+                with self._care_for(pooled):
+                    cursor.execute(self._form.sql, self._form.arrange(values))
+            except BaseException as error:
+                self._drop_if_interrupted(pooled, error)
+                raise
             if not (columns := cursor.description):
                 return cursor.rowcount, []
             row = _row_class(*(column[0] for column in columns))
@@ -68,39 +96,39 @@ class Compiled:
 
     def execute(self, connection: sa.Connection, values: Values) -> int:
         """Run it as the app would, for a statement that counts as one of the view's own."""
+        form = self._form
         try:
             with self._care_for(connection.connection):
-                return connection.exec_driver_sql(self._form.sql, self._arrange(values)).rowcount
+                return connection.exec_driver_sql(form.sql, form.arrange(values)).rowcount
         except sa.exc.DBAPIError as error:
             error.hide_parameters = True  # They hold a stored result, which is not for the log.
             raise
 
-    def _send(self, pooled: PoolProxiedConnection, cursor: Any, values: Values) -> None:
-        try:
-            with self._care_for(pooled):
-                cursor.execute(self._form.sql, self._arrange(values))
-        except self._setting.dialect.loaded_dbapi.Error:
-            raise
-        except BaseException as error:
-            pooled.invalidate(error)  # Interrupted, as by gevent.Timeout, with a reply on its way.
-            raise
+    def _add_sender(self, pooled: PoolProxiedConnection) -> Sender:
+        driver, raw = self._setting.driver, pooled.dbapi_connection
+        if pooled.info.get(OWN_SESSION):
+            sender = driver.own_sender(raw, self._form, f"flask_idem_{next(_numbers)}")
+        else:
+            sender = CursorSender(driver.cursor(raw), self._form)
+        pooled.info[self] = sender
+        return sender
+
+    def _drop_if_interrupted(self, pooled: PoolProxiedConnection, error: BaseException) -> None:
+        """Drop a connection whose reply may be on its way still, as after a ``gevent.Timeout``."""
+        if not isinstance(error, self._setting.dialect.loaded_dbapi.Error):
+            pooled.invalidate(error)
 
     def _care_for(self, pooled: PoolProxiedConnection) -> AbstractContextManager[None]:
         if self._setting.is_behind_pooler:
             return self._setting.driver.through_a_pooler(pooled.dbapi_connection)
-        return _NO_CARE
-
-    def _arrange(self, values: Values) -> Any:
-        _, constants, positions = self._form
-        named = {**constants, **values}
-        return named if positions is None else tuple(map(named.__getitem__, positions))
+        return nullcontext()
 
     @cached_property
     def _setting(self) -> Setting:
         return self._find_setting()
 
     @cached_property
-    def _form(self) -> _Form:
+    def _form(self) -> Form:
         schemas = self._setting.schemas
         compiled = self._statement.compile(
             dialect=self._setting.dialect,
@@ -109,7 +137,9 @@ class Compiled:
             compile_kwargs={"render_postcompile": True},
         )
         assert isinstance(compiled, SQLCompiler)
-        return _Form(compiled.string, compiled.params, compiled.positiontup)
+        types = {name: bind.type for name, bind in compiled.binds.items()}
+        returns_rows = bool(getattr(self._statement, "exported_columns", None))
+        return Form(compiled.string, compiled.params, compiled.positiontup, types, returns_rows)
 
 
 @cache

@@ -12,11 +12,12 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from .compiled import Compiled, Row, Setting, Values
+from .compiled import OWN_SESSION, Compiled, Row, Setting, Values
 from .dialects import UNKNOWN_DIALECT, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
-from .pool import Isolated, NoConnection, OwnPool, SharedConnection, Work
+from .link import PendingReply
+from .pool import Collect, Isolated, NoConnection, OwnPool, SharedConnection, Work
 from .tables import Tables
 from .watchdog import Watchdog
 
@@ -45,12 +46,10 @@ class Deadlines(NamedTuple):
 
     first: float
     second: float
-    #: Whether it is better to wait for such work than to open another connection.
-    is_brief: bool = True
 
 
 #: For an operator's statement that reads a whole table.
-_SCAN = Deadlines(600, 600, is_brief=False)
+_SCAN = Deadlines(600, 600)
 
 #: The connection that takes all of a database's statements, during ``Database.together``.
 _together: ContextVar[tuple["Database", PoolProxiedConnection] | None] = ContextVar(
@@ -85,7 +84,7 @@ class Database:
         self.in_memory = self.dialect.is_in_memory(engine)
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
         self.is_behind_pooler = False
-        self._deadlines, self._for_batches = deadlines, deadlines._replace(is_brief=False)
+        self._deadlines = deadlines
         self._pools: dict[int, OwnPool | SharedConnection] = {}
         self._setting = None if self.dialect.is_remote else self._setting_with(None)
         self._needs_survey = self._setting is None
@@ -150,7 +149,7 @@ class Database:
 
     def execute(self, statement: sa.ClauseElement) -> int:
         """Run a write that is not on the path of a request, and count the rows it touched."""
-        return self.run(partial(self.compile(statement).fetch, {}), self._for_batches)[0]
+        return self.run(partial(self.compile(statement).fetch, {}))[0]
 
     def rows(
         self,
@@ -161,8 +160,7 @@ class Database:
     ) -> list[Row]:
         if isinstance(query, Compiled):
             return self.run(partial(query.fetch, values or {}))[1]
-        deadlines = _SCAN if scans else self._for_batches
-        return self.run(partial(self.compile(query).fetch, {}), deadlines)[1]
+        return self.run(partial(self.compile(query).fetch, {}), _SCAN if scans else None)[1]
 
     @contextmanager
     def all_or_nothing(self, pooled: PoolProxiedConnection) -> Iterator[None]:
@@ -197,13 +195,37 @@ class Database:
             self._persist(self._survey, deadlines)  # Not later, when ``work`` holds a connection.
         return self._persist(work, deadlines)
 
+    @property
+    def sends_ahead(self) -> bool:
+        """Whether ``send`` can work. A pooler may drop a statement whose client has gone."""
+        return self.dialect.driver.sends_ahead and not self.is_behind_pooler
+
+    def send(self, write: Compiled, values: Values, tell: Callable[[int], None]) -> Collect | None:
+        """Send a write on our own pool without waiting, or return ``None`` if that cannot be done.
+
+        The function that is returned waits for the row count. If the connection is needed before
+        that is called, ``tell`` is given the count instead. A write that has failed counts as 0.
+        """
+
+        def start(pooled: PoolProxiedConnection) -> PendingReply | None:
+            if not pooled.info[OWN_SESSION]:
+                return None
+            return PendingReply(write.send(pooled, values), tell)
+
+        pool = self._pool()
+        assert isinstance(pool, OwnPool)
+        try:
+            return pool.send(start, self._deadlines.first)
+        except (self.driver_error, TimeoutError):
+            return None
+
     def _persist(self, work: Work[T], deadlines: Deadlines) -> T:
         """Try once more on a new connection, since the first may date from before a failover."""
-        (seconds, on_new_connection, is_brief), since = deadlines, time.monotonic()
+        (seconds, on_new_connection), since = deadlines, time.monotonic()
         while True:
             pool = self._pool()
             try:
-                return pool.use(work, seconds, is_brief)
+                return pool.use(work, seconds)
             except (self.driver_error, TimeoutError) as error:
                 failure = self._failure(error)
                 if failure is Failure.CONTENTION and time.monotonic() < since + _PATIENCE_SECONDS:
@@ -230,6 +252,11 @@ class Database:
         else:
             pool = OwnPool(engine, self.dialect, 0.8 * self._deadlines.first, self._isolated)
         return self._pools.setdefault(pid, pool)
+
+    def close_unused(self) -> None:
+        """Close those of our connections that have been idle for too long."""
+        if isinstance(pool := self._pools.get(os.getpid()), OwnPool):
+            pool.close_unused()
 
     def close(self) -> None:
         """Close our connections. The next statement opens a new one."""

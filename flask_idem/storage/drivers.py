@@ -1,12 +1,15 @@
 """What differs between drivers. ``raw`` is the driver's connection, and ``error`` its exception."""
 
 import sqlite3
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from importlib import import_module
 from typing import Any
+
+from msgspec.structs import replace
+
+from .senders import CursorSender, Form, Sender
 
 
 class Driver:
@@ -14,6 +17,8 @@ class Driver:
 
     #: Whether it takes several statements in one.
     runs_scripts = True
+    #: Whether its ``own_sender`` can send a statement and read the reply later.
+    sends_ahead = False
 
     def code(self, error: BaseException) -> Any:
         """The database's own code for the error, if the error came from the database."""
@@ -39,8 +44,12 @@ class Driver:
         return self.unprepared(raw)
 
     def cursor(self, raw: Any) -> Any:
-        """For our statements."""
+        """Return a cursor for our statements."""
         return raw.cursor()
+
+    def own_sender(self, raw: Any, form: Form, name: str | None) -> Sender:
+        """Return its fastest sender. Given a ``name``, it may prepare the statement under that."""
+        return CursorSender(self.cursor(raw), form)
 
     def last_rows(self, cursor: Any) -> Any:
         """Return the rows of the last statement that the cursor has run, if that has any."""
@@ -49,10 +58,6 @@ class Driver:
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         """Whether ``commit`` would send a mere COMMIT, which could as well follow our statement."""
         return False
-
-    def then_commit(self, raw: Any) -> AbstractContextManager[None]:
-        """Send this block's statement and a COMMIT together. If the first fails, so does that."""
-        raise NotImplementedError
 
     def start_autocommit(self, raw: Any) -> None:
         if self.in_transaction(raw):  # One of the app's listeners has begun it.
@@ -80,7 +85,7 @@ class Driver:
 
 
 class Libpq(Driver):
-    _IDLE, _IN_ERROR = 0, 3
+    _IDLE, _IN_TRANSACTION, _IN_ERROR = 0, 2, 3
 
     def is_unreachable(self, error: BaseException) -> bool:
         return type(error).__name__ in {"OperationalError", "ConnectionTimeout"}
@@ -90,6 +95,8 @@ class Libpq(Driver):
 
 
 class Psycopg(Libpq):
+    sends_ahead = True
+
     @cached_property
     def _psycopg(self) -> Any:
         return import_module("psycopg")
@@ -113,6 +120,11 @@ class Psycopg(Libpq):
         # As text a response would be twice the size, but only the usual cursor has the choice.
         return raw.cursor(binary=raw.cursor_factory is self._psycopg.Cursor)
 
+    def own_sender(self, raw: Any, form: Form, name: str | None) -> Sender:
+        from .libpq import LibpqSender  # It needs psycopg, which other apps do not have.
+
+        return LibpqSender(raw, form, None if raw.prepare_threshold is None else name)
+
     def last_rows(self, cursor: Any) -> Any:
         while cursor.nextset():
             pass
@@ -123,22 +135,8 @@ class Psycopg(Libpq):
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
         is_its_own = getattr(commit, "__func__", None) is self._psycopg.Connection.commit
-        return is_its_own and not raw.pgconn.pipeline_status and self._has_pipelines
-
-    @contextmanager
-    def then_commit(self, raw: Any) -> Iterator[None]:
-        handled = sys.exception()
-        try:
-            with raw.pipeline():
-                yield
-                raw.execute("COMMIT", prepare=False)
-        except self._psycopg.Error as error:
-            cause = error.__context__
-            is_interrupt = cause is not handled and not isinstance(cause, self._psycopg.Error)
-            if not (raw.pgconn.pipeline_status and cause and is_interrupt):
-                raise
-            # A timeout has struck during the wait, and been hidden by the failure to tidy up.
-            raise cause from None
+        is_ready = raw.pgconn.transaction_status == self._IN_TRANSACTION and not self.is_busy(raw)
+        return is_its_own and is_ready and self._has_pipelines
 
     def in_transaction(self, raw: Any) -> bool:
         return bool(raw.pgconn.transaction_status != self._IDLE)
@@ -154,6 +152,13 @@ class Psycopg2(Libpq):
 
     def code(self, error: BaseException) -> Any:
         return getattr(error, "pgcode", None)
+
+    def own_sender(self, raw: Any, form: Form, name: str | None) -> Sender:
+        """It never prepares by itself, and planning takes longer than running our statements."""
+        numbered, types, cursor = form.numbered(), form.postgresql_types(), raw.cursor()
+        cursor.execute(f"PREPARE {name} ({', '.join(types)}) AS {numbered.sql}")
+        call = f"EXECUTE {name} ({', '.join(['%s'] * len(types))})"
+        return CursorSender(cursor, replace(numbered, sql=call))
 
     def autocommits(self, raw: Any) -> bool:
         # After such a statement it sends no BEGIN until its own commit() or rollback().

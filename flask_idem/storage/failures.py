@@ -116,6 +116,9 @@ MISTAKE = re.compile(
     "|certificate file|server certificate for"
 )
 
+#: The words with which a server refuses a connection because it has too many.
+NO_ROOM = re.compile("too many (connections|clients)|connection slots|max_user_connections", re.I)
+
 
 def first_line(error: BaseException) -> str:
     """Describe an error for the log, without the parameters that SQLAlchemy's text would add."""

@@ -1,5 +1,6 @@
 """Writing records. This is the fence: of two attempts that race, only one write can commit."""
 
+from collections.abc import Callable
 from secrets import randbits
 
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from .database import Database
 from .failures import Failure, Unavailable
 from .fingerprints import Fingerprints
 from .payloads import Payloads
+from .pool import Collect
 from .records import Record, State
 from .tables import ROUTE_LENGTH
 
@@ -102,7 +104,7 @@ class Fence:
         else:
             statement = self._replace if flush else self._replace_unflushed
         try:
-            if not statement.run(pooled, _values(record, seen, retention_ms)).rowcount:
+            if not statement.run(pooled, _values(record, seen, retention_ms)).count:
                 raise Overtaken
         except self._database.driver_error as error:
             self._explain(error)
@@ -114,17 +116,19 @@ class Fence:
         """For a key's first record, whose refusal is an error and so keeps the COMMIT back."""
         driver, raw = self._database.dialect.driver, pooled.dbapi_connection
         try:
-            with driver.then_commit(raw):
-                self._insert.run(pooled, _values(record, None, retention_ms))
+            self._insert.run_and_commit(pooled, _values(record, None, retention_ms))
         except self._database.driver_error as error:
             # A COMMIT that fails ends its transaction, and its error is the view's to hear.
             if driver.has_failed(raw):
                 self._explain(error)
             raise
-        except BaseException as error:
-            if pooled.is_valid:
-                pooled.invalidate(error)  # Interrupted, with a reply on its way.
-            raise
+
+    def send_replacement(
+        self, record: Record, seen: int, retention_ms: int | None, tell: Callable[[int], None]
+    ) -> Collect | None:
+        """Replace a record without waiting for the disk or the reply. See ``Database.send``."""
+        values = _values(record, seen, retention_ms)
+        return self._database.send(self._replace_unflushed, values, tell)
 
     def _explain(self, error: Exception) -> None:
         if self._database.dialect.failure(error) is Failure.DUPLICATE:
@@ -132,18 +136,16 @@ class Fence:
         self._database.explain_missing_table(error)
 
     def revision(self, pooled: PoolProxiedConnection, record_id: bytes) -> int | None:
-        rows = self._read_revision.run(pooled, {"id": record_id}).fetchall()
+        rows = self._read_revision.run(pooled, {"id": record_id}).rows
         return rows[0][0] if rows else None
 
     def delete(self, pooled: PoolProxiedConnection, record_id: bytes, seen: int) -> bool:
-        return bool(self._delete.run(pooled, {"id": record_id, "seen": seen}).rowcount)
+        return bool(self._delete.run(pooled, {"id": record_id, "seen": seen}).count)
 
     def put(self, pooled: PoolProxiedConnection, record: Record, retention_ms: int | None) -> None:
         """For a row beside the key's record, which only the same request may write again."""
         values = _values(record, None, retention_ms)
-        if not any(
-            s.run(pooled, values).rowcount for s in (self._insert_if_absent, self._put_again)
-        ):
+        if not any(s.run(pooled, values).count for s in (self._insert_if_absent, self._put_again)):
             raise Overtaken
 
     def remove(self, pooled: PoolProxiedConnection, record_id: bytes) -> None:
@@ -154,7 +156,7 @@ class Fence:
         if not self._database.dialect.is_remote:
             return None  # It would save nothing, and a writer's lock might keep us waiting.
         try:
-            found = self._database.run(lambda p: self._peek.run(p, {"id": record_id}).fetchall())
+            found = self._database.run(lambda p: self._peek.run(p, {"id": record_id}).rows)
         except Unavailable:
             return None  # It is only a shortcut, and the caller's own connection may well work.
         return (bytes(found[0][0]), bytes(found[0][1])) if found and not found[0][2] else None
@@ -162,7 +164,7 @@ class Fence:
     def read_fingerprint(self, connection: sa.Connection, record_id: bytes) -> bytes | None:
         """Read, in the app's transaction, the fingerprint of a record that has not expired."""
         with self._database.translating(pooled := connection.connection):
-            found = self._peek.run(pooled, {"id": record_id}).fetchall()
+            found = self._peek.run(pooled, {"id": record_id}).rows
         return bytes(found[0][0]) if found and not found[0][2] else None
 
     def complete(
@@ -172,8 +174,8 @@ class Fence:
         with self._database.translating(pooled := connection.connection):
             if self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT"):
                 return False
-            cursor = self._complete.run(pooled, _values(record, taken, retention_ms))
-            return bool(cursor.rowcount) and not (cursor.description and cursor.fetchone()[0])
+            result = self._complete.run(pooled, _values(record, taken, retention_ms))
+            return bool(result.count) and not (result.rows and result.rows[0][0])
 
     def insert_or_read(
         self, connection: sa.Connection, record: Record, retention_ms: int | None
@@ -183,13 +185,13 @@ class Fence:
         with self._database.translating(pooled):
             # MySQL counts an ignored insert as a write, and locks the row that was in its way.
             stale_reads = self._database.dialect.stale_reads
-            found = self._peek.run(pooled, values).fetchall() if stale_reads else None
+            found = self._peek.run(pooled, values).rows if stale_reads else None
             while not found or found[0][2]:
                 if found:
                     self._remove_expired.execute(connection, values)
                 if self._insert_if_absent.execute(connection, values):
                     return None
-                found = self._read_content.run(pooled, values).fetchall()
+                found = self._read_content.run(pooled, values).rows
         return bytes(found[0][0]), bytes(found[0][1])
 
 

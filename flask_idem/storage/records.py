@@ -210,3 +210,5 @@ class Finding(Struct, frozen=True):
     age_ms: int = 0
     #: Whether an earlier attempt has taken a derived key.
     is_bound: bool = False
+    #: Whether the attempt in progress has just committed, so that its response may be on its way.
+    has_just_committed: bool = False

@@ -15,9 +15,11 @@ from .identity import binding_id
 from .payloads import is_known_format
 from .pool import Work
 from .records import Finding, Operation, Record, State
+from .senders import Result
 
 #: Each try ends in an answer unless another request got in between two of our statements.
 _TRIES = 6
+_JUST_COMMITTED_MS = 1000
 _RESERVED, _IN_PROGRESS, _REUSED = Finding("reserved"), Finding("in_progress"), Finding("reused")
 
 
@@ -56,16 +58,39 @@ class _Look(NamedTuple):
         elif self.bound_to is not None and not fingerprints.matches(operation, self.bound_to):
             return _REUSED
         if self.owner not in (None, operation.owner) and not self.lapsed:
-            return _IN_PROGRESS if fingerprints.matches(operation, self.reserved_for) else _REUSED
+            if not fingerprints.matches(operation, self.reserved_for):
+                return _REUSED
+            has_just_committed = self.state == State.UNKNOWN and self.age_ms < _JUST_COMMITTED_MS
+            return Finding("in_progress", has_just_committed=has_just_committed)
         return None
 
 
+class _Unflushed:
+    """A write to a reservation. It waits neither for the disk nor for a synchronous standby.
+
+    Losing it does no harm. In the app's transaction it must wait, or the app's writes would not.
+    """
+
+    def __init__(self, database: Database, write: sa.Insert | sa.Update | sa.Delete) -> None:
+        self._dialect = dialect = database.dialect
+        self._in_transaction = self._alone = database.compile(write)
+        if dialect.skip_flush is not None:
+            self._alone = database.compile(write.returning(dialect.skip_flush))
+
+    def run(self, pooled: PoolProxiedConnection, values: Values) -> Result:
+        is_alone = self._dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
+        return (self._alone if is_alone else self._in_transaction).run(pooled, values)
+
+
 class Reservations:
+    """Reserves, renews and releases keys."""
+
     def __init__(self, database: Database, fingerprints: Fingerprints) -> None:
         self._database = database
         self._fingerprints = fingerprints
         records, reservations, _ = database.tables
         dialect, compile_ = database.dialect, database.compile
+        unflushed = partial(_Unflushed, database)
 
         # SQLAlchemy keeps the columns' own names for itself in an INSERT or UPDATE.
         key, binding = (sa.bindparam(name, None, records.c.id.type) for name in ("key", "binding"))
@@ -94,7 +119,7 @@ class Reservations:
         self._look = compile_(look.select_from(everything))
 
         insert = dialect.insert_if_absent(reservations).inline()
-        self._insert = compile_(insert.values(id=key, **row))
+        self._insert = unflushed(insert.values(id=key, **row))
         if_unbound = sa.select(key, *row.values()).where(~sa.exists().where(bound.c.id == binding))
         self._replay_or_reserve = self._reserve_if_new = None
         if dialect.skip_flush is not None:
@@ -110,12 +135,12 @@ class Reservations:
         # The lock and the decision share a statement, so no worker can freeze between them.
         lock = sa.select(reservations.c.id).where(this_key, lapsed).limit(1)
         locked = sa.exists().select_from(lock.with_for_update(skip_locked=True).subquery())
-        self._take_over = compile_(
+        self._take_over = unflushed(
             sa.update(reservations).where(this_key, lapsed, locked).values(row)
         )
         self._try_lock = None if dialect.try_lock is None else compile_(dialect.try_lock)
-        self._renew = compile_(sa.update(reservations).where(mine).values(expires_at=lease_end))
-        self._release = compile_(sa.delete(reservations).where(mine))
+        self._renew = unflushed(sa.update(reservations).where(mine).values(expires_at=lease_end))
+        self._release = unflushed(sa.delete(reservations).where(mine))
         self._purge = [
             compile_(step) for step in purge_statements(database, lambda id_: id_ == key)
         ]
@@ -129,13 +154,13 @@ class Reservations:
         # In the app's transaction, skipping the flush would skip it for the app's writes too.
         is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
         quick = self._replay_or_reserve if is_alone else None
-        if quick and (row := quick.run(pooled, values).fetchone()):
-            look = _Look(*row)
+        if quick and (rows := quick.run(pooled, values).rows):
+            look = _Look(*rows[0])
             if look.state is None:
                 return _RESERVED
             if not look.expired and (finding := look.judge(operation, self._fingerprints)):
                 return finding
-        elif self._reserve_if_new and self._reserve_if_new.run(pooled, values).rowcount:
+        elif self._reserve_if_new and self._reserve_if_new.run(pooled, values).count:
             return _RESERVED
         for _ in range(_TRIES):
             look = self._look_at(pooled, values)
@@ -156,19 +181,19 @@ class Reservations:
                 is_bound = look.bound_to is not None
                 return Finding("reserved", look.record(operation.id), is_bound=is_bound)
             # With an earlier attempt on record we look again, since it may have done more by now.
-            elif self._insert.run(pooled, values).rowcount and not (look.state or look.bound_to):
+            elif self._insert.run(pooled, values).count and not (look.state or look.bound_to):
                 return _RESERVED
         return _IN_PROGRESS
 
     def _look_at(self, pooled: PoolProxiedConnection, values: Values) -> _Look:
-        return _Look(*self._look.run(pooled, values).fetchall()[0])
+        return _Look(*self._look.run(pooled, values).rows[0])
 
     def _is_first_in_line(self, pooled: PoolProxiedConnection, operation: Operation) -> bool:
         """A rival that waited for an uncommitted reservation would get it at any rollback."""
         if not (self._try_lock and self._database.is_behind_pooler):
             return True
         number = int.from_bytes(operation.id[-8:], signed=True)
-        return bool(self._try_lock.run(pooled, {"lock": number}).fetchone()[0])
+        return bool(self._try_lock.run(pooled, {"lock": number}).rows[0][0])
 
     def _try_to_take_over(self, pooled: PoolProxiedConnection, values: Values) -> bool:
         try:
@@ -197,12 +222,12 @@ class Reservations:
         values = self._values(operation, lease_ms)
         statements = self._renew, self._insert, self._take_over
         return self._database.run(
-            lambda pooled: any(statement.run(pooled, values).rowcount for statement in statements)
+            lambda pooled: any(statement.run(pooled, values).count for statement in statements)
         )
 
     def renew_in(self, pooled: PoolProxiedConnection, operation: Operation, lease_ms: int) -> bool:
         """Renew it as part of a transaction, and return whether it is still ours."""
-        return bool(self._renew.run(pooled, self._values(operation, lease_ms)).rowcount)
+        return bool(self._renew.run(pooled, self._values(operation, lease_ms)).count)
 
     def releasing(self, operation: Operation) -> Work[object]:
         return lambda pooled: self._release.run(pooled, self._values(operation))

@@ -94,8 +94,7 @@ class TaskQueue:
         Pass ``is_known`` after an insert has met the row, so that an old snapshot cannot hide it.
         """
         with self._database.translating(pooled := connection.connection):
-            rows = (self._read if is_known else self._peek).run(pooled, {"its_id": task_id})
-            found = rows.fetchall()
+            found = (self._read if is_known else self._peek).run(pooled, {"its_id": task_id}).rows
         return _existing_row(*found[0]) if found else None
 
     def make_deferred(self, connection: sa.Connection, task_id: bytes, delay_ms: int) -> bool:
@@ -122,8 +121,8 @@ class TaskQueue:
     ) -> ExistingRow | None:
         """Add the row for a keyed call and return ``None``, or return the row that is there."""
         values = _row(task_id, name, payload, delay_ms) | {"its_owner": _CALL}
-        while not self._add.run(pooled, values).rowcount:
-            if found := self._read.run(pooled, values).fetchall():
+        while not self._add.run(pooled, values).count:
+            if found := self._read.run(pooled, values).rows:
                 return _existing_row(*found[0])
         return None
 
@@ -140,7 +139,7 @@ class TaskQueue:
     ) -> None:
         """Make the task a case, whether or not it has a row yet."""
         values = _row(task_id, name, payload, 0) | {"its_error": error[:ROUTE_LENGTH]}
-        while not self._park.run(pooled, values).rowcount:
+        while not self._park.run(pooled, values).count:
             self._add.run(pooled, values)
 
     def extend_lease(self, task_id: bytes, lease_ms: int, *, is_overdue: bool) -> None:

@@ -124,6 +124,14 @@ class Payment:
             )
         return None
 
+    def send_and_wait(self):
+        """Send, and wait until a server's only worker has done what it does after its answer."""
+        response = self.send()
+        with requests.Session() as session, suppress(requests.ConnectionError):
+            session.trust_env = False
+            session.get(f"{self.server.url}/nowhere", timeout=TIMEOUT)
+        return response
+
     def begin(self, headers=None):
         """Send from another thread, and return the future response."""
         return self.ledger.background.submit(self.send, headers)

@@ -61,7 +61,7 @@ def post(ledger, proxy):
 
     def post(route, key=None):
         headers = {"Idempotency-Key": key or str(uuid.uuid4())}
-        response = app.test_client().post(f"/{route}/{account}", headers=headers)
+        response = app.test_client().post(f"/{route}/{account}", headers=headers, buffered=True)
         assert response.status_code == 201
         return response
 

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from tests.fuzz.prepared import find_prepared
 from tests.support.processes import wait_until
 
-DRIVERS = ("sqlite3", "psycopg", "pg8000", "pymysql", "MySQLdb")
-#: On psycopg a record and its COMMIT can go together in a pipeline.
-COMMITS = {"commit", "pipeline", "tpc_prepare", "tpc_commit"}
+DRIVERS = ("sqlite3", "psycopg", "pg8000", "pymysql", "MySQLdb", "flask_idem.storage.libpq")
+#: On psycopg a record and its COMMIT can go together.
+COMMITS = {"commit", "run_and_commit", "tpc_prepare", "tpc_commit"}
 #: psycopg sends through `wait`, also for a statement that uses no cursor.
 STATEMENTS = {"execute", "executemany", "executescript", "query", "begin", "rollback", "wait"}
+STATEMENTS |= {"send", "receive"}
 DEADLINE_SECONDS = 60
 
 

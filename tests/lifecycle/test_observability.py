@@ -125,7 +125,7 @@ def test_gauges_are_by_kind_and_route_and_fall_to_zero(bank):
 
 @pytest.mark.databases("postgresql")
 def test_a_collection_gives_up_on_a_database_that_hangs(database_url, monkeypatch, caplog):
-    monkeypatch.setattr(otel, "_CENSUS_DEADLINES", Deadlines(0.2, 0.2, is_brief=False))
+    monkeypatch.setattr(otel, "_CENSUS_DEADLINES", Deadlines(0.2, 0.2))
     released, reader = threading.Event(), InMemoryMetricReader()
     with Proxy(database_url) as proxy, closing(Bank(proxy.url)) as bank:
         instrument(bank.app, MeterProvider([reader]))

@@ -4,14 +4,13 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
 from flask import request
 
 from flask_idem.storage.database import Deadlines
-from tests.support.bank import IN_PROGRESS, UNAVAILABLE, Gate, in_parallel, is_replay, problem
+from tests.support.bank import IN_PROGRESS, UNAVAILABLE, Gate, is_replay, problem
 from tests.support.processes import wait_until
 from tests.support.proxy import BlackHole
 
@@ -173,7 +172,7 @@ def test_a_partition_is_a_503_until_it_ends(make_bank_beyond, proxy):
 @pytest.mark.databases("psycopg2")
 def test_connects_that_hang_do_not_take_ever_more_threads(make_bank_beyond, proxy, monkeypatch):
     monkeypatch.setattr("flask_idem.storage.store._deadlines", lambda _: Deadlines(0.01, 0.01))
-    monkeypatch.setattr("flask_idem.storage.pool._MOST_LATECOMERS", 3)
+    monkeypatch.setattr("flask_idem.storage.pool._MOST_OVERDUE_CONNECTS", 3)
     bank = make_bank_beyond()
     bank.route()(bank.pay)
     with proxy.partitioned():
@@ -304,35 +303,6 @@ def test_we_follow_the_app_away_from_a_server_that_still_takes_writes(make_bank,
 
     assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
     assert (bank.amounts(), bank.cases()) == ([5], [])
-
-
-@pytest.mark.databases("postgresql")
-def test_threads_share_our_connections_and_leave_no_more_than_eight(make_bank_beyond, proxy):
-    bank = make_bank_beyond()
-    bank.route()(bank.pay)
-    bank.post()
-    bank.engine.pool.dispose()  # Leaves only ours.
-    wait_until(lambda: proxy.connections == 1)
-
-    with proxy.watching(lambda *_: time.sleep(0.05)):
-        assert all(in_parallel(lambda _: is_replay(bank.post()), 30))
-
-    wait_until(lambda: 1 < proxy.connections <= 8, 10)
-
-
-@pytest.mark.databases("postgresql")
-def test_connections_that_have_rested_are_closed(make_bank_beyond, proxy, monkeypatch):
-    bank = make_bank_beyond()
-    bank.route()(lambda: ("", 201))
-    bank.engine.dispose()
-    with proxy.watching(lambda *_: time.sleep(0.05)), ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda key: bank.post(key=key), "abcd"))
-    assert proxy.connections > 1
-
-    monkeypatch.setattr("flask_idem.storage.pool._LONGEST_REST_SECONDS", 0)
-    bank.post()
-
-    wait_until(lambda: proxy.connections == 1, 10)
 
 
 @pytest.mark.databases("postgresql")

@@ -1,5 +1,6 @@
 """Provides a loopback TCP proxy that sees each round trip to a database, and can break one."""
 
+import re
 import selectors
 import socket
 import socketserver
@@ -34,10 +35,18 @@ class PostgreSQLWire:
             elif kind == b"B":
                 self._statements.append(self._prepared[body.split(b"\0", 2)[1]])
             elif kind == b"Q":
-                self._statements.append(body.rstrip(b"\0"))
+                self._statements.append(self._text_of(body.rstrip(b"\0")))
             if kind in (b"Q", b"S"):
                 yield b"; ".join(self._statements).decode(errors="replace")
                 self._statements.clear()
+
+    def _text_of(self, query):
+        """Treat PREPARE and EXECUTE as the protocol's own messages for them are treated."""
+        if prepared := re.fullmatch(rb"PREPARE (\w+) \(.*?\) AS (.*)", query, re.S):
+            self._prepared[prepared[1]] = prepared[2]
+            return b""
+        executed = re.match(rb"EXECUTE (\w+) ", query)
+        return self._prepared[executed[1]] if executed else query
 
     def reply(self, data):
         """Pass a reply on at once. PostgreSQL sends a short one only when the request is done."""

@@ -58,12 +58,13 @@ class Dialect:
             cursor.execute(sql)
             return self.driver.last_rows(cursor)
 
-    def tune(self, raw: Any, lock_seconds: float) -> None:
-        """Set up one of our own connections.
+    def tune(self, raw: Any, lock_seconds: float) -> bool:
+        """Set up one of our own connections, and return whether it has a session to itself.
 
         A server does not notice that a statement which waits for a lock has lost its client. So it
         is told to give up after ``lock_seconds``, or those that we abandon would pile up in it.
         """
+        return False
 
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         """The schema in which ``raw`` finds ``table``, and whether it goes through a pooler."""

@@ -29,7 +29,7 @@ class MySQL(Dialect):
     # Contention, short of a NOWAIT, and the loss of a savepoint that follows from it.
     _ABORTS = frozenset({1020, 1205, 1213, 3101, 1305})
 
-    def tune(self, raw: Any, lock_seconds: float) -> None:
+    def tune(self, raw: Any, lock_seconds: float) -> bool:
         # At REPEATABLE READ, gap locks make even different keys deadlock, and we have to try again.
         # But that is the only level at which InnoDB can write to a binary log of statements.
         logs = dict(self.send(raw, "SHOW VARIABLES LIKE 'binlog_format'"))
@@ -37,6 +37,7 @@ class MySQL(Dialect):
         self.send(raw, f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
         wait = max(int(lock_seconds), 1)
         self.send(raw, f"SET SESSION lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}")
+        return True
 
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         return self.send(raw, "SELECT DATABASE()")[0][0], False

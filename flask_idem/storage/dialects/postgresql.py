@@ -47,10 +47,11 @@ class PostgreSQL(Dialect):
         " ELSE txid_snapshot_xmax(txid_current_snapshot()) END"
     )
 
-    def tune(self, raw: Any, lock_seconds: float) -> None:
+    def tune(self, raw: Any, lock_seconds: float) -> bool:
         setting = f"set_config('lock_timeout', '{lock_seconds * 1000:.0f}', false)"
         # Behind a pooler the session is not ours to change.
-        self.send(raw, f"SELECT {setting} WHERE pg_backend_pid() = {self.driver.session_id(raw)}")
+        is_ours = f"pg_backend_pid() = {self.driver.session_id(raw)}"
+        return bool(self.send(raw, f"SELECT {setting} WHERE {is_ours}"))
 
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         schema = (

@@ -20,10 +20,11 @@ class SQLite(Dialect):
     is_remote = False
     _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
 
-    def tune(self, raw: sqlite3.Connection, lock_seconds: float) -> None:
+    def tune(self, raw: sqlite3.Connection, lock_seconds: float) -> bool:
         self._skip_flushes(raw)
         # We wait in a loop of our own, which notices when a duplicate has taken the key.
         raw.execute("PRAGMA busy_timeout = 50")
+        return True
 
     @contextmanager
     def flushing(self, raw: Any) -> Iterator[None]:

@@ -1,0 +1,61 @@
+"""Hands a statement's text and values to a driver."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+from sqlalchemy.types import TypeEngine
+
+Values = Mapping[str, Any]
+
+
+class Result(Struct, frozen=True):
+    count: int
+    rows: list[Any]
+
+
+class Form(Struct, frozen=True):
+    """A statement in the form that a driver takes."""
+
+    sql: str
+    #: Each parameter's value, if none is given for it.
+    defaults: Values
+    #: The order of the parameters, for a driver that does not take them by name.
+    positions: Sequence[str] | None
+    types: Mapping[str, TypeEngine[Any]]
+    returns_rows: bool
+
+    def arrange(self, values: Values) -> Any:
+        named = {**self.defaults, **values}
+        return named if self.positions is None else tuple(map(named.__getitem__, self.positions))
+
+    def numbered(self) -> "Form":
+        """Return it as PostgreSQL itself takes it, with ``$1`` in the place of ``%(name)s``."""
+        names = list(self.defaults)
+        sql = self.sql % {name: f"${number}" for number, name in enumerate(names, 1)}
+        return Form(sql, self.defaults, names, self.types, self.returns_rows)
+
+    def postgresql_types(self) -> list[str]:
+        return [_POSTGRESQL_TYPES[self.types[name].python_type] for name in self.defaults]
+
+
+_POSTGRESQL_TYPES: Mapping[type, str] = {bytes: "bytea", int: "int8", str: "text"}
+
+
+class Sender(Protocol):
+    """Runs one statement on one connection, as often as it is asked to."""
+
+    def run(self, values: Values) -> Result: ...
+
+
+class CursorSender:
+    """Keeps its cursor, since psycopg is slow to find a new cursor's adapters."""
+
+    def __init__(self, cursor: Any, form: Form) -> None:
+        self._cursor, self._form = cursor, form
+
+    def run(self, values: Values) -> Result:
+        cursor, form = self._cursor, self._form
+        cursor.execute(form.sql, form.arrange(values))
+        rows = cursor.fetchall() if form.returns_rows else []
+        return Result(cursor.rowcount, rows)
