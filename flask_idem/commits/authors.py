@@ -1,5 +1,6 @@
 """Decides whether a statement is the view's, or one that the app makes for itself."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,14 @@ from .sessions import Changes, has_unflushed_changes, unflushed_changes
 
 #: Those for whom the running code is inside ``attempt.outside_transaction()``.
 _leaving_out: ContextVar[tuple["Authors", ...]] = ContextVar("flask_idem.outside", default=())
+
+
+def current_thread() -> object:
+    """Identify the running thread. One of gevent's greenlets counts as a thread, patched or not."""
+    gevent = sys.modules.get("gevent")
+    if gevent and isinstance(greenlet := gevent.getcurrent(), gevent.Greenlet):
+        return greenlet
+    return threading.get_ident()
 
 
 class Author(Enum):
@@ -38,7 +47,7 @@ class Authors:
 
     def __init__(self) -> None:
         #: The request's own thread, and the one on which its async view runs.
-        self.threads = [threading.get_ident()]
+        self.threads = [current_thread()]
         self.sessions: set[Session] = set()
         #: The pending changes that were the app's when it last handed over.
         self._apps_changes: dict[Session, Changes] = {}
@@ -47,7 +56,7 @@ class Authors:
 
     def of_statement(self, *, is_on_main_connection: bool = False) -> Author:
         """Return the author of a statement that starts now."""
-        thread = threading.get_ident()
+        thread = current_thread()
         author = (self.flushing or self.running) if thread in self.threads else Author.THREAD
         # The session's main connection is the transaction, so it cannot be outside it.
         if self in _leaving_out.get() and (author is Author.DECORATOR or not is_on_main_connection):
@@ -55,15 +64,15 @@ class Authors:
         return author
 
     def is_on_own_thread(self) -> bool:
-        return threading.get_ident() in self.threads
+        return current_thread() in self.threads
 
     def move_to_this_thread(self) -> None:
-        self.threads[0] = threading.get_ident()
+        self.threads[0] = current_thread()
 
     @contextmanager
     def including_this_thread(self) -> Iterator[None]:
         """Let this thread act as the request's own, which is waiting for it."""
-        self.threads.append(thread := threading.get_ident())
+        self.threads.append(thread := current_thread())
         try:
             yield
         finally:
@@ -82,16 +91,13 @@ class Authors:
     def set_running(self, author: Author) -> None:
         """Let ``author`` run from now on, and note whose the pending changes are."""
         earlier, self.running = self.running, author
-        for session in self.sessions - self.left_by_view:
-            if not has_unflushed_changes(session):
+        for session in self.sessions.copy():
+            if session in self.left_by_view or not has_unflushed_changes(session):
                 continue
             if earlier is Author.APP:
                 self._apps_changes[session] = unflushed_changes(session)
             elif earlier is Author.VIEW and not self._has_only_the_apps_changes(session):
                 self.left_by_view.add(session)
-
-    def note_session(self, session: Session) -> None:
-        self.sessions.add(session)
 
     def forget_session(self, session: Session) -> None:
         self.forget_changes(session)

@@ -38,9 +38,11 @@ class Connection:
 
     def check_out(self, pooled: PoolProxiedConnection) -> bool:
         """Note a new proxy, and return whether it is the only one, and so starts a transaction."""
-        earlier = self.checkouts() if self._checkouts else []
+        if not (self._checkouts and (earlier := self.checkouts())):
+            self._checkouts = [weakref.ref(pooled)]
+            return True
         self._checkouts = [*map(weakref.ref, {*earlier, pooled})]
-        return not earlier
+        return False
 
     def checkouts(self) -> list[PoolProxiedConnection]:
         return [each for held in self._checkouts if (each := held()) and each.is_valid]
@@ -89,9 +91,6 @@ class Connection:
 
     # Keeping the account
 
-    def restart(self, transaction: Transaction) -> None:
-        self.transaction = transaction
-
     def note_statement(self, statement: Statement) -> Statement:
         """Note a statement of any author's, and return what it amounts to here."""
         transaction = self.transaction
@@ -100,7 +99,7 @@ class Connection:
             statement.kind is Kind.RELEASE
             and statement.savepoint == transaction.outermost_savepoint
         ):
-            return statement._replace(kind=Kind.COMMIT)
+            return Statement(Kind.COMMIT, statement.verb, statement.sql)
         return statement
 
     def note_query(self, *, is_autocommit: bool) -> None:
@@ -142,7 +141,7 @@ class Connection:
     def expect_unseen_writes(self) -> None:
         """Be in doubt from the start, so as to notice a write on ``dbapi_connection``."""
         transaction = self.transaction
-        if not (
+        if self.pooled and not (
             transaction.detector
             or transaction.has_other_writes
             or self.dialect.detection_is_costly
@@ -178,11 +177,13 @@ class Connection:
     def count_last_write(self) -> None:
         """Read the last write's row count. No event tells when a statement has ended."""
         transaction = self.transaction
-        if transaction.last_write is not None:
-            (statement, context), transaction.last_write = transaction.last_write, None
-            if context.rowcount != 0:
-                table = {statement.table: inserted_keys(context)}
-                transaction.written = merged(transaction.written, table)
+        assert transaction.last_write is not None
+        (statement, context), transaction.last_write = transaction.last_write, None
+        if context.rowcount != 0:
+            table = {statement.table: inserted_keys(context)}
+            transaction.written = (
+                merged(transaction.written, table) if transaction.written else table
+            )
 
     def table_without_transactions(self, statement: Statement) -> str | None:
         """Return a table of ``statement`` that keeps each write at once, such as a MyISAM one."""

@@ -18,7 +18,6 @@ from .statements import (
     WRITES,
     Kind,
     Statement,
-    is_plain_read,
     read_statement,
 )
 from .writes import Loss, Writes
@@ -60,7 +59,8 @@ class Followed:
         )
         kind = statement.kind
         is_views = self._author_of(pooled, statement) is Author.VIEW
-        is_plain = kind is Kind.QUERY and is_plain_read(statement.sql, context)
+        is_built = kind is Kind.QUERY and context is not None and not context.is_text
+        is_plain = is_built and statement.is_simple_select
         if writes.hold and writes.hold.before_statement(
             connection, pooled, statement, is_views=is_views, is_plain_read=is_plain
         ):
@@ -86,7 +86,7 @@ class Followed:
             if is_write or statement.kind is Kind.DRIVER:
                 self._record_ahead({statement.table: []}, author)
             return writes.authors.running
-        if is_write:
+        if is_write and author is Author.DECORATOR:
             writes.refuse_if_decorator(author)
         return author
 

@@ -5,16 +5,16 @@ connection. While a watch is open, each pooled connection is given a subclass th
 The pool makes a new proxy for each checkout, so the subclass never reaches another request.
 """
 
-import os
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.drivers import Driver
+from . import forks
 
 #: A cursor's methods that take a statement, and those that run something without one.
 _TAKE_A_STATEMENT = ("execute", "executemany", "copy", "copy_expert", "stream")
@@ -58,8 +58,8 @@ class Pooled(PoolProxiedConnection):
     __slots__ = ()
 
     listener: Listener | None
-    #: The process whose listener it is. A forked child inherits the connection and no attempt.
-    pid: int
+    #: Tells the process whose listener it is. A forked child inherits no attempt.
+    fork_depth: int
     #: Set while SQLAlchemy takes a cursor for itself. Its events will announce that statement.
     is_serving_sqlalchemy = False
 
@@ -112,9 +112,9 @@ class Pooled(PoolProxiedConnection):
 
 def report_to(pooled: PoolProxiedConnection, listener: Listener | None) -> Listener | None:
     """Have ``pooled`` report to ``listener`` from now on, or to nobody. Return ``listener``."""
-    vars(pooled).update(listener=listener, pid=os.getpid())
+    vars(pooled).update(listener=listener, fork_depth=forks.depth)
     if listener and not isinstance(pooled, Pooled):
-        pooled.__class__ = _reporting_proxy(cast(Any, type(pooled)))
+        pooled.__class__ = _reporting_proxy(type(pooled))  # type: ignore[arg-type]
     return listener
 
 
@@ -123,7 +123,8 @@ def can_report(pooled: PoolProxiedConnection) -> bool:
 
 
 def listener_of(pooled: PoolProxiedConnection) -> Listener | None:
-    return pooled.listener if isinstance(pooled, Pooled) and pooled.pid == os.getpid() else None
+    is_ours = isinstance(pooled, Pooled) and pooled.fork_depth == forks.depth
+    return pooled.listener if is_ours else None
 
 
 @cache
@@ -136,11 +137,11 @@ def tell_cursors_apart(context_class: type[DefaultExecutionContext]) -> None:
         pooled = context.root_connection.connection
         if not isinstance(pooled, Pooled):
             return create_cursor(context)
-        vars(pooled)["is_serving_sqlalchemy"] = True
+        pooled.is_serving_sqlalchemy = True  # type: ignore[misc]
         try:
             return create_cursor(context)
         finally:
-            vars(pooled)["is_serving_sqlalchemy"] = False
+            pooled.is_serving_sqlalchemy = False  # type: ignore[misc]
 
     context_class.create_cursor = create_unreported_cursor  # type: ignore[method-assign, assignment]
 

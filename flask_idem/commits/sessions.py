@@ -67,9 +67,6 @@ class RequestSession:
             self._known = session
         return True
 
-    def note_main_connection(self, connection: sa.Connection) -> None:
-        self.connection, self.pooled = connection, connection.connection
-
 
 def innermost(session: Session) -> SessionTransaction | None:
     return session.get_nested_transaction() or session.get_transaction()

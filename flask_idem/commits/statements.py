@@ -1,15 +1,20 @@
 """Reads what a statement's text says about it."""
 
 import re
-from enum import Enum, auto
-from typing import NamedTuple
-
-from sqlalchemy.engine.default import DefaultExecutionContext
+from collections.abc import Callable
+from enum import IntEnum, auto
+from functools import cached_property, lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 from ..storage.dialects import Dialect
 
+Reader = TypeVar("Reader", bound=Callable[..., object])
 
-class Kind(Enum):
+#: A longer statement is unlikely to come again, and remembering it would take much memory.
+_LONGEST_REMEMBERED = 4096
+
+
+class Kind(IntEnum):
     #: A query or a setting. Only the database knows whether it wrote.
     QUERY = auto()
     WRITE = auto()
@@ -31,12 +36,20 @@ WRITES = frozenset({Kind.WRITE, Kind.ROUTINE, Kind.SELF_COMMITTING})
 ENDINGS = frozenset({Kind.SELF_COMMITTING, Kind.COMMIT, Kind.ROLLBACK})
 
 
-class Statement(NamedTuple):
-    kind: Kind
-    verb: str
-    sql: str
+class Statement:
+    """What a statement's text says about it."""
 
-    @property
+    def __init__(self, kind: Kind, verb: str, sql: str) -> None:
+        self.kind, self.verb, self.sql = kind, verb, sql
+
+    @cached_property
+    def is_simple_select(self) -> bool:
+        """Whether it is a SELECT with no call, lock or subquery, such as a refresh."""
+        sql = self.sql
+        has_no_brackets = self.verb == "SELECT" and sql.count("(") == sql.count("%(")
+        return has_no_brackets and " FOR " not in sql and " LOCK " not in sql
+
+    @cached_property
     def table(self) -> str:
         """The table that it writes to, or failing that its verb. It holds none of its values."""
         target = _TARGET.search(self.sql, 0, 1000) if self.verb in _DML else None
@@ -93,6 +106,18 @@ _INTO = re.compile(r"\bINTO\b")
 _MORE_THAN_A_SELECT = re.compile(";|into|pg_notify", re.I)
 
 
+def _remembered(read: Reader) -> Reader:
+    """Keep the results for recent statements, since an app sends the same few again and again."""
+    recall = lru_cache(512)(read)
+
+    @wraps(read)
+    def read_or_recall(sql: str, *rest: Any) -> object:
+        return recall(sql, *rest) if len(sql) <= _LONGEST_REMEMBERED else read(sql, *rest)
+
+    return cast(Reader, read_or_recall)
+
+
+@_remembered
 def may_write(sql: str) -> bool:
     """Judge by the text alone, for any database. Whatever is not a known read may write."""
     if _verb(sql) == "SELECT" and not _MORE_THAN_A_SELECT.search(sql):
@@ -107,6 +132,7 @@ def calls_a_function(sql: str) -> bool:
     return not _NO_CALLS.issuperset(_BEFORE_BRACKET.findall(_code(sql)))
 
 
+@_remembered
 def read_statement(sql: str, dialect: Dialect) -> Statement:
     """Classify a statement for a database that we know, and can ask about the rest."""
     verb = _verb(sql)
@@ -156,10 +182,3 @@ def _verb(sql: str) -> str:
 
 def _code(sql: str) -> str:
     return _NOT_CODE.sub(" ", sql).upper()
-
-
-def is_plain_read(sql: str, context: DefaultExecutionContext | None) -> bool:
-    """Tell whether SQLAlchemy built this query with no call, lock or subquery, as for a refresh."""
-    if context is None or context.is_text or _verb(sql) != "SELECT":
-        return False
-    return sql.count("(") == sql.count("%(") and " FOR " not in sql and " LOCK " not in sql

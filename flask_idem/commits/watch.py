@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
@@ -25,6 +25,9 @@ from .writes import Loss, Writes
 
 #: The execution option by which an app leaves an engine out.
 IGNORE = "idempotency_ignore"
+
+#: The ids of the process's open watches. While it is empty, no listener need look for an attempt.
+open_watches: set[int] = set()
 
 
 class Watch:
@@ -61,8 +64,9 @@ class Watch:
         ``enclosing`` is a test's connection, and ``outer`` the watch of a request that made this.
         """
         self.is_open, self._outer = True, outer
-        self.writes.open(outer.writes if outer else None, is_enclosed=enclosing is not None)
+        open_watches.add(id(self))
         if enclosing:
+            self.writes.is_enclosed = True
             self.executor.enclose_in(enclosing)
         if outer:
             self._nest_in(outer)
@@ -72,12 +76,13 @@ class Watch:
         """Follow a transaction that the request's session began while we were not listening."""
         session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
-            self.writes.authors.note_session(session)
+            self.writes.authors.sessions.add(session)
             self.session_began(session, connection := self._connect(session))
             if has_only_other_writes and session.info.get(WRITTEN_DATABASES):
                 self._follow(connection).connection.note_other_write()
 
     def _nest_in(self, outer: "Watch") -> None:
+        self.writes.outer = outer.writes
         outer.executor.include(self.writes.connections)
         if outer.session.context_id == self.session.context_id:
             # The two share a session, so this request may commit what the other has pending.
@@ -93,6 +98,7 @@ class Watch:
         if not self.is_open:
             return
         self.is_open, outer, writes = False, self._outer, self.writes
+        open_watches.discard(id(self))
         try:
             if outer:
                 self._count_uncommitted_for_outer(writes)  # It may yet commit them.
@@ -105,6 +111,8 @@ class Watch:
             if outer:
                 outer.executor.exclude(writes.connections)
             writes.close()
+            # The connection's listener leads back here, and that cycle would keep the session.
+            self.session.connection = self.session.pooled = None
         if outer and outer.is_open and outer.session.context_id == current_context_id():
             outer._take_up_open_session(has_only_other_writes=False)
 
@@ -115,10 +123,13 @@ class Watch:
         writes, main = self.writes, self._database.engine
         if engine is None:
             return report_to(pooled, Unfollowed(writes, None, UNKNOWN_DIALECT, is_owned=True))
-        if engine is not main and engine.get_execution_options().get(IGNORE):
+        if engine is main:
+            dialect, is_owned = self._database.dialect, True
+        elif engine.get_execution_options().get(IGNORE):
             return report_to(pooled, None)
-        tell_cursors_apart(cast(Any, engine.dialect.execution_ctx_cls))
-        dialect, is_owned = dialect_of(engine), engine is main or self._is_owned(engine)
+        else:
+            dialect, is_owned = dialect_of(engine), self._is_owned(engine)
+        tell_cursors_apart(engine.dialect.execution_ctx_cls)  # type: ignore[arg-type]
         if is_owned and dialect is not UNKNOWN_DIALECT and writes.authors.is_on_own_thread():
             return self._start_following(pooled, engine)
         return report_to(pooled, Unfollowed(writes, engine, dialect, is_owned=is_owned))
@@ -139,7 +150,8 @@ class Watch:
         connection = writes.connections.get(id(raw))
         if connection is None:
             is_main = engine.dialect is self._database.engine.dialect
-            connection = Connection(engine, dialect_of(engine), raw, is_on_main_database=is_main)
+            dialect = self._database.dialect if is_main else dialect_of(engine)
+            connection = Connection(engine, dialect, raw, is_on_main_database=is_main)
             writes.connections[id(raw)] = connection
         else:
             writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
@@ -153,7 +165,7 @@ class Watch:
         listener = listener_of(connection.connection)
         if isinstance(listener, Followed) and listener.writes is self.writes:
             return listener
-        tell_cursors_apart(cast(Any, connection.dialect.execution_ctx_cls))
+        tell_cursors_apart(connection.dialect.execution_ctx_cls)  # type: ignore[arg-type]
         return self._start_following(connection.connection, connection.engine)
 
     def _connect(self, session: Session) -> sa.Connection:
@@ -167,7 +179,7 @@ class Watch:
         if connection.dialect is self._database.engine.dialect and self.session.is_this(session):
             pin = pin_of(session) if self.writes.hold else None
             if pin is None or pin.connection is connection:
-                self.session.note_main_connection(connection)
+                self.session.connection, self.session.pooled = connection, connection.connection
                 self._follow(connection)
 
     def session_committed(self, session: Session) -> None:
@@ -221,14 +233,14 @@ class Watch:
         """Hold the view's commits from now on, and call ``on_commit`` for each."""
         session, fatal = self.session, self.writes.fatal
         if (enclosing := self.executor.enclosing) is None:
-            self.writes.hold_with(Hold(session, fatal, on_commit, is_strict=is_strict))
+            self.writes.hold = Hold(session, fatal, on_commit, is_strict=is_strict)
             return
 
         def on_enclosed_commit(committed: Session) -> None:
             self.session_committed(committed)
             on_commit(committed)
 
-        self.writes.hold_with(EnclosedHold(session, fatal, on_enclosed_commit, enclosing))
+        self.writes.hold = EnclosedHold(session, fatal, on_enclosed_commit, enclosing)
 
     def commit_held(self) -> None:
         """Really commit what is held, with the record."""
@@ -249,5 +261,5 @@ class Watch:
 
     def end_hold(self) -> None:
         if hold := self.writes.hold:
-            self.writes.hold_with(None)
+            self.writes.hold = None
             hold.close()

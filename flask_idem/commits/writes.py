@@ -52,15 +52,6 @@ class Writes:
         #: By its listener, what each other connection may have written and has yet to commit.
         self.open_doubts: dict[object, Written] = {}
 
-    def open(self, outer: "Writes | None", *, is_enclosed: bool) -> None:
-        self.outer, self.is_enclosed = outer, is_enclosed
-
-    def record_with(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-
-    def hold_with(self, hold: Hold | None) -> None:
-        self.hold = hold
-
     def close(self) -> None:
         self.connections.clear()
         self.open_doubts.clear()
@@ -128,7 +119,8 @@ class Writes:
     def catch_up_with(self, connection: Connection, *, ask: bool) -> None:
         """Take in what the connection's last statement did, which may have been to commit."""
         transaction, hold = connection.transaction, self.hold
-        connection.count_last_write()
+        if transaction.last_write:
+            connection.count_last_write()
         if ask and transaction.detector and transaction.written is None:
             try:
                 connection.settle_doubt()
@@ -150,11 +142,8 @@ class Writes:
     def restart(self, connection: Connection) -> None:
         """Start the account of the connection's next transaction."""
         version = self.recorder.version if self.recorder else 0
-        connection.restart(Transaction(version, has_other_writes=self.is_enclosed))
-        self._expect_unseen_writes(connection)
-
-    def _expect_unseen_writes(self, connection: Connection) -> None:
-        if self.authors.running is Author.VIEW and not self.are_committed and connection.pooled:
+        connection.transaction = Transaction(version, self.is_enclosed)
+        if self.authors.running is Author.VIEW and not self.are_committed:
             connection.expect_unseen_writes()
 
     def lose(self, loss: Loss) -> None:
@@ -172,8 +161,9 @@ class Writes:
         if self.authors.running is author:
             return
         self.authors.set_running(author)
-        for connection in list(self.connections.values()):
-            self._expect_unseen_writes(connection)
+        if author is Author.VIEW and self.connections and not self.are_committed:
+            for connection in list(self.connections.values()):
+                connection.expect_unseen_writes()
 
     def enter_decorators(self, is_keyed: Callable[[], bool]) -> None:
         """Refuse writes from now on, unless ``is_keyed`` says that the request has no key."""

@@ -39,8 +39,5 @@ def inserted_keys(context: DefaultExecutionContext) -> list[str]:
     if rows is None:
         columns = context.compiled.statement.table.primary_key  # type: ignore[union-attr]
         rows = ([values.get(c.key) for c in columns] for values in context.compiled_parameters)
-    return [
-        ", ".join(map(str, row))
-        for row in islice(rows, _KEYS_FOR_EACH_TABLE)
-        if row and None not in row
-    ]
+    first = islice(rows, _KEYS_FOR_EACH_TABLE)
+    return [", ".join(map(str, row)) for row in first if row and None not in row]

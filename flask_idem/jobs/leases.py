@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from msgspec import Struct
 from sqlalchemy.exc import DBAPIError
 
 from ..config.settings import Settings
@@ -26,8 +26,7 @@ class KeepTask(Protocol):
     def __call__(self, lease_ms: int, *, is_overdue: bool) -> None: ...
 
 
-@dataclass(slots=True)
-class _Lease:
+class _Lease(Struct):
     operation: Operation
     reserved_at: float
     #: A task's lease has no limit, and each renewal calls this too.
@@ -42,17 +41,15 @@ class Leases:
         self._database = store.database
         self._longest = settings.max_attempt_seconds
         self._renewed_seconds = min(settings.lease_seconds, self._longest)
-        #: Without a job to renew it, a lease has to last as long as its attempt may.
-        self.are_renewed = are_renewed
+        self.renew_in_background(are_renewed)
         #: By owner.
         self._running: dict[int, _Lease] = {}
 
     def renew_in_background(self, is_possible: bool) -> None:
+        """Set the length of a lease. With no job to renew it, it lasts as its attempt may."""
         self.are_renewed = is_possible
-
-    @property
-    def seconds(self) -> float:
-        return self._renewed_seconds if self.are_renewed else self._longest
+        self.seconds: float = self._renewed_seconds if is_possible else self._longest
+        self.milliseconds = int(self.seconds * 1000)
 
     def reserve(
         self,
@@ -60,7 +57,7 @@ class Leases:
         run: Callable[[Work[Finding]], Finding],
         keep_task: KeepTask | None = None,
     ) -> Finding:
-        finding = run(self._reservations.reserving(operation, int(self.seconds * 1000)))
+        finding = run(self._reservations.reserving(operation, self.milliseconds))
         if finding.verdict == "reserved":
             self._running[operation.owner] = _Lease(operation, time.monotonic(), keep_task)
         return finding
@@ -72,12 +69,11 @@ class Leases:
 
     def renew_now(self, operation: Operation, via: Via) -> None:
         """Renew such a reservation: in its transaction before a commit, or after a rollback."""
-        lease_ms = int(self.seconds * 1000)
         if via is not None:
-            self._reservations.renew_in(via, operation, lease_ms)
+            self._reservations.renew_in(via, operation, self.milliseconds)
             return
         with suppress(DBAPIError):  # Then it is left to the next renewal.
-            if not self._reservations.renew(operation, lease_ms):
+            if not self._reservations.renew(operation, self.milliseconds):
                 raise Overtaken
 
     def let_lapse(self, operation: Operation) -> None:

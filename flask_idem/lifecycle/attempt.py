@@ -8,6 +8,7 @@ from functools import partial
 from flask import Flask, has_app_context, has_request_context
 from sqlalchemy.exc import DBAPIError
 
+from ..commits import forks
 from ..commits.authors import Author
 from ..commits.deferred import commit_lone_tasks
 from ..commits.hold import ROLLED_BACK
@@ -77,7 +78,7 @@ class Attempt:
         """``outer`` is the attempt inside which this one runs, if there is one."""
         self.runtime = runtime
         self.outer = outer
-        self.pid = os.getpid()
+        self.fork_depth = forks.depth
         self.state = AttemptState()
         self.watch = Watch(runtime.store.database, runtime.sessions, runtime.owns)
         self.writes = self.watch.writes
@@ -143,7 +144,7 @@ class Attempt:
 
     def _prepare_for_view(self, journal: Journal) -> None:
         watch, executor, leases = self.watch, self.watch.executor, self.runtime.leases
-        self.writes.record_with(journal)
+        self.writes.recorder = journal
         if executor.database.is_behind_pooler:
             leases.pause_while(journal.operation, executor.has_uncommitted_reservation)
             executor.renew_lease_with(partial(leases.renew_now, journal.operation))

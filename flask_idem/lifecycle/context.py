@@ -1,6 +1,5 @@
 """Finds the attempt that the running code belongs to."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -8,6 +7,7 @@ from typing import Any
 
 from flask import has_request_context, request
 
+from ..commits import forks
 from ..commits.watch import Watch
 from .attempt import Attempt
 
@@ -25,7 +25,7 @@ def find_attempt() -> Attempt | None:
     attempt = current.get()
     if attempt is None and has_request_context():
         attempt = vars(_request()).get(ATTEMPT)
-    return attempt if attempt and attempt.pid == os.getpid() else None
+    return attempt if attempt and attempt.fork_depth == forks.depth else None
 
 
 def running_attempt() -> Attempt | None:
@@ -56,7 +56,7 @@ def acting_for(attempt: Attempt) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in_for(thread: int, attempt: Attempt | None) -> Iterator[None]:
+def standing_in_for(thread: object, attempt: Attempt | None) -> Iterator[None]:
     """Let this thread act for each attempt that ``thread`` may act for."""
     with ExitStack() as stack:
         while attempt:

@@ -4,8 +4,6 @@ With no attempt, each listener does little more than look for one. That is why t
 session events: one engine event would slow down every connection and statement of the process.
 """
 
-import os
-import threading
 from functools import cache, wraps
 from typing import Any
 
@@ -14,11 +12,13 @@ from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
+from ..commits import forks
+from ..commits.authors import current_thread
 from ..commits.pin import pin_of, pins
 from ..commits.pooled import listener_of
 from ..commits.sessions import WRITTEN_DATABASES
 from ..commits.statements import may_write
-from ..commits.watch import Watch
+from ..commits.watch import Watch, open_watches
 from ..storage.pool import make_room
 from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
 from .context import current, current_watch
@@ -57,14 +57,14 @@ def _wrap_checkouts() -> None:
             except Exception as error:
                 if not make_room(pool, error):
                     raise
-        if watch := current_watch():
+        if open_watches and (watch := current_watch()):
             watch.adopt(pooled, None)
         return pooled
 
     @wraps(raw_connection)
     def raw_connection_watched(engine: sa.Engine) -> PoolProxiedConnection:
         pooled = raw_connection(engine)
-        if watch := current_watch():
+        if open_watches and (watch := current_watch()):
             watch.adopt(pooled, engine)
         return pooled
 
@@ -82,7 +82,7 @@ def _before_statement(_cursor: object, sql: str, *rest: Any) -> bool:
             refuse_escape(connection)
         if (databases := connection.info.get(WRITTEN_DATABASES)) is not None:
             databases.add(connection.dialect)
-    watch = current_watch()
+    watch = current_watch() if open_watches else None
     return watch is not None and watch.before_statement(connection, sql, context)
 
 
@@ -97,57 +97,62 @@ def _statement_failed(context: ExceptionContext) -> None:
 # Sessions
 
 
-def _listeners(session: Session) -> tuple[Watch | None, Callbacks | None]:
-    """Return who should hear of the session. We never look at one that another thread has made."""
-    attempt, callbacks = current.get(), session.info.get(CALLBACKS)
-    if attempt is None or attempt.pid != os.getpid():
-        return None, callbacks
-    thread, watch = threading.get_ident(), attempt.active_watch
-    if watch and not (thread in watch.writes.authors.threads or watch.session.is_this(session)):
-        watch = None
-    is_own = thread in attempt.writes.authors.threads or attempt.watch.session.is_this(session)
-    has_callbacks = is_own and attempt.active_callbacks is not None
-    return watch, attempt.active_callbacks if has_callbacks else callbacks
+def _watch_of(session: Session) -> Watch | None:
+    """Return the watch that should hear of the session. None hears of another thread's own."""
+    attempt = current.get()
+    if attempt is None or attempt.fork_depth != forks.depth or not (watch := attempt.active_watch):
+        return None
+    is_own = current_thread() in watch.writes.authors.threads or watch.session.is_this(session)
+    return watch if is_own else None
+
+
+def _callbacks_of(session: Session) -> Callbacks | None:
+    """Return the attempt's callbacks if the session is the attempt's, and else the session's."""
+    attempt = current.get()
+    if attempt and attempt.fork_depth == forks.depth and attempt.active_callbacks is not None:
+        is_own_thread = current_thread() in attempt.writes.authors.threads
+        if is_own_thread or attempt.watch.session.is_this(session):
+            return attempt.active_callbacks
+    return session.info.get(CALLBACKS)
 
 
 def _transaction_created(session: Session, transaction: SessionTransaction) -> None:
-    watch, _ = _listeners(session)
-    if watch and transaction.parent is None:
-        watch.writes.authors.note_session(session)
-    elif watch and not transaction.nested:
-        watch.writes.authors.subtransaction_began()
+    if open_watches and (watch := _watch_of(session)):
+        if transaction.parent is None:
+            watch.writes.authors.sessions.add(session)
+        elif not transaction.nested:
+            watch.writes.authors.subtransaction_began()
     if pins and transaction.parent is None and (pin := pin_of(session)):
         pin.hand_to(session)
 
 
 def _session_began(session: Session, _transaction: object, connection: sa.Connection) -> None:
     connection.info[WRITTEN_DATABASES] = session.info.setdefault(WRITTEN_DATABASES, set())
-    if watch := _listeners(session)[0]:
+    if open_watches and (watch := _watch_of(session)):
         watch.session_began(session, connection)
 
 
 def _flush_announced(session: Session, _context: object, _instances: object) -> None:
-    if watch := _listeners(session)[0]:
+    if open_watches and (watch := _watch_of(session)):
         watch.writes.authors.flush_announced(session)
 
 
 def _session_committed(session: Session) -> None:
-    watch, callbacks = _listeners(session)
     if not session.in_nested_transaction():
         session.info[HAS_COMMITTED] = True
-        if watch and watch.writes.is_enclosed:
+        if open_watches and (watch := _watch_of(session)) and watch.writes.is_enclosed:
             watch.session_committed(session)
-    if callbacks is not None:
+    if (callbacks := _callbacks_of(session)) is not None:
         callbacks.committed(session)
 
 
 def _session_rolled_back(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None and (callbacks := _listeners(session)[1]) is not None:
+    if transaction.parent is None and (callbacks := _callbacks_of(session)) is not None:
         callbacks.rolled_back()
 
 
 def _transaction_ended(session: Session, transaction: SessionTransaction) -> None:
-    watch, callbacks = _listeners(session)
+    watch = _watch_of(session) if open_watches else None
     if transaction.parent is None:
         session.info.pop(WRITTEN_DATABASES, None)
         if watch:
@@ -156,5 +161,5 @@ def _transaction_ended(session: Session, transaction: SessionTransaction) -> Non
         if watch and watch.writes.authors.flushing:
             watch.flush_ended(session)
         return
-    if callbacks is not None:
+    if (callbacks := _callbacks_of(session)) is not None:
         callbacks.ended(session, transaction)

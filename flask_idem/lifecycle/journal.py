@@ -375,7 +375,7 @@ class Journal:
             is_given_up or self.is_given_up,
             self.facts,
         )
-        return self._build(operation.id, _CASE, case, case.kind.value)
+        return self._build(operation.id, _CASE, case, int(case.kind))
 
     def _progress(self, steps: dict[str, str], state: State | None = None) -> Record:
         case = Case(self.operation.caller, None, self._retention_ms, steps=steps, facts=self.facts)

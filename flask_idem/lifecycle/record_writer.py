@@ -1,8 +1,8 @@
 """Writes one attempt's successive versions of the key's record, behind the fence."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.executor import Executor
@@ -13,7 +13,7 @@ from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
 
 
-class Revision(NamedTuple):
+class Revision(Struct, frozen=True):
     """One version of the record. Both fields are ``None`` if there is no record."""
 
     number: int | None = None

@@ -1,9 +1,9 @@
 """The phases of an attempt, and the moves between them."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     #: The request has yet to pass the gate. A replay or a refusal of the gate's never does.
     WAITING = auto()
     #: The view is running, or the server is pulling on the stream that it has returned.
@@ -39,7 +39,7 @@ class AttemptState:
     is_undone = False
 
     def move_to(self, phase: Phase) -> None:
-        assert phase in TRANSITIONS[self.phase], f"No move leads from {self.phase} to {phase}."
+        assert phase in TRANSITIONS[self.phase], f"No move leads from {self.phase!r} to {phase!r}."
         self.phase = phase
 
     def answer(self, status: int) -> None:

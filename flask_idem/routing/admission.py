@@ -1,7 +1,6 @@
 """Checking the caller, the key and the body, before anything is written."""
 
 from functools import partial
-from secrets import randbits
 
 from flask import Request
 
@@ -44,7 +43,7 @@ def admit(request: Request, terms: Terms, settings: Settings) -> Operation | Non
         id=record_id,
         secret=secret,
         fingerprint=content,
-        owner=randbits(63),
+        owner=identity.random_number(),
         caller=caller,
         key=key,
         route=describe(request),

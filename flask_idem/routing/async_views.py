@@ -1,9 +1,9 @@
 """Keeps an async view within its attempt, although Flask runs it on another thread."""
 
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ..commits.authors import current_thread
 from ..lifecycle.context import current, find_attempt, standing_in_for
 
 
@@ -15,7 +15,7 @@ def run_async(
     **kwargs: Any,
 ) -> Any:
     """Run an async view or hook. Its event loop's thread stands in for the one that waits."""
-    caller, attempt = threading.get_ident(), find_attempt()
+    caller, attempt = current_thread(), find_attempt()
 
     async def on_event_loop() -> Any:
         with standing_in_for(caller, attempt):

@@ -188,13 +188,6 @@ class Database:
 
     # Our own pool
 
-    def run_alone(self, work: Work[T], deadlines: Deadlines | None = None) -> T:
-        """Run ``work``, which must be safe to repeat, on our own pool."""
-        deadlines = deadlines or self._deadlines
-        if self._setting is None:
-            self._persist(self._survey, deadlines)  # Not later, when ``work`` holds a connection.
-        return self._persist(work, deadlines)
-
     @property
     def sends_ahead(self) -> bool:
         """Whether ``send`` can work. A pooler may drop a statement whose client has gone."""
@@ -219,9 +212,14 @@ class Database:
         except (self.driver_error, TimeoutError):
             return None
 
-    def _persist(self, work: Work[T], deadlines: Deadlines) -> T:
-        """Try once more on a new connection, since the first may date from before a failover."""
-        (seconds, on_new_connection), since = deadlines, time.monotonic()
+    def run_alone(self, work: Work[T], deadlines: Deadlines | None = None) -> T:
+        """Run ``work``, which must be safe to repeat, on our own pool.
+
+        It gets one more try on a new connection, since the first may date from before a failover.
+        """
+        if self._setting is None and work != self._survey:
+            self.run_alone(self._survey, deadlines)  # Not later, when ``work`` holds a connection.
+        (seconds, on_new_connection), since = deadlines or self._deadlines, time.monotonic()
         while True:
             pool = self._pool()
             try:

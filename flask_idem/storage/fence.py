@@ -1,7 +1,6 @@
 """Writing records. This is the fence: of two attempts that race, only one write can commit."""
 
 from collections.abc import Callable
-from secrets import randbits
 
 import sqlalchemy as sa
 from msgspec.structs import asdict
@@ -11,6 +10,7 @@ from .compiled import Values
 from .database import Database
 from .failures import Failure, Unavailable
 from .fingerprints import Fingerprints
+from .identity import random_number
 from .payloads import Payloads
 from .pool import Collect
 from .records import Record, State
@@ -82,7 +82,7 @@ class Fence:
         payload = self._payloads.pack(record_id, content)
         fingerprint = self._fingerprints.encrypt(record_id, fingerprint, state)
         route = route[:ROUTE_LENGTH]
-        return Record(record_id, state.value, randbits(63), fingerprint, payload, route, status)
+        return Record(record_id, str(state), random_number(), fingerprint, payload, route, status)
 
     def fits(self, record: Record) -> bool:
         """Whether the server would take a statement of this size."""

@@ -3,6 +3,7 @@
 Stored records are found by these ids, so no byte of their computation may change.
 """
 
+import os
 from collections.abc import Iterable
 from hashlib import sha256
 from uuid import UUID
@@ -21,10 +22,11 @@ def digest(parts: Iterable[str | bytes]) -> bytes:
     Each part is preceded by its length, so that two different sequences never give the same input.
     """
     hashed = sha256()
+    update = hashed.update
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
-        hashed.update(b"%d:" % len(data))
-        hashed.update(data)
+        update(b"%d:" % len(data))
+        update(data)
     return hashed.digest()
 
 
@@ -44,6 +46,11 @@ def as_parts(value: object, what: str) -> tuple[str, ...]:
             )
     # An enum's str() is its name, which can change while its value stays.
     return tuple(str(getattr(part, "value", part)) for part in parts)
+
+
+def random_number() -> int:
+    """Return a random number that fits a signed BIGINT."""
+    return int.from_bytes(os.urandom(8)) >> 1
 
 
 def parse_id(text: str) -> bytes:

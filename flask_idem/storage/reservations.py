@@ -1,9 +1,10 @@
 """Who may run now. A reservation spares duplicate work; safety rests on the record alone."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
+from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
 from .compiled import Values
@@ -23,7 +24,7 @@ _JUST_COMMITTED_MS = 1000
 _RESERVED, _IN_PROGRESS, _REUSED = Finding("reserved"), Finding("in_progress"), Finding("reused")
 
 
-class _Look(NamedTuple):
+class _Look(Struct):
     """A key's record, binding and reservation at one instant. What is absent is ``None``."""
 
     state: Any
@@ -101,7 +102,7 @@ class Reservations:
         this_key, lapsed = reservations.c.id == key, reservations.c.expires_at <= dialect.now
         mine = sa.and_(this_key, reservations.c.owner == owner)
 
-        record = [records.c[name] for name in _Look._fields[:4]]
+        record = [records.c[name] for name in _Look.__struct_fields__[:4]]
         age = (dialect.now - records.c.written_at).label("age")
         expired = has_expired(database).label("expired")
         bound = records.alias("bound")
@@ -155,9 +156,9 @@ class Reservations:
         is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
         quick = self._replay_or_reserve if is_alone else None
         if quick and (rows := quick.run(pooled, values).rows):
-            look = _Look(*rows[0])
-            if look.state is None:
+            if rows[0][0] is None:
                 return _RESERVED
+            look = _Look(*rows[0])
             if not look.expired and (finding := look.judge(operation, self._fingerprints)):
                 return finding
         elif self._reserve_if_new and self._reserve_if_new.run(pooled, values).count:

@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
+from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
 T = TypeVar("T")
@@ -17,8 +17,7 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.05
 
 
-@dataclass(slots=True, eq=False)
-class _Allowance:
+class _Allowance(Struct, eq=False):
     descriptor: int
     #: Counted down and not read off a clock, so that a process that is frozen uses none of it up.
     seconds_left: float

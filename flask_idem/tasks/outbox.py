@@ -51,7 +51,7 @@ class Outbox:
             runtime.store.task_queue(),
             names,
             partial(self._try, runtime),
-            lease_ms=int(runtime.leases.seconds * 1000),
+            lease_ms=runtime.leases.milliseconds,
             threads=threads,
             # A batch needs a timer, to give back what waits behind a slow task.
             may_batch=runtime.may_run_jobs and runtime.enclosing() is None,

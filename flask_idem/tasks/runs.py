@@ -158,7 +158,7 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     error_name = GiveUp.__name__ if is_deliberate else type(error).__name__
     parked = store.payloads.pack(operation.id, replace(call, reason=reason, facts=attempt.facts))
 
-    lease_ms = int(attempt.runtime.leases.seconds * 1000)
+    lease_ms = attempt.runtime.leases.milliseconds
 
     def park(pooled: PoolProxiedConnection) -> None:
         if not store.reservations.renew_in(pooled, operation, lease_ms):

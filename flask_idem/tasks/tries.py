@@ -169,7 +169,7 @@ class Try:
 
 def postpone(runtime: Runtime, row: Row) -> Result:
     """Put a task off for half a lease without counting a try, since it cannot be run here now."""
-    runtime.store.task_queue().put_back([row], int(runtime.leases.seconds * 500), was_tried=False)
+    runtime.store.task_queue().put_back([row], runtime.leases.milliseconds // 2, was_tried=False)
     return Result(Ending.POSTPONED)
 
 
