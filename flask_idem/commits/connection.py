@@ -181,9 +181,8 @@ class Connection:
         (statement, context), transaction.last_write = transaction.last_write, None
         if context.rowcount != 0:
             table = {statement.table: inserted_keys(context)}
-            transaction.written = (
-                merged(transaction.written, table) if transaction.written else table
-            )
+            earlier = transaction.written
+            transaction.written = merged(earlier, table) if earlier else table
 
     def table_without_transactions(self, statement: Statement) -> str | None:
         """Return a table of ``statement`` that keeps each write at once, such as a MyISAM one."""

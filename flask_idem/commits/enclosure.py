@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
-from flask import current_app, has_app_context
+from flask import Config, has_app_context
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
@@ -24,7 +24,8 @@ from .written import merged
 class Enclosure:
     """Finds the test's connection. ``table`` leads to the main database if it is a named bind."""
 
-    def __init__(self, sessions: Sessions, table: sa.Table | None) -> None:
+    def __init__(self, config: Config, sessions: Sessions, table: sa.Table | None) -> None:
+        self._config = config
         self._sessions = sessions
         self._bind_arguments: dict[str, Any] = {} if table is None else {"clause": table}
         self._is_likely = True
@@ -32,7 +33,7 @@ class Enclosure:
     def find(self) -> sa.Connection | None:
         """Return the session's bind if it is a connection whose transaction someone else began."""
         # Looking takes a session, so an app that is not under test is asked only until a no.
-        if not has_app_context() or not (self._is_likely or current_app.testing):
+        if not has_app_context() or not (self._is_likely or self._config["TESTING"]):
             return None
         bind: Any = None
         with suppress(Exception):  # A session that routes may be unable to choose without a query.

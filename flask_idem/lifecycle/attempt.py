@@ -266,10 +266,16 @@ class Attempt:
         self.undo_for(status)
         if self._conclusion:
             self._prepare_outcome(self._conclusion, response)
-        if self.callbacks.has_committed and state.has_succeeded and has_app_context():
-            commit_lone_tasks(self.runtime.sessions.existing())  # Deferred after the last commit.
+        if self.callbacks.has_committed and state.has_succeeded:
+            self._commit_late_tasks()
         if self.commits_with_response:
             self._commit_with_response()
+
+    def _commit_late_tasks(self) -> None:
+        """Commit the tasks that the view has deferred after its last commit."""
+        may_have_transaction = self.writes.authors.sessions or not self.watch.is_open
+        if may_have_transaction and has_app_context():
+            commit_lone_tasks(self.runtime.sessions.existing())
 
     def _prepare_outcome(self, conclusion: Conclusion, response: StoredResponse | None) -> None:
         if self.results.secrets:

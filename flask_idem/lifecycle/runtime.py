@@ -44,7 +44,8 @@ class Runtime:
         self.sessions = Sessions(db)
         self._app = weakref.ref(app)
         self._bind_key = tables.records.metadata.info.get("bind_key")
-        self.enclosing = Enclosure(self.sessions, tables.records if self._bind_key else None).find
+        bound_table = tables.records if self._bind_key else None
+        self.enclosing = Enclosure(app.config, self.sessions, bound_table).find
         self.store = Store(
             self.main_engine(),
             tables,

@@ -162,13 +162,15 @@ def _tearing_down(do_teardown_request: Method) -> Method:
         if exchange is None or not exchange.attempt.writes.authors.is_on_own_thread():
             return do_teardown_request(*arguments)
         exchange.leave_view()  # With ``stream_with_context``, this runs inside the view's stream.
-        status = None
+        if exchange.is_served:
+            return do_teardown_request(*arguments)  # Its delivery will end it.
+        status = None  # This is a read, or a request that the app has dispatched itself.
         try:
             do_teardown_request(*arguments)
             status = None if any(isinstance(each, BaseException) for each in arguments) else 200
         finally:
-            if not exchange.is_served:  # A read, or a request that the app has dispatched itself.
-                exchange.after_teardown(status)
+            exchange.after_teardown(status)
+        return None
 
     return tear_down
 

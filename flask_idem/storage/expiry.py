@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from .database import Database
 from .records import State
+from .unflushed import Unflushed
 
 BATCH = 250
 
@@ -54,8 +55,8 @@ class Expiry:
         leftovers, records = purge_statements(
             database, lambda id_: database.dialect.among(id_, ids)
         )
-        database.execute(leftovers)
-        return database.execute(records)
+        Unflushed(database, leftovers).execute()
+        return Unflushed(database, records).execute()
 
     def sweep_records(self) -> Iterator[int]:
         """Delete expired records, and yield the count after each batch."""
@@ -66,9 +67,8 @@ class Expiry:
         """Delete lapsed reservations, and yield the count after each batch."""
         for ids in self._batches(self._lapsed):
             chosen = self._database.dialect.among(self._reservations.c.id, ids)
-            yield self._database.execute(
-                sa.delete(self._reservations).where(chosen, self._is_lapsed)
-            )
+            lapsed = sa.delete(self._reservations).where(chosen, self._is_lapsed)
+            yield Unflushed(self._database, lapsed).execute()
 
     def backlog(self) -> int:
         """Count the rows that a sweep would delete."""

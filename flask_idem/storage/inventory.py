@@ -1,7 +1,6 @@
 """Reads, counts and removes records for the operator's API and the test helpers."""
 
 from collections.abc import Iterator
-from secrets import randbits
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,7 +8,7 @@ import sqlalchemy as sa
 from .compiled import Row
 from .database import Database
 from .expiry import BATCH, has_expired
-from .identity import ID_BYTES, last_with
+from .identity import ID_BYTES, last_with, random_number
 from .records import UNSETTLED, Record, State
 
 
@@ -104,7 +103,7 @@ class Inventory:
         values = [
             (columns.expires_at, sa.case((~self._is(*UNSETTLED), columns.expires_at))),
             (columns.state, State.ERASED.value),
-            (columns.revision, randbits(63)),
+            (columns.revision, random_number()),
             (columns.fingerprint, bytes(ID_BYTES)),
             (columns.payload, empty_payload),
         ]
@@ -117,7 +116,7 @@ class Inventory:
         Its fingerprint becomes its id, which matches any payload that a later call gives.
         """
         is_known = (self._records.c.id == domain_id) & self._is(State.DOMAIN) & ~self._expired
-        values = {"payload": payload, "fingerprint": domain_id, "revision": randbits(63)}
+        values = {"payload": payload, "fingerprint": domain_id, "revision": random_number()}
         return bool(self._database.execute(sa.update(self._records).where(is_known).values(values)))
 
     def expire_all(self) -> int:

@@ -16,7 +16,7 @@ from .identity import binding_id
 from .payloads import is_known_format
 from .pool import Work
 from .records import Finding, Operation, Record, State
-from .senders import Result
+from .unflushed import Unflushed
 
 #: Each try ends in an answer unless another request got in between two of our statements.
 _TRIES = 6
@@ -66,23 +66,6 @@ class _Look(Struct):
         return None
 
 
-class _Unflushed:
-    """A write to a reservation. It waits neither for the disk nor for a synchronous standby.
-
-    Losing it does no harm. In the app's transaction it must wait, or the app's writes would not.
-    """
-
-    def __init__(self, database: Database, write: sa.Insert | sa.Update | sa.Delete) -> None:
-        self._dialect = dialect = database.dialect
-        self._in_transaction = self._alone = database.compile(write)
-        if dialect.skip_flush is not None:
-            self._alone = database.compile(write.returning(dialect.skip_flush))
-
-    def run(self, pooled: PoolProxiedConnection, values: Values) -> Result:
-        is_alone = self._dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
-        return (self._alone if is_alone else self._in_transaction).run(pooled, values)
-
-
 class Reservations:
     """Reserves, renews and releases keys."""
 
@@ -91,7 +74,7 @@ class Reservations:
         self._fingerprints = fingerprints
         records, reservations, _ = database.tables
         dialect, compile_ = database.dialect, database.compile
-        unflushed = partial(_Unflushed, database)
+        unflushed = partial(Unflushed, database)
 
         # SQLAlchemy keeps the columns' own names for itself in an INSERT or UPDATE.
         key, binding = (sa.bindparam(name, None, records.c.id.type) for name in ("key", "binding"))
@@ -143,7 +126,7 @@ class Reservations:
         self._renew = unflushed(sa.update(reservations).where(mine).values(expires_at=lease_end))
         self._release = unflushed(sa.delete(reservations).where(mine))
         self._purge = [
-            compile_(step) for step in purge_statements(database, lambda id_: id_ == key)
+            unflushed(step) for step in purge_statements(database, lambda id_: id_ == key)
         ]
 
     def reserving(self, operation: Operation, lease_ms: int) -> Work[Finding]:

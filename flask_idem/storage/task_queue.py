@@ -7,7 +7,6 @@ with no due time is *parked*: its task has become a case, and no worker takes it
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import nsmallest
 from itertools import chain, takewhile
-from secrets import randbits
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -17,6 +16,7 @@ from .case_index import Position, comes_after
 from .compiled import Row
 from .database import Database
 from .due_tasks import DueTasks
+from .identity import random_number
 from .records import State
 from .tables import ROUTE_LENGTH
 
@@ -161,7 +161,7 @@ class TaskQueue:
 
         Each is put off for a lease, so that it comes due again if this worker dies.
         """
-        columns, database, owner = self.table.c, self._database, randbits(63)
+        columns, database, owner = self.table.c, self._database, random_number()
         is_due = columns.due_at <= self._now
         query = sa.select(columns.id, columns.tries)
         query = query.where(columns.name == name, columns.due_at >= floor, is_due)

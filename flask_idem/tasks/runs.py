@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from secrets import randbits
 
 from flask import current_app
 from msgspec.structs import replace
@@ -17,7 +16,7 @@ from ..lifecycle.runtime import Runtime
 from ..lifecycle.steps import TaskHandoff
 from ..signals import log
 from ..storage.fence import Overtaken
-from ..storage.identity import digest, pointer_id
+from ..storage.identity import digest, pointer_id, random_number
 from ..storage.records import TASK_ROUTE, Call, Finding, Operation, State, StoredResponse
 from ..storage.store import Store
 from .definition import Definition
@@ -60,7 +59,7 @@ def operation_of(name: str, task_id: bytes, call: Call) -> Operation:
         id=task_id,
         secret=task_id,
         fingerprint=fingerprint_of(task_id, call),
-        owner=randbits(63),
+        owner=random_number(),
         caller=call.effective_caller,
         key="",
         route=call.resumes.route if call.resumes else route_of(name),

@@ -37,7 +37,8 @@ def copy_head(response: BaseResponse) -> StoredResponse:
             cookies.append(value)
         elif lowered == "connection":
             left_out |= parse_set_header(value).as_set()
-    return StoredResponse(response.status, _without(headers, left_out), b"", cookies)
+    kept = _without(headers, left_out) if left_out else headers
+    return StoredResponse(response.status, kept, b"", cookies)
 
 
 def completed(head: StoredResponse, body: bytes | None) -> StoredResponse:

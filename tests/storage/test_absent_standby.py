@@ -73,3 +73,9 @@ def test_taking_over_a_lapsed_reservation_does_not_wait(bank, onlooker, primary)
         onlooker.lapse_reservations()
         assert bank.post().status_code == 400
     assert primary.execute(WAITING) == []
+
+
+def test_the_sweep_does_not_wait(bank, onlooker, primary):
+    onlooker.add_expired_records(3)
+    assert bank.cli("sweep").exit_code == 0
+    assert (bank.count("records"), primary.execute(WAITING)) == (0, [])
