@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from typing import ParamSpecArgs, ParamSpecKwargs, Unpack, get_args, get_origin
+from typing import Unpack, get_args, get_origin
 
 import pytest
 
@@ -56,8 +56,6 @@ def parameters_of(value):
     for name, parameter in inspect.signature(value).parameters.items():
         if get_origin(parameter.annotation) is Unpack:
             names.update(get_args(parameter.annotation)[0].__annotations__)
-        elif isinstance(parameter.annotation, ParamSpecArgs | ParamSpecKwargs):
-            continue  # They are the arguments of the user's own function.
         elif name != "self":
             names.add(name)
     return names

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from contextvars import copy_context
 from functools import partial
 
+import gevent.event
 import pytest
 import sqlalchemy as sa
 from flask import abort, copy_current_request_context, request
@@ -84,6 +85,28 @@ def test_a_thread_that_flushes_before_a_timeout_and_commits_after_it(bank, pool,
     assert bank.post().status_code == 504
     may_commit.set()
     jobs[0].result()
+    assert (problem(bank.post()), bank.amounts()) == (UNKNOWN, [5])
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_greenlet_counts_as_a_thread_even_if_gevent_has_patched_nothing(bank):
+    may_commit, jobs = gevent.event.Event(), []
+
+    def work():
+        bank.add()
+        bank.session.flush()
+        may_commit.wait(30)
+        bank.session.commit()
+
+    @bank.route()
+    def view():
+        jobs.append(gevent.spawn(copy_current_request_context(work)))
+        gevent.sleep(0)
+        return "", 504
+
+    assert bank.post().status_code == 504
+    may_commit.set()
+    jobs[0].get()
     assert (problem(bank.post()), bank.amounts()) == (UNKNOWN, [5])
 
 

@@ -117,7 +117,8 @@ class Payment:
     def send(self, headers=None, **body):
         """Return the response, or None if the server died before it answered."""
         headers = {"Idempotency-Key": self.key} | (headers or {})
-        with requests.Session() as session, suppress(requests.ConnectionError):
+        broken_off = requests.ConnectionError, requests.exceptions.ChunkedEncodingError
+        with requests.Session() as session, suppress(*broken_off):
             session.trust_env = False
             return session.post(
                 self.server.url + self.path, headers=headers, timeout=TIMEOUT, **body
