@@ -61,7 +61,7 @@ class OpenedCase:
     route: str
 
 
-def has_audience() -> bool:
+def are_outcomes_wanted() -> bool:
     """Return whether a listener or the log wants outcomes. If not, none need be built."""
     return bool(outcome_reached.receivers) or log.isEnabledFor(logging.INFO)
 

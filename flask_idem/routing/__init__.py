@@ -1,1 +1,1 @@
-"""Which routes are guarded, where their gates are, and a guarded request's way through Flask."""
+"""Decides which routes are guarded and where their gates are, and takes requests through Flask."""

@@ -1,4 +1,4 @@
-"""Checking the caller, the key and the body, before anything is written."""
+"""Checks the caller, the key and the body, before anything is written."""
 
 from functools import partial
 
@@ -20,9 +20,13 @@ KEY_PREFIX_BYTES = 20
 
 
 def admit(request: Request, terms: Terms, settings: Settings) -> Operation | None:
-    """Raise the policy's error, or return the request's operation. ``None`` means it has no key."""
+    """Return the request's operation, or ``None`` if there is no key to store.
+
+    Raise the policy's error if the caller, the key or the body is not acceptable.
+    """
     policy, options = terms.policy, terms.options
-    # A stranger hears 401 before anything about keys. With no key to keep, who calls is no matter.
+    # A 401 comes before any error about a required key. An optional key that is absent needs no
+    # caller.
     caller = _scope(terms) if terms.required and not policy.caller_is_browser else None
     key = key_of(request, terms, settings)
     if key is None and terms.required:
@@ -52,6 +56,7 @@ def admit(request: Request, terms: Terms, settings: Settings) -> Operation | Non
 
 
 def key_of(request: Request, terms: Terms, settings: Settings) -> str | None:
+    """Return the request's key, or ``None`` if it has none or the route reads none."""
     policy = terms.policy
     if not (terms.reads_key and may_have_key(request, policy)):
         return None

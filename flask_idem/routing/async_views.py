@@ -14,7 +14,7 @@ def run_async(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Run an async view or hook. Its event loop's thread stands in for the one that waits."""
+    """Run an async view or hook, and count its event loop's thread as the request's own."""
     caller, attempt = current_thread(), find_attempt()
 
     async def on_event_loop() -> Any:
@@ -24,6 +24,6 @@ def run_async(
     try:
         return async_to_sync(on_event_loop)()
     finally:
-        # A gate that we did not know of beforehand has made its attempt on the other thread.
+        # A hidden @idempotent creates its attempt on the event loop's thread, which is now done.
         if (made := current.get()) and made is not attempt:
             made.writes.authors.move_to_this_thread()

@@ -1,4 +1,4 @@
-"""Bringing a keyed attempt its response: at once, or as the server pulls on a stream."""
+"""Gives a keyed attempt its response, either at once or as the server reads a stream."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,10 @@ from ..wire.responses import completed, copy_head
 
 
 class Capture:
-    """Copies the view's response. It is made at the gate, to note what ``flask.session`` holds."""
+    """Copies the view's response for the attempt to store.
+
+    It is created at the gate, so that it can note what ``flask.session`` holds before the view.
+    """
 
     def __init__(self, attempt: Attempt, max_bytes: int) -> None:
         #: Whether the attempt is waiting for the end of a stream.
@@ -29,14 +32,18 @@ class Capture:
         self._session: SessionSnapshot | None = SessionSnapshot()
 
     def take(self, response: Response, *, on_stream_end: Callable[[], None] | None) -> None:
-        """Give the attempt its response. A stream is waited for if there is ``on_stream_end``."""
+        """Give the attempt its response.
+
+        If ``on_stream_end`` is given, a stream may be recorded as the server reads it. The attempt
+        then gets the response at the stream's end, after which ``on_stream_end`` is called.
+        """
         attempt, self._status = self._attempt, response.status_code
         if self._status >= 500:
             attempt.finish(self._status, None)
             return
         self._head = copy_head(response)
         changes = self._session.changes() if self._session else []
-        if changes or self._head.cookies or self._is_forms_answer():
+        if changes or self._head.cookies or self._policy_needs_receipt():
             self._give_receipt(response, changes)
         self.streamed = None if response.is_sequence else response
         if streams.runs_code(response) and on_stream_end and not attempt.commits_with_response:
@@ -50,20 +57,20 @@ class Capture:
             streams.spool(response)  # Our commit would close that cursor.
         attempt.finish(self._status, completed(self._head, body))
 
-    def _is_forms_answer(self) -> bool:
+    def _policy_needs_receipt(self) -> bool:
         policy = self._attempt.terms.policy
         return policy.resend_window is not None or policy.changed_request_is_new
 
     def _give_receipt(self, response: Response, changes: list[SessionChange]) -> None:
-        """Note what the answer does to the browser, and send a receipt for that along with it."""
+        """Store the response's changes to cookies and session, and send a receipt with it."""
         submission: Submission | None = vars(request).get(SUBMISSION)
         receipt = submission.shown_on[-1] if submission else receipts.new_receipt()
-        found = cookies.hash_found(self._head.cookies)
+        found = cookies.hash_request_values(self._head.cookies)
         self._head = replace(self._head, session=changes, receipt=receipt, found_cookies=found)
         response.headers.add("Set-Cookie", receipts.cookie_with(receipt))
 
     def undo_session(self) -> bool:
-        """Take back the view's changes to ``flask.session``. Return whether it was still to do."""
+        """Undo the view's changes to ``flask.session``. Return false if that was done before."""
         session, self._session = self._session, None
         if session:
             session.restore()
@@ -71,6 +78,7 @@ class Capture:
 
     @contextmanager
     def producing(self) -> Iterator[None]:
+        """Count the block's statements as the view's, while its stream produces a chunk."""
         with acting_for(self._attempt):
             self._attempt.enter_view()
             try:
@@ -92,5 +100,5 @@ class Capture:
         try:
             tell_attempt()
         finally:
-            # Let go of, since the cycle would keep the request's body until the next collection.
+            # Drop the callback, whose reference cycle would keep the request's body in memory.
             vars(self).pop("_on_stream_end")()

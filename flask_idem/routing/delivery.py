@@ -1,4 +1,4 @@
-"""The last stretch of a write request: from the app's teardown to the server."""
+"""Takes a write request's response from the app's teardown to the WSGI server."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,13 +13,13 @@ DELIVERY = "flask_idem.delivery"
 
 
 class Delivery:
-    """Ends the request's exchange, if it turns out to have one, once the app has done with it.
+    """Wraps one WSGI call, and ends the request's exchange, if it has one, after teardown.
 
-    Until then the status line is kept back, since a commit in a teardown function may yet show
+    The status line is not sent until then, because a commit in a teardown function may still show
     that this attempt has been overtaken.
     """
 
-    # Defaults, and no __init__, since the writes that are not guarded come through here too.
+    # There is no __init__, to save time for the unguarded writes that also come through here.
     exchange: Exchange | None = None
     _environ: dict[str, Any] | None = None
     _head: tuple[Any, ...] = ()
@@ -30,6 +30,7 @@ class Delivery:
         environ: dict[str, Any],
         start_response: Callable[..., Any],
     ) -> Iterable[bytes]:
+        """Call the WSGI app. If teardown shows the attempt to be overtaken, replace its answer."""
         environ[DELIVERY], self._environ, self._start_response = self, environ, start_response
         try:
             try:
@@ -47,7 +48,10 @@ class Delivery:
             self.exchange = self._environ = None
 
     def awaits(self, request: Request) -> bool:
-        """Tell whether this is its request, and not one that the app has made from a copy of it."""
+        """Tell whether ``request`` is the one being served, and has no exchange yet.
+
+        An app may make another request from a copy of the environ, which leads here too.
+        """
         if self._environ is None or self.exchange is not None:
             return False
         return self._environ.get("werkzeug.request") in (None, request)
@@ -68,12 +72,12 @@ class Delivery:
         streamed = exchange.capture and exchange.capture.streamed
         if streamed:
             return _Stream(body, streamed)
-        return _AheadOfReply(body, exchange.attempt) if exchange.attempt.awaits_reply else body
+        return _BodyBeforeReply(body, exchange.attempt) if exchange.attempt.awaits_reply else body
 
     def _after_teardown(self, status: int | None) -> None:
         self._environ = None
         if exchange := self.exchange:
-            # A half-read stream_with_context would leave its request on the thread, for the next.
+            # A half-read stream_with_context would leave its request context on the thread.
             if status is None and exchange.capture and exchange.capture.streamed:
                 exchange.capture.streamed.close()
             exchange.after_teardown(status)
@@ -81,8 +85,8 @@ class Delivery:
                 exchange.attempt.collect_reply()  # No response will be closed.
 
 
-class _AheadOfReply:
-    """A response that leaves before the store's reply, which is collected after its last byte."""
+class _BodyBeforeReply:
+    """Sends the response body, and then collects the database's reply to storing the outcome."""
 
     def __init__(self, body: Iterable[bytes], attempt: Attempt) -> None:
         self._body, self._attempt = body, attempt

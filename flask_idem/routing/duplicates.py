@@ -1,4 +1,4 @@
-"""Reserving a key, and what a request is told when the key is not its to use."""
+"""Reserves a key, and builds the answer for a request whose key is already in use."""
 
 import time
 from collections.abc import Callable
@@ -31,14 +31,15 @@ _DETAILS = {
 }
 _WITHHELD = "This request has already run, but its answer cannot be shown. Do not send it again."
 _ALREADY_SENT = "This form has been sent and answered before. Nothing was repeated."
-_LEADS_TO_A_PAGE = ("301", "302", "303")
+_PAGE_REDIRECTS = ("301", "302", "303")
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.2
-_STORING_SECONDS = 0.1
+_OUTCOME_WAIT_SECONDS = 0.1
 
-_Look = Callable[[], Finding | None]
+_LookUp = Callable[[], Finding | None]
 
 
 def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Operation) -> Finding:
+    """Reserve the key, or return what prevents that. Wait for a running attempt if allowed."""
     if executor.enclosing is None:
         runtime.start()
 
@@ -47,18 +48,18 @@ def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Opera
 
     finding = try_to_reserve()
     if finding.has_just_committed:
-        finding = _look_again(runtime, terms, try_to_reserve) or finding
+        finding = _wait_for_outcome(runtime, terms, try_to_reserve) or finding
     if finding.verdict == "reused":
         for redirect_id in runtime.store.fingerprints.redirect_ids(operation):
-            aside = replace(operation, id=redirect_id)
-            if redirect := executor.run_at_gate(runtime.store.reservations.finding(aside)):
+            redirected = replace(operation, id=redirect_id)
+            if redirect := executor.run_at_gate(runtime.store.reservations.finding(redirected)):
                 return redirect
     if finding.verdict != "in_progress" or not terms.wait_seconds:
         return finding
     # If waiting ends a transaction, and with it any SET LOCAL or lock that authentication set up,
     # this request may still replay but must not run.
     may_run = runtime.sessions.in_transaction() is None
-    finding = _wait(runtime, terms, try_to_reserve) or IN_PROGRESS
+    finding = _wait_for_attempt(runtime, terms, try_to_reserve) or IN_PROGRESS
     if finding.verdict == "reserved" and not may_run:
         runtime.leases.release(operation, executor.run)
         return IN_PROGRESS
@@ -68,39 +69,39 @@ def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Opera
 def find(
     runtime: Runtime, executor: Executor, terms: Terms, operation: Operation
 ) -> Finding | None:
-    """Return what the gate would say, for a request that is not going to run."""
+    """Look the key up without reserving it. Return ``None`` if nothing would stop a request."""
 
     def look() -> Finding | None:
         return executor.run_at_gate(runtime.store.reservations.finding(operation))
 
     finding = look()
     if finding and finding.has_just_committed:
-        finding = _look_again(runtime, terms, look) or finding
+        finding = _wait_for_outcome(runtime, terms, look) or finding
     if (
         finding
         and finding.verdict == "in_progress"
         and terms.wait_seconds
         and has_request_context()
     ):
-        return _wait(runtime, terms, look)
+        return _wait_for_attempt(runtime, terms, look)
     return finding
 
 
-def _look_again(runtime: Runtime, terms: Terms, look: _Look) -> Finding | None:
-    """Give a response that its client already has a moment to reach the store."""
+def _wait_for_outcome(runtime: Runtime, terms: Terms, look: _LookUp) -> Finding | None:
+    """Poll briefly for an outcome, since its response may be sent before it is stored."""
     if terms.mode is Mode.AT_MOST_ONCE or not runtime.store.database.sends_ahead:
         return None
-    return _poll(look, _STORING_SECONDS, _FIRST_POLL_SECONDS / 10)
+    return _poll(look, _OUTCOME_WAIT_SECONDS, _FIRST_POLL_SECONDS / 10)
 
 
-def _wait(runtime: Runtime, terms: Terms, look: _Look) -> Finding | None:
+def _wait_for_attempt(runtime: Runtime, terms: Terms, look: _LookUp) -> Finding | None:
     if session := runtime.sessions.in_transaction():
-        session.rollback()  # A sleeper holds no connection.
+        session.rollback()  # Give the connection back to the pool while we wait.
     return _poll(look, terms.wait_seconds, _FIRST_POLL_SECONDS)
 
 
-def _poll(look: _Look, seconds: float, pause: float) -> Finding | None:
-    """Look at growing intervals, until the key is no longer in progress or the time is up."""
+def _poll(look: _LookUp, seconds: float, pause: float) -> Finding | None:
+    """Poll at growing intervals, until the key is no longer in progress or the time is up."""
     finding: Finding | None = IN_PROGRESS
     deadline = time.monotonic() + seconds
     while (
@@ -112,10 +113,10 @@ def _poll(look: _Look, seconds: float, pause: float) -> Finding | None:
     return finding
 
 
-def recall(
+def prepare_replay(
     runtime: Runtime, policy: Policy, operation: Operation, finding: Finding
 ) -> StoredResponse:
-    """Return the response to replay, with its session changes made, or raise the policy's error."""
+    """Return the response to replay and apply its session changes, or raise the policy's error."""
     assert finding.verdict != "reserved"
     if finding.verdict != "done":
         raise policy.error(finding.verdict, _DETAILS[finding.verdict])
@@ -123,12 +124,12 @@ def recall(
     if _is_sent_again(policy, stored, finding.age_ms):
         location = Headers(stored.headers).get("Location")
         raise policy.error("already_sent", _ALREADY_SENT, location=location)
-    return receipts.catch_up(stored, finding.age_ms)
+    return receipts.for_replay(stored, finding.age_ms)
 
 
 def _is_sent_again(policy: Policy, stored: StoredResponse, age_ms: int) -> bool:
-    """Tell whether the visitor, if redirected once more, would take it for a second success."""
-    if policy.resend_window is None or not stored.status.startswith(_LEADS_TO_A_PAGE):
+    """Tell whether a form is resent so late that its redirect would look like a second success."""
+    if policy.resend_window is None or not stored.status.startswith(_PAGE_REDIRECTS):
         return False
     is_late = timedelta(milliseconds=age_ms) > policy.resend_window
     return is_late and not receipts.was_missed(stored, age_ms)
@@ -138,17 +139,17 @@ def withhold(
     policy: Policy, stored: StoredResponse, method: str, refusal: int
 ) -> IdempotencyError | None:
     """Return an error if a retry that was refused above the gate may not see ``stored``."""
-    # Apps answer 404 to hide what a caller may no longer see. Only a DELETE explains its own.
+    # Apps answer 404 to hide what a caller may no longer see. Only a DELETE causes its own 404.
     if refusal == 404 and method != "DELETE":
         return policy.error("not_stored", _WITHHELD, first_status=int(stored.status[:3]))
     # A logout also makes a CSRF token stale, and that check comes before the one for a login.
-    if refusal == 400 and not stored.status.startswith(_LEADS_TO_A_PAGE):
+    if refusal == 400 and not stored.status.startswith(_PAGE_REDIRECTS):
         return policy.error("already_sent", _ALREADY_SENT)
     return None
 
 
 def stored_response(runtime: Runtime, operation: Operation, finding: Finding) -> StoredResponse:
-    """Open the outcome of a key that has been found done."""
+    """Decrypt and return the stored response of a key whose verdict is "done"."""
     assert finding.record is not None
     stored = runtime.store.payloads.response(finding.record, operation.secret)
     assert stored is not None
@@ -156,7 +157,11 @@ def stored_response(runtime: Runtime, operation: Operation, finding: Finding) ->
 
 
 def render(app: Flask, request: Request, error: IdempotencyError) -> Response:
-    """Build an error's response. Only a handler for our errors gets it, and no framework's."""
+    """Build the response for one of our errors.
+
+    Only a handler for ``IdempotencyError`` is used, or the app's 413 handler for a body that is too
+    large. A framework's general handler is not.
+    """
     cause: Exception = error
     handler = _handler(app, request, None, IdempotencyError)
     if handler is None and error.reason == "body_too_large":

@@ -33,21 +33,24 @@ from .capture import Capture
 from .reporting import Reporter
 from .routes import GUARDED_METHODS, Route, describe
 
-#: In the request's own ``vars``. ``g`` would not do, since tests share it between requests.
+#: The exchange's name in ``vars(request)``. It is not in ``g``, which tests share between requests.
 EXCHANGE = "idempotency_exchange"
-#: What a check above the gate answers when the first attempt has used up what it looks for.
+#: A check above the gate may refuse a retry with these, because the first attempt has succeeded.
 _REFUSALS_THAT_SUCCESS_CAUSES = frozenset({402, 404, 409, 410, 412, 422})
 
 
 class TurnedBack(BaseException):
-    """Carries the gate's own answer out, past the view's decorators and serialisers."""
+    """Carries the gate's own response past the view's decorators and serialisers.
+
+    It is not an ``Exception``, so that their ``except Exception`` does not catch it.
+    """
 
     def __init__(self, response: Response) -> None:
         self.response = response
 
 
-class _Place(IntEnum):
-    """How far through Flask the request has come."""
+class _Stage(IntEnum):
+    """Says how far through Flask the request has come."""
 
     BEFORE_GATE = 0
     PAST_GATE = 1
@@ -61,7 +64,7 @@ class Exchange:
     Our hooks in Flask call, in order:
 
     1. ``begin``, before any ``before_request`` function.
-    2. ``approach``, before the view's decorators.
+    2. ``before_decorators``, before the view's decorators.
     3. ``pass_gate``, beneath them, where the key is reserved or the request is turned back.
     4. ``leave_view`` when the decorators have returned, or ``recover`` if they have raised.
     5. ``_take``, as the last ``after_this_request`` function, where the response is final.
@@ -69,7 +72,7 @@ class Exchange:
     """
 
     capture: Capture | None = None
-    _place = _Place.BEFORE_GATE
+    _stage = _Stage.BEFORE_GATE
     _operation: Operation | None = None
     _replay: Replay | None = None
     _status: int | None = None
@@ -77,7 +80,7 @@ class Exchange:
     _went_wrong = False
 
     def __init__(self, app: Flask, request: Request, route: Route, *, is_served: bool) -> None:
-        """``is_served`` says that a server will pull on the response, and close it."""
+        """Create the attempt. ``is_served`` says that a server will read and close the response."""
         self._request = request
         self._runtime = current_runtime()
         self.follow(route)
@@ -88,12 +91,12 @@ class Exchange:
         self.attempt = Attempt(self._runtime, find_attempt())
 
     def follow(self, route: Route) -> None:
-        """Guard the request as ``route`` says, under the part of its policy that suits it."""
+        """Guard the request as ``route`` says, with the variant of its policy that suits it."""
         if route.terms.policy.for_forms:
-            route = replace(route, terms=self._suited(route.terms))
+            route = replace(route, terms=self._negotiated(route.terms))
         self.route = route
 
-    def _suited(self, terms: Terms) -> Terms:
+    def _negotiated(self, terms: Terms) -> Terms:
         policy = policy_for(self._request, terms.policy)
         return Terms(terms.options | {"policy": policy}, self._runtime.settings)
 
@@ -105,6 +108,7 @@ class Exchange:
     # On the way in
 
     def begin(self) -> None:
+        """Make the attempt current. If there may be a key, keep the body and start the watch."""
         after_this_request(self._queue_take)
         vars(self._request)[ATTEMPT] = self.attempt
         current.set(self.attempt)
@@ -114,7 +118,8 @@ class Exchange:
             if not (self.attempt.outer and self.attempt.is_inside_held_commits()):
                 self.attempt.open_watch()  # Otherwise the gate refuses, if there is a key.
 
-    def approach(self) -> None:
+    def before_decorators(self) -> None:
+        """Pass a gate that is outside the view, or watch the decorators above one for writes."""
         route, terms = self.route, self.route.terms
         if self.attempt.has_started:
             self.attempt.enter_view()  # An error handler is dispatching the request again.
@@ -122,14 +127,14 @@ class Exchange:
             if not route.decorations:
                 self.pass_gate()
         elif self.attempt.watch.is_open and not terms.options.get("repeat_decorators"):
-            # A key in the body is sought only if a decorator writes, since one may authenticate.
+            # Read a key from the body only if a decorator writes, so authentication comes first.
             find_key = partial(key_of, self._request, terms, self._runtime.settings)
             is_keyed = terms.required or isinstance(terms.policy.key, Header)
             self.attempt.writes.enter_decorators(lambda: is_keyed or find_key() is not None)
 
     def pass_gate(self) -> None:
         """Start the attempt, or raise ``TurnedBack`` with the answer to give in its place."""
-        self._place = max(self._place, _Place.PAST_GATE)
+        self._stage = max(self._stage, _Stage.PAST_GATE)
         is_write = self._request.method in GUARDED_METHODS
         self._reporter.reach_gate(is_write=is_write)
         try:
@@ -170,10 +175,10 @@ class Exchange:
         self._operation = found[0]
         return found
 
-    def absorb(self, options: Options) -> None:
-        """Take on an inner ``@idempotent``. It is too late for any option but ``secrets``."""
+    def merge_inner_options(self, options: Options) -> None:
+        """Add the ``secrets`` of an inner ``@idempotent``. Raise if its other options differ."""
         terms = self.route.terms
-        inner = self._suited(Terms(terms.options | options, self._runtime.settings))
+        inner = self._negotiated(Terms(terms.options | options, self._runtime.settings))
         if self._operation and not terms.agree_with(inner):
             raise UsageError(
                 f"An inner @idempotent sets {', '.join(options)}, but this request is already"
@@ -184,6 +189,7 @@ class Exchange:
     # Out of the view
 
     def leave_view(self) -> None:
+        """Count the statements that follow as the app's, and not the view's."""
         self.attempt.writes.set_author(Author.APP)
 
     def recover(self, error: BaseException) -> Response:
@@ -211,7 +217,7 @@ class Exchange:
         raise error
 
     def _may_invite_a_retry(self) -> bool:
-        """Tell whether a retry would be safe. With no key, or a write that stands, it is not."""
+        """Tell whether a retry would be safe, which needs a key and no committed write."""
         attempt = self.attempt
         return attempt.has_left_no_write() if attempt.has_started else self._may_be_keyed()
 
@@ -222,7 +228,7 @@ class Exchange:
         return isinstance(error, Exception) and is_apps_own and not is_at_most_once
 
     def fail(self) -> None:
-        """Hear that an exception has found no handler."""
+        """Note that an exception has found no handler, so the client will get an error."""
         self._went_wrong = True
         self.attempt.note_exception()
         self._undo_session_with_the_writes()
@@ -235,19 +241,20 @@ class Exchange:
     # The response
 
     def _queue_take(self, response: Response) -> Response:
-        after_this_request(self._take)  # Only now is there an end of the queue to join.
+        after_this_request(self._take)  # Added now, it runs after those that the view has added.
         return response
 
     def _resume_view(self, response: Response) -> Response:
         """Count the ``after_this_request`` functions that follow this one as the view's."""
-        if self._place < _Place.RESPONSE_TAKEN:
+        if self._stage < _Stage.RESPONSE_TAKEN:
             self.attempt.enter_view()
         return response
 
     def _take(self, response: Response) -> Response:
-        if self._place >= _Place.RESPONSE_TAKEN:
+        """Give the final response to the attempt, and return the response to send."""
+        if self._stage >= _Stage.RESPONSE_TAKEN:
             return response  # A hook has raised, and Flask is running them all again.
-        has_reached_gate, self._place = self._place is _Place.PAST_GATE, _Place.RESPONSE_TAKEN
+        has_reached_gate, self._stage = self._stage is _Stage.PAST_GATE, _Stage.RESPONSE_TAKEN
         try:
             response = self._settle(response, has_reached_gate=has_reached_gate)
         except BaseException as error:
@@ -277,14 +284,15 @@ class Exchange:
         return response
 
     def _may_be_due_to_success(self, status: int) -> bool:
+        """Tell whether a refusal above the gate may be caused by an earlier attempt's success."""
         # A form's view may clear the session, after which a CSRF check refuses the second click.
         is_stale_form = status == 400 and isinstance(self.route.terms.policy.key, FormField)
         return is_stale_form or status in _REFUSALS_THAT_SUCCESS_CAUSES
 
     def after_teardown(self, status: int | None) -> None:
-        """Hear that the app has done with the request, and answered it with ``status``."""
+        """End the attempt, unless it awaits a stream. ``status`` is ``None`` if the app raised."""
         self._went_wrong |= status is None or status >= 400
-        self._place = _Place.TORN_DOWN
+        self._stage = _Stage.TORN_DOWN
         try:
             if not (self.capture and self.capture.is_streaming):
                 self._end()
@@ -292,7 +300,7 @@ class Exchange:
             current.set(self._earlier)
 
     def _after_stream(self) -> None:
-        if self._place is _Place.TORN_DOWN:
+        if self._stage is _Stage.TORN_DOWN:
             with acting_for(self.attempt):
                 self._end()
 
@@ -314,10 +322,10 @@ class Exchange:
     # Our own answers
 
     def answer_overtaken(self) -> Response:
-        """Answer as for a duplicate, which is what this attempt has turned out to be."""
+        """Undo an attempt that another has overtaken, and answer its request as a duplicate."""
         attempt, operation = self.attempt, self._operation
         if not self.attempt.has_started or operation is None:
-            raise Overtaken  # It is the attempt of an outer request.
+            raise Overtaken  # It is an outer request's attempt that was overtaken.
         attempt.abandon()
         self._undo_session_with_the_writes()
         finding = Finding("outcome_unknown") if attempt.steps.has_diverged else None
@@ -326,6 +334,7 @@ class Exchange:
         return self._answer_duplicate(operation, finding or duplicates.IN_PROGRESS)
 
     def _answer_if_duplicate(self, status: int) -> Response | None:
+        """Answer a request that was refused above the gate as a duplicate, if it is one."""
         if not self._may_be_keyed() or self._reporter.kind:
             return None
         request, terms = self._request, self.route.terms
@@ -352,7 +361,7 @@ class Exchange:
     def _answer_duplicate(self, operation: Operation, finding: Finding) -> Response:
         policy = self.route.terms.policy
         try:
-            stored = duplicates.recall(self._runtime, policy, operation, finding)
+            stored = duplicates.prepare_replay(self._runtime, policy, operation, finding)
             self._replay = Replay(self._app, stored, policy)
         except IdempotencyError as error:
             return self._render(error)
@@ -370,7 +379,7 @@ class Exchange:
         return self._render(self.route.terms.policy.error("unavailable", detail))
 
     def _render(self, error: IdempotencyError) -> Response:
-        # One that the view has raised, as from ``idem.once``, may stand as its answer.
+        # An error that the view has raised, as from ``idem.once``, may stand as its answer.
         if not self.attempt.has_started or error.retryable or self.attempt.state.is_undone:
             self._reporter.note_own_answer(error.reason)
         return duplicates.render(self._app, self._request, error)

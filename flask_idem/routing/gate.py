@@ -1,4 +1,4 @@
-"""The gate, and how it finds the request's exchange."""
+"""Finds or opens the request's exchange when a view is called, and passes its gate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,9 @@ from .exchange import EXCHANGE, Exchange, TurnedBack
 from .marks import Decoration, View
 from .routes import Route, routes_of
 
-#: In the request's ``vars``, while our hooks stand ready to catch the gate's answer.
+#: This flag in ``vars(request)`` is true while our hooks are there to catch ``TurnedBack``.
 IS_DISPATCHING = "idempotency_is_dispatching"
-#: There too, the gate's answer, which stands whatever a decorator's ``except`` or ``finally`` does.
+#: The gate's answer is kept in ``vars(request)``, so that no decorator can replace it.
 TURNED_BACK = "idempotency_turned_back"
 
 current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
@@ -21,6 +21,7 @@ current_request: Callable[[], Request] = request._get_current_object  # type: ig
 
 
 def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
+    """Create and begin the request's exchange, and give it to the delivery that will end it."""
     delivery: Delivery | None = request.environ.get(DELIVERY)
     is_served = delivery is not None and delivery.awaits(request)
     exchange = vars(request)[EXCHANGE] = Exchange(app, request, route, is_served=is_served)
@@ -31,7 +32,7 @@ def open_exchange(app: Flask, request: Request, route: Route) -> Exchange:
 
 
 def _pass(exchange: Exchange) -> None:
-    """Pass the gate, and carry any answer of its own out past the view's decorators."""
+    """Pass the gate, or raise ``TurnedBack`` with the response to send instead of the view's."""
     try:
         exchange.pass_gate()
     except BaseException as error:
@@ -49,13 +50,14 @@ def enter_placed_gate(gate: View, call: Callable[[], Any]) -> Any:
 
 
 def enter_decorated_gate(decoration: Decoration, _gate: View, call: Callable[[], Any]) -> Any:
+    """Call a view that has ``@idempotent``, through the gate unless the request has passed one."""
     if not has_request_context():
         return call()  # A command or a job shares the function.
     app, request = current_flask(), current_request()
     exchange: Exchange | None = vars(request).get(EXCHANGE)
     if exchange and exchange.attempt.has_started:
         if decoration not in exchange.route.decorations:
-            exchange.absorb(decoration.options)  # One view has called another.
+            exchange.merge_inner_options(decoration.options)  # One view has called another.
         return call()
     if exchange is None:
         exchange = open_exchange(

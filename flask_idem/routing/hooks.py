@@ -1,4 +1,4 @@
-"""Our places in an app's handling of a request.
+"""Installs our hooks in an app's handling of a request.
 
 Flask has no hook that is sure to run first, or last, or around the view, so we wrap its methods.
 """
@@ -31,23 +31,24 @@ Added = list[tuple[str, str]]
 
 
 def protect(target: Flask | Blueprint, protection: Protection) -> None:
+    """Mark an app or a blueprint as protected, and see that its app gets our hooks."""
     setattr(target, PROTECTED, protection)
     if isinstance(target, Flask):
         install_hooks(target)
         check_routes(target)
-    elif _join_app not in target.deferred_functions:
+    elif _register_on_app not in target.deferred_functions:
         # Not record(), which refuses a blueprint that an earlier app has registered.
-        target.deferred_functions.append(_join_app)
+        target.deferred_functions.append(_register_on_app)
 
 
-def _join_app(state: BlueprintSetupState) -> None:
+def _register_on_app(state: BlueprintSetupState) -> None:
     assert isinstance(state.app, Flask)
     install_hooks(state.app)
     state.app.extensions[REGISTERED][state.blueprint] = getattr(state.blueprint, PROTECTED)
 
 
 def check_routes(app: Flask, added: Added | None = None) -> None:
-    """Bring a mistake to light at start-up, and not at the route's first request."""
+    """Check the ``added`` routes, or all, so that a mistake shows at start-up."""
     if ROUTES in app.extensions:
         everything = ((rule.endpoint, method) for rule, method in write_routes(app))
         for endpoint, method in everything if added is None else added:
@@ -71,26 +72,27 @@ def after_each_route(app: Flask, function: Callable[[Added], None]) -> None:
 
 
 def install_hooks(app: Flask) -> None:
+    """Wrap the app's methods that handle a request, unless that has been done."""
     if REGISTERED not in app.extensions:
         app.extensions[REGISTERED] = {}
         vars(app).update(
-            wsgi_app=_delivering(app.wsgi_app),
-            preprocess_request=_beginning(app, app.preprocess_request),
-            dispatch_request=_dispatching(app.dispatch_request),
-            handle_exception=_failing(app.handle_exception),
-            do_teardown_request=_tearing_down(app.do_teardown_request),
-            async_to_sync=_following_async(app.async_to_sync),
+            wsgi_app=_wrap_wsgi_app(app.wsgi_app),
+            preprocess_request=_wrap_preprocess_request(app, app.preprocess_request),
+            dispatch_request=_wrap_dispatch_request(app.dispatch_request),
+            handle_exception=_wrap_handle_exception(app.handle_exception),
+            do_teardown_request=_wrap_teardown(app.do_teardown_request),
+            async_to_sync=_wrap_async_to_sync(app.async_to_sync),
         )
 
 
 # Every request of the app comes through these, so they do little until it proves to be guarded.
 
 
-def _delivering(wsgi_app: Method) -> Method:
+def _wrap_wsgi_app(wsgi_app: Method) -> Method:
     @wraps(wsgi_app, updated=())
     def deliver(environ: dict[str, Any], start_response: Method) -> Iterable[bytes]:
         if has_request_context() and current.get() is None and (carried := find_attempt()):
-            # A thread that carries a request is making another, whose context would hide that one.
+            # A thread with a copied request context makes a request, which would hide that context.
             current.set(carried)
             try:
                 return deliver(environ, start_response)
@@ -103,7 +105,7 @@ def _delivering(wsgi_app: Method) -> Method:
     return deliver
 
 
-def _beginning(app: Flask, preprocess_request: Method) -> Method:
+def _wrap_preprocess_request(app: Flask, preprocess_request: Method) -> Method:
     def begin(*context: Any) -> Any:
         request = current_request()
         if request.method not in GUARDED_METHODS or request.url_rule is None:
@@ -115,19 +117,19 @@ def _beginning(app: Flask, preprocess_request: Method) -> Method:
         try:
             return preprocess_request(*context)
         except BaseException as error:
-            # Authentication reads the body or the database, and so meets their faults before we do.
+            # Authentication reads the body or the database, so it may be the first to fail.
             return exchange.recover(error)
 
     return begin
 
 
-def _dispatching(dispatch_request: Method) -> Method:
+def _wrap_dispatch_request(dispatch_request: Method) -> Method:
     def dispatch(*context: Any) -> Any:
         state = vars(current_request())
         state[IS_DISPATCHING] = True
         try:
             if EXCHANGE in state:
-                state[EXCHANGE].approach()
+                state[EXCHANGE].before_decorators()
             result = dispatch_request(*context)
         except BaseException as error:
             # A hidden decorator opens its exchange only when the request gets to it.
@@ -146,7 +148,7 @@ def _dispatching(dispatch_request: Method) -> Method:
     return dispatch
 
 
-def _failing(handle_exception: Method) -> Method:
+def _wrap_handle_exception(handle_exception: Method) -> Method:
     def fail(*arguments: Any) -> Any:
         if exchange := vars(current_request()).get(EXCHANGE):
             exchange.fail()
@@ -155,7 +157,7 @@ def _failing(handle_exception: Method) -> Method:
     return fail
 
 
-def _tearing_down(do_teardown_request: Method) -> Method:
+def _wrap_teardown(do_teardown_request: Method) -> Method:
     def tear_down(*arguments: Any) -> Any:
         exchange = vars(current_request()).get(EXCHANGE) if current.get() else None
         # A copy of the request's context is torn down too, on a thread that is not the attempt's.
@@ -175,7 +177,7 @@ def _tearing_down(do_teardown_request: Method) -> Method:
     return tear_down
 
 
-def _following_async(async_to_sync: Method) -> Method:
+def _wrap_async_to_sync(async_to_sync: Method) -> Method:
     def follow(function: Method) -> Method:
         return wraps(function)(partial(run_async, async_to_sync, function))
 

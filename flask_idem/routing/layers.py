@@ -1,4 +1,4 @@
-"""Following a view's decorators down to the view itself."""
+"""Follows a view's decorators down to the view itself."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from .marks import View, is_marked
 
-#: On a gate that ``protect()`` has placed, and pointing to it, since ``wraps`` copies attributes.
+#: This attribute marks a gate that ``protect()`` has placed. Its value is the gate itself, because
+#: ``wraps`` would copy a plain flag to the decorators around it.
 PLACED = "_idempotency_gate"
 
 _TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -17,7 +18,7 @@ _PLAIN_CALLABLES = (FunctionType, MethodType, partial)
 
 
 class Slot(NamedTuple):
-    """A place in which a decorator keeps something."""
+    """A reference that a decorator holds, such as a closure cell, and a function to replace it."""
 
     content: Any
     put: Callable[[View], None]
@@ -32,6 +33,7 @@ class Stack(NamedTuple):
 
     @classmethod
     def of(cls, view: Any) -> "Stack":
+        """Unwrap ``view`` as far as the view function, or a gate that is already in place."""
         decorators: list[Any] = []
         while not is_placed(view):
             layer = _unbound(view)
@@ -46,7 +48,7 @@ class Stack(NamedTuple):
         return cls(decorators, view)
 
     def slots_of_view(self) -> list[Slot]:
-        """Where the last decorator keeps the view. It may be in a wrapper that it has built."""
+        """Find where the last decorator keeps the view, which may be in a wrapper of its own."""
         holders, seen = self.decorators[-1:], set[int]()
         while holders and self.view is not None:
             seen.update(map(id, holders))
@@ -62,7 +64,7 @@ def is_placed(view: Any) -> bool:
 
 
 def real_name(layer: Any) -> str:
-    """``wraps`` has overwritten a wrapper's own name and module, but not its code's."""
+    """Return a decorator's own dotted name, from its code, which ``wraps`` does not overwrite."""
     if type(layer) is partial:
         return real_name(layer.func)
     if type(layer) is FunctionType:
@@ -83,7 +85,7 @@ def _unbound(view: Any) -> Any:
 
 
 def _wrapped_by(layer: Any) -> list[Any]:
-    """What ``layer`` may be a decorator of."""
+    """Return the callables that ``layer`` may be a decorator of."""
     if hasattr(layer, "__wrapped__"):
         return [layer.__wrapped__]
     # Without wraps(), a decorator shows itself by a borrowed name, or by passing everything on.
@@ -99,7 +101,7 @@ def _wrapped_by(layer: Any) -> list[Any]:
 
 
 def _are_siblings(name: str, other: str) -> bool:
-    """A function that was defined beside another is its helper, and was not passed to it."""
+    """Tell whether two functions were defined in the same one, so neither decorates the other."""
     return name != other and _enclosing(name) == _enclosing(other) != ""
 
 
@@ -138,7 +140,7 @@ def _slots(layer: Any) -> Iterator[Slot]:
 
 
 def _calls_what_it_wraps(layer: Any) -> bool:
-    """Most objects only have ``__wrapped__`` for show, and call a reference of their own."""
+    """Tell whether the object calls its ``__wrapped__``. Most call a reference of their own."""
     code = getattr(_call_of(layer), "__code__", None)
     is_storage = inspect.isdatadescriptor(inspect.getattr_static(type(layer), "__wrapped__", None))
     return is_storage or "__wrapped__" in getattr(code, "co_names", ())

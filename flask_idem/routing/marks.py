@@ -1,4 +1,4 @@
-"""The marks that ``@idempotent`` and ``exempt`` leave on views."""
+"""Sets and reads the marks that ``@idempotent`` and ``exempt`` leave on views."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,18 +16,18 @@ View = Callable[..., Any]
 DECORATION = "_idempotent"
 _EXEMPT = "_idempotency_exempt"
 _EXEMPT_METHODS = "_idempotency_exempt_methods"
-#: In ``app.extensions``.
+#: The key of an app's exempt endpoints in ``app.extensions``.
 _EXEMPT_ENDPOINTS = "idempotency.exempt"
 
 #: Like a mark on a view, a name that is given with no app holds for every app.
 _exempt_everywhere: set[str] = set()
-#: The views that each name has in all protected apps, to tell when it catches more than was meant.
+#: Each endpoint name's views in all protected apps, to report a name that exempts several.
 _views_named: defaultdict[str, set[str]] = defaultdict(set)
 
 
 @dataclass(eq=False)
 class Decoration:
-    """What one ``@idempotent`` was given."""
+    """Holds the options that one ``@idempotent`` was given."""
 
     options: Options
 

@@ -1,4 +1,4 @@
-"""What answers an endpoint, and putting a gate in front of it."""
+"""Finds the view that answers an endpoint, and puts a gate in front of it."""
 
 import inspect
 import threading
@@ -20,6 +20,8 @@ _placing = threading.Lock()
 
 
 def gated(view: View, enter: Enter) -> View:
+    """Wrap ``view`` so that each call goes through ``enter``. An async view stays async."""
+
     def gate(*args: Any, **kwargs: Any) -> Any:
         return enter(wrapper, partial(view, *args, **kwargs))
 
@@ -32,7 +34,7 @@ def gated(view: View, enter: Enter) -> View:
 
 
 class Endpoint:
-    """What answers one method of one endpoint: a function, or a class and one of its methods."""
+    """The view for one HTTP method of one endpoint: a function, or a method of a class."""
 
     def __init__(self, app: Flask, name: str, method: str) -> None:
         self._function = app.view_functions.get(name)
@@ -44,7 +46,7 @@ class Endpoint:
         self._attribute = self._method if has_method else "dispatch_request"
 
     def _layers(self) -> list[Any]:
-        """Everything that may bear one of our marks, from the outermost in."""
+        """List everything that may have one of our marks, from the outermost in."""
         # Some class-based views list decorators to be applied anew for each request.
         listed = getattr(self._class, "method_decorators", None) or ()
         listed = listed.get(self._method, ()) if isinstance(listed, dict) else listed
@@ -68,7 +70,10 @@ class Endpoint:
         return list(dict.fromkeys(mark for mark in marks if isinstance(mark, Decoration)))
 
     def decoration_above_the_route(self) -> Decoration | None:
-        """In that case the view's name in its module is our wrapper, which Flask never saw."""
+        """Find an ``@idempotent`` that was put above the route decorator, where it has no effect.
+
+        The view's name in its module then refers to our wrapper, which Flask never saw.
+        """
         view = self._function
         if not isinstance(view, FunctionType):
             return None
@@ -77,7 +82,7 @@ class Endpoint:
         return getattr(named, DECORATION, None) if is_same else None
 
     def obstacle(self) -> str | None:
-        """The name of the decorator that no gate can be put beneath, if there is one."""
+        """Return the name of the decorator that no gate can be put beneath, if there is one."""
         with _placing:
             stack = self._stack()
             if is_placed(stack.view):
@@ -88,9 +93,11 @@ class Endpoint:
         return None if self._class is None or is_replaceable else real_name(stack.view)
 
     def place_gate(self, enter: Enter) -> View | None:
-        """Return the gate, or ``None`` if the function is bare and the gate may as well be outside.
+        """Put a gate beneath the view's decorators, and return it.
 
-        Apps share their views, so a gate is placed once, and ``enter`` decides whom it stops.
+        Return ``None`` if there are no decorators and the gate may as well be outside the view.
+        Apps share their views, so a gate is placed once, and ``enter`` decides which requests it
+        applies to.
         """
         with _placing:
             stack = self._stack()
@@ -114,7 +121,7 @@ class Endpoint:
             return gate
 
     def _owner(self) -> type | None:
-        """The class that defines the method. Set on a subclass, it could hide a mixin's."""
+        """Return the class that defines the method. A gate on a subclass could hide a mixin's."""
         bases = self._class.__mro__ if self._class else ()
         owner = next((base for base in bases if self._attribute in vars(base)), None)
         return None if owner is MethodView else owner

@@ -8,12 +8,14 @@ from flask import Flask, Request, has_app_context
 from ..errors import UsageError
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.fate import Fate
-from ..signals import Kind, Outcome, announce, has_audience, log
+from ..signals import Kind, Outcome, announce, are_outcomes_wanted, log
 from ..storage.records import Operation
 from .routes import describe
 
 
 class Reporter:
+    """Collects how one request ended, and announces it once as an ``Outcome``."""
+
     #: How the request ended, once the guard has answered by itself or let it run with no key.
     kind: Kind | None = None
     #: Whether there is something to announce.
@@ -43,7 +45,7 @@ class Reporter:
     def announce(
         self, policy: str, status: int | None, operation: Operation | None, attempt: Attempt
     ) -> None:
-        if self.is_due and has_audience():
+        if self.is_due and are_outcomes_wanted():
             outcome = Outcome(
                 kind=self._kind(status, attempt),
                 route=describe(self._request),

@@ -1,4 +1,4 @@
-"""Which of an app's routes are guarded, and on what terms."""
+"""Decides which of an app's routes are guarded, and with which options."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Protection(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """How one method of one endpoint is guarded."""
+    """Says how one method of one endpoint is guarded."""
 
     terms: Terms
     #: The ``@idempotent``s that make its gate. With none, ``protect()`` guards it.
@@ -43,12 +43,12 @@ class Route:
     gate: View | None = None
     #: Why no keyed request can be served.
     fault: str | None = None
-    #: Whether the fault is a slip in the app's own code, which should keep the app from starting.
+    #: Whether the fault is a mistake in the app's code, which should keep the app from starting.
     is_mistaken: bool = False
 
 
 class Routes:
-    """One app's routes."""
+    """Works out how each of one app's routes is guarded, and caches the result."""
 
     def __init__(self, defaults: Options, settings: Settings, enter_placed_gate: Enter) -> None:
         self._defaults = defaults
@@ -58,7 +58,10 @@ class Routes:
         self._reported: set[str] = set()
 
     def find(self, app: Flask, endpoint: str, method: str) -> Route | None:
-        """At first use, when the app is complete, and with the gate in its place."""
+        """Return the guarded route, or ``None``. Its first use places its gate.
+
+        That waits for the first use because only then is the app sure to be complete.
+        """
         try:
             return self._known[endpoint, method]
         except KeyError:
@@ -73,7 +76,7 @@ class Routes:
         return route
 
     def check(self, app: Flask, endpoint: str, method: str) -> Route | None:
-        """Raise if the route's options are at odds, and log once if it cannot be guarded."""
+        """Return the route. Raise if its options conflict, and log once if it cannot be guarded."""
         route = self._resolve(app, endpoint, method)
         if route and route.fault:
             self._report(route.fault)
@@ -90,13 +93,13 @@ class Routes:
             log.error("%s", message)
 
     def of_decoration(self, app: Flask, request: Request, decoration: Decoration) -> Route:
-        """For a decorator that is hidden, or applied anew for each request, so not remembered."""
+        """Build an uncached route for an ``@idempotent`` that is hidden, or applied per request."""
         options, _ = self._inherited(app, request.endpoint or "")
         return Route(Terms(options | decoration.options, self._settings), (decoration,))
 
     def is_exempt(self, app: Flask, endpoint: str, method: str) -> bool:
         return (
-            any(map(is_exempt, _scaffolds(app, endpoint)))
+            any(map(is_exempt, _app_and_blueprints(app, endpoint)))
             or is_exempt_endpoint(endpoint, app)
             or Endpoint(app, endpoint, method).is_exempt()
         )
@@ -135,9 +138,9 @@ class Routes:
         return Route(terms)
 
     def _inherited(self, app: Flask, endpoint: str) -> tuple[Options, bool]:
-        """The options of the app and its blueprints, and whether they protect the endpoint."""
+        """Return the options of the app and blueprints, and whether they protect the endpoint."""
         options, is_protected = self._defaults, False
-        for scaffold in _scaffolds(app, endpoint):
+        for scaffold in _app_and_blueprints(app, endpoint):
             own = app.extensions[REGISTERED].get(scaffold) or getattr(scaffold, PROTECTED, None)
             if is_exempt(scaffold):
                 is_protected = False
@@ -150,24 +153,25 @@ class Routes:
 
 def routes_of(app: Flask) -> Routes:
     if ROUTES not in app.extensions:
-        runtime_of(app)  # Says how to set the app up.
+        runtime_of(app)  # It raises an error that says how to set the app up.
     routes: Routes = app.extensions[ROUTES]
     return routes
 
 
 def describe(request: Request) -> str:
-    """The method and the URL rule, which hold none of the caller's text."""
+    """Return the method and the URL rule, which are safe to log since no caller chose them."""
     return f"{request.method} {request.url_rule}"
 
 
 def write_routes(app: Flask) -> Iterator[tuple[Rule, str]]:
+    """Yield each URL rule with each of its write methods."""
     for rule in app.url_map.iter_rules():
         for method in sorted(GUARDED_METHODS.intersection(rule.methods or GUARDED_METHODS)):
             yield rule, method
 
 
-def _scaffolds(app: Flask, endpoint: str) -> list[object]:
-    """The app, then each blueprint down to the endpoint's own."""
+def _app_and_blueprints(app: Flask, endpoint: str) -> list[object]:
+    """Return the app, and then each blueprint down to the endpoint's own."""
     parts = endpoint.split(".")
     names = (".".join(parts[:length]) for length in range(1, len(parts)))
     return [app, *(app.blueprints[name] for name in names if name in app.blueprints)]

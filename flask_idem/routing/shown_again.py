@@ -34,7 +34,7 @@ def keeps_key(policy: Policy) -> bool:
 
 
 def offer_key(request: Request, attempt: Attempt) -> None:
-    """Have the view's forms rendered with the request's key, while it has written nothing."""
+    """Let the forms that the view renders reuse the request's key, if it has written nothing."""
     policy, operation = attempt.terms.policy, attempt.operation
     assert operation is not None
     vars(request)[forms.SUBMISSION] = forms.Submission(
@@ -52,7 +52,10 @@ def find_try(
     operation: Operation,
     look_up: Callable[[Operation], Found],
 ) -> tuple[Operation, Found]:
-    """Look the operation up, and go on to its next try past each page that the form came from."""
+    """Return the operation for this try of the form, and what ``look_up`` finds for it.
+
+    A stored page that the form was sent from belongs to an earlier try, and is skipped.
+    """
     finding = look_up(operation)
     while finding and finding.verdict == "done" and keeps_key(policy):
         receipt = stored_response(runtime, operation, finding).receipt

@@ -1,4 +1,4 @@
-"""The request body, kept so that the app and the fingerprint can each read all of it."""
+"""Keeps the request body, so that the app and the fingerprint can each read all of it."""
 
 import io
 import sys
@@ -24,8 +24,8 @@ _NOT_KEPT = "The server could not take in the body. Retry with the same key."
 class Body(io.RawIOBase):
     """Stands in for ``request.stream``, and fetches the whole body at the first read.
 
-    So nothing is fetched for a caller that authentication turns away, and whoever reads first
-    meets the error if the body was cut short.
+    Nothing is fetched for a caller that authentication refuses. If the body was cut short, each
+    read raises the policy's error.
     """
 
     def __init__(self, request: Request, policy: Policy, max_json_bytes: int) -> None:
@@ -36,10 +36,11 @@ class Body(io.RawIOBase):
         self.size = 0
         self._file: IO[bytes] = io.BytesIO()
         self._error: IdempotencyError | None = None
-        self._source = _what_is_left(request) if "stream" in vars(request) else None
+        self._source = _recover_opened_body(request) if "stream" in vars(request) else None
 
     @classmethod
     def of(cls, request: Request, policy: Policy, max_json_bytes: int) -> "Body":
+        """Return the request's ``Body``. The first call installs it as ``request.stream``."""
         body: Body | None = vars(request).get("idempotency_body")
         if body is None:
             body = cls(request, policy, max_json_bytes)
@@ -67,7 +68,7 @@ class Body(io.RawIOBase):
 
     @contextmanager
     def rewound(self) -> Iterator[IO[bytes]]:
-        """The body from its start. The app's place in it is kept."""
+        """Yield the body from its start, and then restore the app's position in it."""
         file = self._whole()
         place = file.tell()
         file.seek(0)
@@ -77,19 +78,20 @@ class Body(io.RawIOBase):
             file.seek(place)
 
     def if_small(self) -> bytes | None:
-        """All of a body that is not worth reading in pieces."""
+        """Return the whole body, or ``None`` if it is large enough to be read in pieces."""
         file = self._whole()
         return (
             file.getvalue() if isinstance(file, io.BytesIO) and self.size <= PIECE_BYTES else None
         )
 
     def too_deep(self) -> IdempotencyError:
+        """Return the error for JSON that is nested too deeply."""
         detail = f"The JSON is nested more than {MAX_DEPTH} levels deep."
         return self._policy.error("bad_body", detail)
 
     def _whole(self) -> IO[bytes]:
         if self._request is not None:
-            # Let go of, since the cycle would keep a large body until the next collection.
+            # Drop the request, since the reference cycle would keep a large body in memory.
             request, self._request = self._request, None
             try:
                 self._error = self._fetch(request)
@@ -105,7 +107,7 @@ class Body(io.RawIOBase):
         ours = self._max_json_bytes if self.is_json else sys.maxsize
         limit = ours if limit is None or limit > ours else limit
         expected = get_content_length(environ) or 0
-        # Werkzeug's own stream is no help: it cuts a chunked body at the limit without a word.
+        # Werkzeug's own stream is not used, since it silently cuts a chunked body at the limit.
         readable = sys.maxsize if "wsgi.input_terminated" in environ else expected
         source = self._source or environ["wsgi.input"]
         while expected <= limit and self.size <= limit and self.size < readable:
@@ -132,8 +134,8 @@ class Body(io.RawIOBase):
         self._file.write(chunk)
 
 
-def _what_is_left(request: Request) -> IO[bytes]:
-    """The body of a request whose stream was opened before we knew that its route is guarded."""
+def _recover_opened_body(request: Request) -> IO[bytes]:
+    """Return the body of a request whose stream was opened before we knew it to be guarded."""
     data = request.get_data()
     if not data and (request.content_length or request.form or request.files):
         raise UsageError(

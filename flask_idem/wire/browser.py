@@ -1,4 +1,4 @@
-"""A view's changes to ``flask.session``: seen, undone, and applied again on a replay."""
+"""Finds a view's changes to ``flask.session``, undoes them, or applies them on a replay."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +14,8 @@ _ABSENT = object()
 
 
 class SessionSnapshot:
+    """Copies ``flask.session`` before the view, so that its changes can be listed or undone."""
+
     def __init__(self) -> None:
         self._session = _session()
         self._before = {name: _copy(value) for name, value in self._session.items()}
@@ -42,7 +44,7 @@ class SessionSnapshot:
 
 
 def apply_changes(changes: Iterable[SessionChange]) -> None:
-    """Only where the session holds what the first attempt found, so no newer change is lost."""
+    """Apply each change whose entry still has its earlier value, so no newer change is lost."""
     for change in changes:
         if flask.session.get(change.name, _ABSENT) == _value(change.before):
             _put(flask.session, change.name, _value(change.after))

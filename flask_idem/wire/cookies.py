@@ -31,7 +31,7 @@ def own_cookie(name: str, value: str, max_age: int | None = None) -> str:
     )
 
 
-def hash_found(set_cookies: list[str]) -> list[bytes]:
+def hash_request_values(set_cookies: list[str]) -> list[bytes]:
     """For each ``Set-Cookie`` value, hash the value that this request sent for that cookie."""
     names = (cookie.partition("=")[0].strip() for cookie in set_cookies)
     return [digest(request.cookies.getlist(name)) for name in names]
@@ -44,5 +44,7 @@ def still_as_found(stored: StoredResponse) -> list[str]:
     """
     if not stored.found_cookies:
         return stored.cookies  # Formats 1 and 2 have no hashes to compare.
-    pairs = zip(stored.cookies, stored.found_cookies, hash_found(stored.cookies), strict=True)
+    pairs = zip(
+        stored.cookies, stored.found_cookies, hash_request_values(stored.cookies), strict=True
+    )
     return [cookie for cookie, then, now in pairs if then == now]

@@ -1,4 +1,4 @@
-"""Finding the key in a request."""
+"""Finds the key in a request."""
 
 import re
 from functools import cache
@@ -20,7 +20,7 @@ _compiled = cache(re.compile)
 
 
 def may_have_key(request: Request, policy: Policy) -> bool:
-    """Without reading the body."""
+    """Tell whether the request may have a key, without reading its body."""
     source = policy.key
     if isinstance(source, Header):
         return source.name in request.headers
@@ -45,6 +45,7 @@ def read_key(request: Request, body: Body, policy: Policy) -> str | None:
 
 
 def _member(request: Request, body: Body, name: str) -> object:
+    """Return a top-level member of the JSON body, or ``None`` if there is none."""
     if not body.is_json:
         return None
     try:
@@ -64,6 +65,7 @@ def _member(request: Request, body: Body, name: str) -> object:
 
 
 def _header_key(value: str, header: Header) -> str | None:
+    """Return the key in a header's value, or ``None`` if the value is malformed."""
     value = value.strip(" \t")
     if not value.isascii():  # WSGI hands over a header's bytes as Latin-1.
         value = value.encode("latin-1", "backslashreplace").decode(errors="surrogateescape")

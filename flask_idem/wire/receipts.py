@@ -47,7 +47,7 @@ def was_missed(stored: StoredResponse, age_ms: int) -> bool:
     return stored.receipt is None or stored.receipt not in _receipts_in_request()
 
 
-def catch_up(stored: StoredResponse, age_ms: int) -> StoredResponse:
+def for_replay(stored: StoredResponse, age_ms: int) -> StoredResponse:
     """Prepare a stored response for a replay, according to whether the browser missed it.
 
     If it did, apply the session changes and keep the cookies that have not changed since. Otherwise

@@ -1,4 +1,4 @@
-"""Copying the view's response, and building a replay from the copy."""
+"""Copies the view's response, and builds a replay from the copy."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -15,19 +15,19 @@ from . import exact_json
 
 REPLAY_HEADER = "Idempotent-Replayed"
 
-_OF_ONE_CONNECTION = frozenset(
+_HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "trailers", "transfer-encoding", "upgrade"}
 )
-_OF_ONE_CALLER = frozenset(
+_CREDENTIALS = frozenset(
     {"authentication-info", "authorization", "set-cookie", "set-cookie2"}
     | {"proxy-authenticate", "proxy-authentication-info", "proxy-authorization"}
 )
-_NEVER_REPLAYED = _OF_ONE_CONNECTION | _OF_ONE_CALLER | {"content-length", "date"}
-_DESCRIBE_THE_BYTES = frozenset({"content-digest", "content-md5", "digest", "etag", "repr-digest"})
+_NEVER_REPLAYED = _HOP_BY_HOP | _CREDENTIALS | {"content-length", "date"}
+_BODY_DIGESTS = frozenset({"content-digest", "content-md5", "digest", "etag", "repr-digest"})
 
 
 def copy_head(response: BaseResponse) -> StoredResponse:
-    """The status, headers and cookies. The body, which may be still to come, is left empty."""
+    """Copy the status, headers and cookies. Leave the body empty, since it may be a stream."""
     headers, cookies = [], []
     left_out: set[str] = set()
     for name, value in response.headers:
@@ -42,10 +42,12 @@ def copy_head(response: BaseResponse) -> StoredResponse:
 
 
 def completed(head: StoredResponse, body: bytes | None) -> StoredResponse:
+    """Add the body to a copied head. ``None`` means that the body cannot be stored."""
     return without_body(head) if body is None else replace(head, body=body)
 
 
 def without_body(stored: StoredResponse) -> StoredResponse:
+    """Keep only the status and ``Location``, for a response that cannot be stored whole."""
     location = [("Location", value) for value in _values(stored.headers, "location")]
     return StoredResponse(stored.status, location, None)
 
@@ -59,17 +61,19 @@ def without_browser_state(stored: StoredResponse) -> StoredResponse:
 
 
 def with_body(stored: StoredResponse, body: bytes) -> StoredResponse:
-    return replace(stored, headers=_without(stored.headers, _DESCRIBE_THE_BYTES), body=body)
+    return replace(stored, headers=_without(stored.headers, _BODY_DIGESTS), body=body)
 
 
 def invite_retry(response: BaseResponse, policy: Policy) -> None:
-    """Tell the client of a 5xx that a retry with the same key goes on from where this stopped."""
+    """Add the headers that tell a client to retry a 5xx with the same key."""
     response.headers.setdefault("Retry-After", "1")
     if header := policy.error_format.retry_header:
         response.headers.setdefault(header, "true")
 
 
 class Replay:
+    """Builds a response from a stored one, or raises the policy's error if no body was stored."""
+
     def __init__(self, app: Flask, stored: StoredResponse, policy: Policy) -> None:
         if stored.body is None:
             raise policy.error(
@@ -95,17 +99,16 @@ class Replay:
         return response
 
     def refreshed(self, reworked: Response) -> Response:
-        """What is stored has been through the ``after_this_request`` functions once already.
+        """Return the replay, less what ``after_this_request`` functions did to its body or status.
 
-        So of what they have just done to the replay, only the headers that they set are kept.
+        The stored response has already been through those functions once. So of their changes to
+        ``reworked``, only headers that do not describe the body are kept.
         """
         if (reworked.response, list(reworked.headers)) == self._as_built:
             return reworked
         fresh = self._build()
         for name in dict.fromkeys(reworked.headers.keys()):
-            is_about_body = (
-                name.lower().startswith("content-") or name.lower() in _DESCRIBE_THE_BYTES
-            )
+            is_about_body = name.lower().startswith("content-") or name.lower() in _BODY_DIGESTS
             values = reworked.headers.getlist(name)
             if not is_about_body and values != fresh.headers.getlist(name):
                 fresh.headers.setlist(name, dict.fromkeys(values))

@@ -89,8 +89,10 @@ def test_a_guest_checkout_that_logs_the_visitor_in_runs_once(bank, content_type)
 
 @pytest.mark.databases("sqlite", "postgresql", "mariadb")
 def test_a_duplicate_waits_and_gets_the_redirect_the_flash_and_the_login(bank, monkeypatch):
-    gate, is_waiting, wait = Gate(), Event(), duplicates._wait
-    monkeypatch.setattr(duplicates, "_wait", lambda *args: is_waiting.set() or wait(*args))
+    gate, is_waiting, wait = Gate(), Event(), duplicates._wait_for_attempt
+    monkeypatch.setattr(
+        duplicates, "_wait_for_attempt", lambda *args: is_waiting.set() or wait(*args)
+    )
     bank.route(policy=FORM)(lambda: gate.wait() or bank.check_out())
     browser, form = visit(bank)
     twin = twin_of(bank, browser)
