@@ -20,13 +20,6 @@ RETURNED_TYPES = {
     "RecoveryCase",
     "Task",
 }
-#: These have yet to list their parameters. Add nothing here.
-WITHOUT_PARAMETER_LISTS = {
-    "attempt.derived_key",
-    "attempt.note",
-    "attempt.on_commit",
-    "attempt.step",
-}
 
 
 def public_callables():
@@ -74,7 +67,7 @@ def test_a_public_docstring_lists_exactly_the_parameters(name):
     value = PUBLIC[name]
     docstring = value.__doc__ or ""
     assert docstring.partition("\n")[0].endswith("."), "The first line is not a whole sentence."
-    if name in RETURNED_TYPES | WITHOUT_PARAMETER_LISTS:
+    if name in RETURNED_TYPES:
         return
     listed, expected = set(re.findall(r":param (\w+): \S", docstring)), parameters_of(value)
     if name in SHARED_OPTIONS:

@@ -1,4 +1,4 @@
-"""One run of a view or a task, from its first hook to its outcome."""
+"""Takes one run of a view or a task from its first hook to its outcome."""
 
 import os
 import sys
@@ -50,7 +50,7 @@ class Attempt:
     1. ``open_watch``, if there may be a key, so that the app's earlier writes are known.
     2. ``start``, once the key is reserved.
     3. ``finish`` with the view's answer, or ``note_exception`` without one.
-    4. ``end``, when the app has done with the request and nothing more can commit.
+    4. ``end``, when the app has finished with the request and nothing more can commit.
 
     The attempt *concludes* as soon as it has answered and has no write that a later hook might yet
     commit, and at the latest in ``end``. ``fate.decide`` then says what becomes of the key.
@@ -59,7 +59,7 @@ class Attempt:
     ``commit=True`` are left.
     """
 
-    #: These exist once it has started.
+    #: These four are set by ``start``.
     terms: Terms
     callbacks: Callbacks
     results: Results
@@ -75,7 +75,7 @@ class Attempt:
     may_answer_before_reply = False
 
     def __init__(self, runtime: Runtime, outer: "Attempt | None") -> None:
-        """``outer`` is the attempt inside which this one runs, if there is one."""
+        """Create a waiting attempt. ``outer`` is the one inside which it runs, if any."""
         self.runtime = runtime
         self.outer = outer
         self.fork_depth = forks.depth
@@ -93,6 +93,7 @@ class Attempt:
         return bool(outer and is_shared and outer.writes.hold)
 
     def open_watch(self) -> None:
+        """Start to watch the app's writes. Raise if an outer attempt is holding its commits."""
         if self.outer and self.is_inside_held_commits():
             raise UsageError("A keyed request cannot run inside one whose commits are held.")
         self.runtime.store.database.survey_once()
@@ -150,7 +151,7 @@ class Attempt:
             executor.renew_lease_with(partial(leases.renew_now, journal.operation))
         if self._mode is Mode.AT_MOST_ONCE:
             self.writes.count_for_outer()
-            self._leave_the_apps_transaction()
+            self._commit_the_apps_transaction()
             journal.open_case_before_view()
         if self.terms.options.get("commit"):
             session = self.runtime.sessions.in_transaction()
@@ -160,14 +161,15 @@ class Attempt:
         if self._mode is Mode.ATOMIC:
             watch.begin_hold(partial(self.callbacks.committed, is_held=True), is_strict=True)
 
-    def _leave_the_apps_transaction(self) -> None:
-        """Commit the app's own transaction, if a case would otherwise have to wait in it."""
+    def _commit_the_apps_transaction(self) -> None:
+        """Commit the app's transaction, if our next write would otherwise have to join it."""
         if self.watch.executor.joins_the_app:
             self.watch.session.get().commit()
 
     # While the view runs
 
     def derived_key(self, name: str) -> str:
+        """Return the derived key for ``name``, after binding the key to this request."""
         if (journal := self._journal) is None:
             return self._derived_key_with_no_key(name)
         with journal.lock:
@@ -187,11 +189,11 @@ class Attempt:
 
     @property
     def facts(self) -> Facts:
-        """What a case would tell of this attempt."""
+        """The facts that an operator would see if this attempt left a case."""
         return self._journal.facts if self._journal else NO_FACTS
 
     def note(self, notes: Mapping[str, object]) -> None:
-        noted = facts.with_notes(self.facts, notes, self.results)  # Checked with no key too.
+        noted = facts.with_notes(self.facts, notes, self.results)  # Validate even with no key.
         if self._journal:
             self._journal.facts = noted
 
@@ -211,14 +213,14 @@ class Attempt:
         return self._mode is Mode.ATOMIC or bool(self.terms.options.get("commit"))
 
     def await_stream(self, status: int) -> None:
-        """Wait for the stream's end to make the answer whole. Callbacks need not wait for that."""
+        """Leave the attempt running until its stream ends, but let its callbacks run now."""
         self.writes.set_author(Author.APP)
         self.callbacks.release(succeeded=status < 400)
 
     # Answering
 
     def undo_for(self, status: int) -> None:
-        """Undo what an answer with ``status`` takes back, so that its error handler can write."""
+        """Roll back what an answer with ``status`` undoes, before an error handler writes."""
         free_was_called, undoes = (
             self.state.free_was_called,
             self.terms.options.get("on_refusal") == "undo",
@@ -246,12 +248,12 @@ class Attempt:
     def _can_conclude_now(self) -> bool:
         """Tell whether no later hook can change the attempt's fate. If one can, ``end`` decides."""
         writes = self.writes
-        # Doubt about a transaction takes a round trip to settle, or ends by itself at the teardown.
-        # We settle it for a success that may rest on it, and for callbacks that are waiting.
+        # Asking whether a transaction has written takes a round trip, which teardown makes
+        # needless. So ask only for a success with no commit yet, or for waiting callbacks.
         is_needed = (self.state.has_succeeded and not writes.are_committed) or bool(self.callbacks)
         writes.catch_up(ask=is_needed)
         if writes.loss is Loss.FAILED or writes.hold:
-            return False  # The answer is untrue, and ``end`` withdraws it.
+            return False  # The answer's writes have not committed, so ``end`` withdraws it.
         return not (writes.are_uncommitted() or self.watch.executor.should_wait)
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
@@ -259,7 +261,7 @@ class Attempt:
         if status < 500:
             writes.fatal.check()
         if state.is_undone and status < 400 and not state.free_was_called:
-            self._fail()  # An error handler has made a success of writes that are gone.
+            self._fail()  # An error handler reports success, but the writes are rolled back.
             return
         self.steps.check_answer(status)
         state.answer(status)
@@ -317,7 +319,7 @@ class Attempt:
             self._journal.facts = facts.with_error(self._journal.facts, error)
 
     def abandon(self) -> None:
-        """Undo all that can be undone, since another attempt has got there first."""
+        """Undo all that can be undone, because another attempt has overtaken this one."""
         self.state.note_undone()
         if has_app_context():
             self._fail()
@@ -342,16 +344,16 @@ class Attempt:
             hold.undo()
 
     def _undo_uncommitted_writes(self) -> None:
-        # No teardown comes before a task's end, so its transaction goes even if it holds no write.
+        # No teardown runs before a task ends, so roll back even if the task has not written.
         is_task = self.operation is not None and self.operation.is_task
         if self.writes.find_uncommitted() or is_task:
             self.state.note_undone()
             self.watch.roll_back_view()
         if is_task and self.writes.is_enclosed and not self.writes.hold:
-            self._leave_the_apps_transaction()  # Or the teardown would undo the key's release.
+            self._commit_the_apps_transaction()  # Or the teardown would undo the key's release.
 
     def has_left_no_write(self) -> bool:
-        """Find out whether a retry would run. If a commit's reply was lost, the record tells."""
+        """Tell whether no write has committed. If a commit's reply was lost, read the record."""
         self.writes.catch_up(ask=False)
         if (journal := self._journal) is None or journal.has_written:
             return False
@@ -387,9 +389,9 @@ class Attempt:
         return is_vouched_for and not self._journal.has_unaccounted_writes
 
     def give_up(self, park: Work[None], *, is_final: bool) -> None:
-        """Have ``park`` make a task a case. With ``is_final``, no retry ever resumes it."""
+        """Run ``park``, which turns a task into a case. With ``is_final``, no retry resumes it."""
         assert self._journal is not None
-        self._leave_the_apps_transaction()
+        self._commit_the_apps_transaction()
         try:
             self._journal.give_up(park, is_final=is_final)
         except Exception as error:
@@ -436,8 +438,8 @@ class Attempt:
         writes.catch_up(ask=False)
         is_lost = writes.loss is Loss.ROLLED_BACK or writes.are_uncommitted()
         # A success does not stand if its writes have failed, or have gone with a later error.
-        is_untrue = writes.loss is Loss.FAILED or (went_wrong and is_lost)
-        if state.phase is Phase.RUNNING or (state.has_succeeded and is_untrue):
+        is_invalid = writes.loss is Loss.FAILED or (went_wrong and is_lost)
+        if state.phase is Phase.RUNNING or (state.has_succeeded and is_invalid):
             self._withdraw_answer()
         self._conclude()
 

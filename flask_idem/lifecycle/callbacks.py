@@ -11,7 +11,7 @@ from ..commits.deferred import commit_lone_tasks
 from ..commits.sessions import RequestSession, Sessions, has_uncommitted_changes, innermost
 from ..signals import log
 
-#: In a session's ``info``, for functions that are registered outside any attempt.
+#: These keys in a session's ``info`` serve functions that are registered outside any attempt.
 CALLBACKS, HAS_COMMITTED = "flask_idem.callbacks", "flask_idem.has_committed"
 
 _numbers = count()
@@ -19,17 +19,20 @@ _numbers = count()
 
 @dataclass(slots=True)
 class _Callback:
+    """A registered function, with a number that gives the order of registration."""
+
     function: Callable[[], object]
     number: int
-    #: The transaction or savepoint whose fate it shares. ``None`` is whichever ends next.
+    #: The transaction or savepoint that it belongs to. ``None`` means whichever ends next.
     transaction: SessionTransaction | None
 
 
 class Callbacks:
-    """A function belongs to the savepoint or the uncommitted writes in whose midst it is added.
+    """Runs each ``on_commit`` function after the commit that it belongs to.
 
-    With neither, it belongs to the last commit, or to the next if there has been none. It is
-    *waiting* until that commits, *held* while that commit is, and then *due*.
+    A function that is added inside a savepoint, or after uncommitted writes, belongs to their
+    commit. Any other belongs to the last commit, or to the next if there has been none. It is
+    *waiting* until that commit, *held* while the commit is held, and then *due*.
     """
 
     _last_committed: SessionTransaction | None = None
@@ -54,7 +57,7 @@ class Callbacks:
 
     @classmethod
     def for_attempt(cls, session: RequestSession) -> "Callbacks":
-        """Take over what hooks have registered. Nothing runs until ``release``."""
+        """Return an attempt's callbacks, with any that hooks have added. They await ``release``."""
         existing = session.sessions.existing()
         callbacks = existing.info.pop(CALLBACKS, None) if existing else None
         callbacks = cls(session) if callbacks is None else callbacks
@@ -79,7 +82,7 @@ class Callbacks:
             self._waiting.append(callback)
 
     def committed(self, session: Session, *, is_held: bool = False) -> None:
-        """Hear that the session has committed its innermost transaction or savepoint."""
+        """Note that the session has committed its innermost transaction or savepoint."""
         transaction = innermost(session)
         if transaction is not None and transaction.nested:
             for callback in self._waiting:
@@ -111,6 +114,7 @@ class Callbacks:
         self._take(None)
 
     def mark(self) -> int:
+        """Return a position from which ``undo`` can drop the functions that are added later."""
         return next(_numbers)
 
     def undo(self, since: int | None = None) -> None:
@@ -127,7 +131,7 @@ class Callbacks:
     def release(self, *, succeeded: bool) -> None:
         """Let functions run, now that the view has answered.
 
-        With no commit to come, the view's success stands for one.
+        If the view has succeeded and has nothing to commit, those that await a commit run too.
         """
         self._is_paused = False
         if succeeded and self._waiting and not self._has_uncommitted_changes():

@@ -54,7 +54,7 @@ class Conclusion:
         )
 
     def prepare(self, response: StoredResponse | None, results: Results) -> None:
-        """Have the outcome ready, so that a commit that is still to come can carry it.
+        """Build the outcome now, so that a commit that is still to come can include it.
 
         Raise a ``UsageError`` if the response would leak a secret and nothing has committed yet.
         """
@@ -88,14 +88,14 @@ class Conclusion:
         return status >= 400 and status not in self._terms.policy.stored_refusals
 
     def settle_ahead(self) -> None:
-        """Settle as ``settle`` does, but let the response leave before the store's reply is in.
+        """Do as ``settle`` does, but let the response be sent before the database has replied.
 
         If that has been possible, ``collect_reply`` is due once the response has been sent.
         """
         runtime = self._runtime
         can_send = runtime.store.database.sends_ahead and runtime.leases.are_renewed
         if can_send and self.fate() is Fate.STORED and not self._executor.joins_the_app:
-            self._collect = self._journal.send_outcome(self._hear_reply)
+            self._collect = self._journal.send_outcome(self._on_reply)
         if self._collect is None:
             self.settle()
 
@@ -111,8 +111,8 @@ class Conclusion:
                 self._journal.confirm_outcome()
             self.settle()
 
-    def _hear_reply(self, count: int) -> None:
-        """Take a reply that another request has collected, and do not keep that request waiting."""
+    def _on_reply(self, count: int) -> None:
+        """Handle a reply that another request has collected, without making that request wait."""
         if count:
             self._journal.confirm_outcome()
             self._carry_out()
@@ -120,16 +120,16 @@ class Conclusion:
             self._runtime.leases.try_now(self._journal.operation, self._carry_out)
 
     def settle(self) -> None:
-        """Tell the store now if we can, and otherwise keep trying in the background.
+        """Write the attempt's fate now if possible, and otherwise keep trying in the background.
 
-        Raise ``Overtaken`` if the client should get a rival's answer in place of ours.
+        Raise ``Overtaken`` if the client should get another attempt's answer instead of ours.
         """
         operation, leases = self._journal.operation, self._runtime.leases
         try:
             self._carry_out()
         except Overtaken:
             leases.release(operation, self._executor.run)
-            # The rival's answer is the key's, unless we have writes of our own to answer for.
+            # The other attempt's answer stands, unless this one has committed writes too.
             if self.fate() is Fate.STORED and not self._journal.has_written:
                 raise
         except Exception as error:
@@ -140,7 +140,7 @@ class Conclusion:
             leases.keep_trying(operation, self._carry_out)
 
     def _carry_out(self) -> None:
-        """Settle the record, and then the reservation. This is safe to repeat."""
+        """Update the record, and then end the reservation. This is safe to repeat."""
         journal, state, leases = self._journal, self._state, self._runtime.leases
         journal.stop_if_overtaken()
         fate = self.fate()

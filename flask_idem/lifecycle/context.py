@@ -11,7 +11,8 @@ from ..commits import forks
 from ..commits.watch import Watch
 from .attempt import Attempt
 
-#: In the request's ``vars``. ``copy_current_request_context`` carries that, but no ContextVar.
+#: The attempt's name in ``vars(request)``. ``copy_current_request_context`` takes the request to
+#: another thread, but not a ContextVar.
 ATTEMPT = "idempotency_attempt"
 
 #: It is never reset by token, since an async view sets it in a context that is then copied back.
@@ -57,7 +58,7 @@ def acting_for(attempt: Attempt) -> Iterator[None]:
 
 @contextmanager
 def standing_in_for(thread: object, attempt: Attempt | None) -> Iterator[None]:
-    """Let this thread act for each attempt that ``thread`` may act for."""
+    """Count this thread as an own thread of each attempt that counts ``thread`` as one."""
     with ExitStack() as stack:
         while attempt:
             if thread in attempt.writes.authors.threads:

@@ -31,17 +31,17 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 class _Running(NamedTuple):
-    """A function of ``idem.once`` that is running, and where its key is."""
+    """A running function of ``idem.once``, and the transaction in which its key was inserted."""
 
     what: str
     runtime: Runtime
     connection: sa.Connection
     transaction: SessionTransaction
     #: False inside ``attempt.outside_transaction()``.
-    refuses_escapes: bool = True
+    refuses_writes_elsewhere: bool = True
 
 
-#: By thread, the innermost one.
+#: Each thread's innermost running function, by thread id.
 running_functions: dict[int, _Running] = {}
 
 
@@ -55,12 +55,13 @@ class Once(NamedTuple, Generic[T]):
 def run_once(
     runtime: Runtime, name: str, key: Scope, function: Callable[[], T], options: OnceOptions
 ) -> Once[T]:
+    """Insert the domain key and run ``function``, or return the result stored under the key."""
     parts = identity.as_parts(key, "A domain key")
     if not isinstance(name, str) or not parts or not all(parts):
         raise UsageError("idem.once takes a name that is a str, and a key with no empty part.")
     check_against(OnceOptions, options)
     record_id = identity.domain_id(name, parts)
-    # The id stands for no payload, which is compared with none.
+    # With no payload the id serves as the fingerprint, and nothing is compared.
     fingerprint = _fingerprint(record_id, options["payload"]) if "payload" in options else record_id
     retention_ms = options["retention"] // _MILLISECOND if "retention" in options else None
     store, session = runtime.store, runtime.sessions.current()
@@ -69,7 +70,7 @@ def run_once(
     if (earlier := fence.find(record_id) if is_idle else None) is None:
         with _all_or_nothing(runtime, session, is_idle) as transaction:
             connection = runtime.main_connection()
-            # The key is taken first, so that a rival waits here and never runs the function.
+            # Insert the key first, so that a concurrent call waits here and does not run too.
             taken = fence.build(record_id, State.DOMAIN, fingerprint, name, "null")
             if (earlier := fence.insert_or_read(connection, taken, retention_ms)) is None:
                 what = f"idem.once({name!r}, ...)"
@@ -106,7 +107,7 @@ def _is_idle(runtime: Runtime, session: Session) -> bool:
 def _all_or_nothing(
     runtime: Runtime, session: Session, is_idle: bool
 ) -> Iterator[SessionTransaction]:
-    """Take the key back if the block fails, since the caller may catch that and commit."""
+    """Roll the key back if the block fails, since the caller may catch the error and commit."""
     database, connection = runtime.store.database, runtime.main_connection()
     database.begin(connection)
     if database.dialect.commits_at_once(connection.connection.dbapi_connection, "INSERT"):
@@ -134,16 +135,16 @@ def _fingerprint(record_id: bytes, payload: object) -> bytes:
 
 def _call(function: Callable[[], Any], running: _Running) -> str:
     attempt, transaction = running_attempt(), running.transaction
-    with _noting(running):
+    with _marked_as_running(running):
         result = (attempt.results if attempt else Results()).encode(function(), running.what)
         if not transaction.is_active:
-            raise _ended(running)
+            raise _ended_error(running)
         transaction.session.flush()
     return result
 
 
 @contextmanager
-def _noting(running: _Running | None) -> Iterator[None]:
+def _marked_as_running(running: _Running | None) -> Iterator[None]:
     thread = threading.get_ident()
     earlier = running_functions.get(thread)
     if running:
@@ -159,13 +160,13 @@ def _noting(running: _Running | None) -> Iterator[None]:
 def outside_function() -> AbstractContextManager[None]:
     """Let the block write elsewhere, although a function of ``idem.once`` may be running."""
     running = running_functions.get(threading.get_ident())
-    return _noting(running and running._replace(refuses_escapes=False))
+    return _marked_as_running(running and running._replace(refuses_writes_elsewhere=False))
 
 
-def refuse_escape(connection: sa.Connection) -> None:
+def refuse_write_elsewhere(connection: sa.Connection) -> None:
     """Raise if a running function's write would not commit with its key."""
     running = running_functions.get(threading.get_ident())
-    if not (running and running.refuses_escapes) or connection is running.connection:
+    if not (running and running.refuses_writes_elsewhere) or connection is running.connection:
         return
     engine = connection.engine
     if not engine.get_execution_options().get(IGNORE) and running.runtime.owns(engine):
@@ -176,7 +177,7 @@ def refuse_escape(connection: sa.Connection) -> None:
         )
 
 
-def _ended(running: _Running) -> UsageError:
+def _ended_error(running: _Running) -> UsageError:
     return UsageError(
         f"The function of {running.what} must not commit or roll back. Its caller does."
     )
@@ -186,4 +187,4 @@ def _ended(running: _Running) -> UsageError:
 def _refuse_the_functions_commit(session: Session) -> None:
     running = running_functions.get(threading.get_ident()) if running_functions else None
     if running and innermost(session) is running.transaction:
-        raise _ended(running)
+        raise _ended_error(running)

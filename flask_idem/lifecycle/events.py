@@ -1,4 +1,4 @@
-"""Brings what happens on every SQLAlchemy engine and session to the attempt that it belongs to.
+"""Passes the events of every SQLAlchemy engine and session to the attempt that they belong to.
 
 With no attempt, each listener does little more than look for one. That is why these are dialect and
 session events: one engine event would slow down every connection and statement of the process.
@@ -22,12 +22,12 @@ from ..commits.watch import Watch, open_watches
 from ..storage.pool import make_room
 from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
 from .context import current, current_watch
-from .domain_keys import refuse_escape, running_functions
+from .domain_keys import refuse_write_elsewhere, running_functions
 
 
 @cache
 def listen() -> None:
-    """Listen for good, to the engines and sessions that exist and to those that are made later."""
+    """Add permanent listeners to all engines and sessions, including those that are made later."""
     _wrap_checkouts()
     for name in ("do_execute", "do_executemany", "do_execute_no_params"):
         # First, since a listener that runs the statement itself silences those after it.
@@ -45,7 +45,7 @@ def listen() -> None:
 
 
 def _wrap_checkouts() -> None:
-    """Adopt each connection as it is handed out. The pool's own event does not name the engine."""
+    """Show the watch each connection at checkout. The pool's event does not name the engine."""
     connect, raw_connection = sa.Pool.connect, sa.Engine.raw_connection
 
     @wraps(connect)
@@ -73,13 +73,13 @@ def _wrap_checkouts() -> None:
 
 
 def _before_statement(_cursor: object, sql: str, *rest: Any) -> bool:
-    """Return whether SQLAlchemy should skip the statement."""
+    """Report a statement to the watch, and return whether SQLAlchemy should skip it."""
     if (context := rest[-1]) is None:
         return False
     connection: sa.Connection = context.root_connection
     if context.is_crud or (context.is_text and may_write(sql)):
         if running_functions:
-            refuse_escape(connection)
+            refuse_write_elsewhere(connection)
         if (databases := connection.info.get(WRITTEN_DATABASES)) is not None:
             databases.add(connection.dialect)
     watch = current_watch() if open_watches else None
@@ -98,7 +98,7 @@ def _statement_failed(context: ExceptionContext) -> None:
 
 
 def _watch_of(session: Session) -> Watch | None:
-    """Return the watch that should hear of the session. None hears of another thread's own."""
+    """Return the watch for the session's events, or ``None`` if it is another thread's session."""
     attempt = current.get()
     if attempt is None or attempt.fork_depth != forks.depth or not (watch := attempt.active_watch):
         return None

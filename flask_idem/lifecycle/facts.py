@@ -49,6 +49,7 @@ def _traceparent(header: str) -> str | None:
 
 
 def with_notes(facts: Facts, notes: Mapping[str, object], results: Results) -> Facts:
+    """Add ``notes`` to the facts. Raise if they cannot be stored, or are too large."""
     earlier = values.decode(facts.notes) if facts.notes else {}
     text = results.encode({**earlier, **notes}, "attempt.note")
     if len(text) > NOTES_BYTES:

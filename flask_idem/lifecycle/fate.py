@@ -9,12 +9,14 @@ SEND_AGAIN = frozenset({307, 308})
 
 
 class Fate(Enum):
+    """Says what becomes of a key when its attempt ends."""
+
     #: The answer is the key's outcome, and retries get it again.
     STORED = auto()
     #: A retry runs. Finished steps and derived keys still bind the key to this request.
     FREED = auto()
     #: No retry runs until an operator has found out what happened. If the only commit's reply was
-    #: lost, the case went with that commit: both have landed, or neither has and a retry runs.
+    #: lost, the case was in that commit: both have committed, or neither has and a retry runs.
     CASE = auto()
 
 

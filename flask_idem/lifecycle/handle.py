@@ -1,4 +1,4 @@
-"""Defines ``attempt``, through which a view speaks to the attempt that it runs in."""
+"""Defines ``attempt``, through which a view or a task uses its current attempt."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,12 +16,15 @@ Function = TypeVar("Function", bound=Callable[[], object])
 
 
 class CurrentAttempt:
-    """Stands for whichever attempt is running."""
+    """A proxy for whichever attempt is running."""
 
     def on_commit(self, function: Function, /) -> Function:
         """Run ``function`` after the real commit: at most once, and never after a rollback.
 
         This works in any app context, with or without an attempt.
+
+        :param function: What to call, with no arguments. Its exceptions are only logged. It is
+            returned, so ``on_commit`` also works as a decorator.
         """
         sessions, running = current_runtime().sessions, running_attempt()
         if running and (
@@ -34,13 +37,20 @@ class CurrentAttempt:
         return function
 
     def derived_key(self, name: str) -> str:
-        """Return a key for a downstream API, which is the same on every retry of this attempt."""
+        """Return a key for a downstream API, which is the same on every retry of this attempt.
+
+        :param name: Tells this call from the operation's other calls. Each name gives another UUID.
+        """
         return _running().derived_key(name)
 
     def step(self, name: str, function: Callable[[], T], /) -> T:
-        """Really commit ``function``'s writes with its result, which a retry gets back.
+        """Run ``function``, commit its writes together with its result, and return the result.
 
-        The result is made of JSON, ``Decimal``, ``UUID``, ``date`` and ``datetime`` values.
+        A retry gets the stored result, and does not run the function again.
+
+        :param name: The name by which a retry recognises the step. It is unique in the attempt.
+        :param function: What to call, with no arguments. Its result is made of JSON, ``Decimal``,
+            ``UUID``, ``date`` and ``datetime`` values. If it raises, its writes are undone.
         """
         running = _running()
         if not running.can_be_joined():
@@ -51,19 +61,23 @@ class CurrentAttempt:
             return cast(T, running.steps.run(name, function))
 
     def note(self, /, **facts: object) -> None:
-        """Add facts to the case that this attempt may leave. They go with its next record."""
+        """Add facts to the case that this attempt may leave. They are stored with its next record.
+
+        :param facts: Values for an operator to see, of the types that a step may return. An
+            attempt's notes can total 4 KiB of JSON.
+        """
         _running().note(facts)
 
     def free(self) -> None:
-        """Say that the answer is no outcome, whatever its status, so that a retry runs."""
+        """Free the key so that a retry runs. The answer is not stored, whatever its status."""
         _running().state.free()
 
     @contextmanager
     def outside_transaction(self) -> Iterator[None]:
-        """Leave out this block's writes through other binds, engines, connections and sessions.
+        """Ignore this block's writes through other binds, engines, connections and sessions.
 
-        A retry repeats them. With no attempt there is nothing to leave them out of, so code that
-        runs anywhere, such as a log handler, may use this.
+        They do not count as the view's, and a retry repeats them. Outside an attempt this has no
+        effect, so code that runs anywhere, such as a log handler, may use it.
         """
         watch = current_watch()
         leaving_out = watch.writes.authors.leaving_out() if watch else nullcontext()

@@ -39,18 +39,20 @@ _CASE, _STEPS, _DONE = State.UNKNOWN, State.STEPS, State.DONE
 
 
 class Binding(Enum):
-    """Whether a derived key has tied the key to this request. That is a row of its own."""
+    """Says whether a derived key has tied the key to this request, which takes a row of its own."""
 
     NONE = auto()
     BY_AN_EARLIER_ATTEMPT = auto()
     OURS = auto()
-    #: It had to join the app's transaction, and goes if that is rolled back.
+    #: It had to join the app's transaction, and is lost if that is rolled back.
     OURS_UNCOMMITTED = auto()
     #: A task needs none, since its row holds its arguments.
     BY_THE_TASKS_ROW = auto()
 
 
 class _CommittingStep(NamedTuple):
+    """Holds what the record needs to know of a step whose commit is under way."""
+
     #: The results so far, with this step's.
     steps: dict[str, str]
     #: Whether writes that are no part of it commit with it.
@@ -68,7 +70,7 @@ class Journal:
     has_written = False
     #: Whether such a commit has failed in a way that does not prove a rollback.
     may_have_written = False
-    #: Whether a resumed attempt has taken another way than the recorded steps.
+    #: Whether a resumed attempt has left out a step that is on record.
     has_diverged = False
     #: Whether a task has given up, and its ``on_give_up`` task is deferred.
     is_given_up = False
@@ -139,17 +141,17 @@ class Journal:
 
     def record_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
         with self.lock:
-            is_news = not self._commits or any(self._is_unlisted(*each) for each in written.items())
+            is_new = not self._commits or any(self._is_unlisted(*each) for each in written.items())
             if is_for_thread:
-                self._open_case_for_thread(written, must_list=may_rewrite and is_news)
+                self._open_case_for_thread(written, must_list=may_rewrite and is_new)
             else:
-                self.open_case(written, must_list=may_rewrite and is_news)
+                self.open_case(written, must_list=may_rewrite and is_new)
             self.has_written = True
-            if is_news:
-                self._commits = _with(self._commits, written)
+            if is_new:
+                self._commits = _with_commit(self._commits, written)
 
     def _open_case_for_thread(self, written: Written, *, must_list: bool) -> None:
-        """Let the thread write even if that cannot be done now. The view's thread does it later."""
+        """Open a case for another thread's write, or else leave that to the view's thread."""
         self.stop_if_overtaken()
         if self._executor.is_locked_out:
             return
@@ -169,6 +171,10 @@ class Journal:
         return not any(table in each and {*keys} <= {*each[table]} for each in self._commits)
 
     def open_case(self, written: Written | None, *, must_list: bool = True) -> None:
+        """Commit a case by itself, unless the record already keeps a retry from running.
+
+        With ``must_list``, an existing case is rewritten so that it lists ``written``.
+        """
         with self.lock:
             self.stop_if_overtaken()
             writer = self._writer
@@ -178,7 +184,7 @@ class Journal:
                 writer.write_alone(self._case(written))
 
     def open_case_before_view(self) -> None:
-        """Commit a case before the view runs. It stands unless this attempt lives to replace it."""
+        """Commit a case before the view runs. It remains if the worker dies during the attempt."""
         self._is_at_most_once = True
         self._writer.write_alone(self._case())
         self.has_written = True
@@ -196,7 +202,7 @@ class Journal:
         return None if self._is_at_most_once and not self.facts.notes else self._case(written)
 
     def can_send_with_commit(self, pooled: PoolProxiedConnection, commit: object) -> bool:
-        # Only the insert of a first record is refused by an error, which keeps the COMMIT back.
+        # Only a first record's insert fails with an error, which stops the COMMIT behind it.
         is_first = self._writer.confirmed.number is None and not self._writer.unconfirmed
         return is_first and self._store.database.can_share_a_trip(pooled.dbapi_connection, commit)
 
@@ -209,7 +215,7 @@ class Journal:
             self._writer.confirm(carried)
         if self._step is None or self._step.has_other_writes:
             self.has_written = True
-            self._commits = _with(self._commits, written)
+            self._commits = _with_commit(self._commits, written)
 
     def may_have_committed(self, carried: Record | None) -> None:
         # An outcome or a step has committed with its writes, or neither has. A retry will find out.
@@ -245,7 +251,7 @@ class Journal:
             self._write_binding()
 
     def give_up(self, beside: Work[None], *, is_final: bool) -> None:
-        """Commit ``beside`` behind the fence. With ``is_final``, a case for good goes with it."""
+        """Commit ``beside``, or raise ``Overtaken``. With ``is_final``, commit a case with it."""
         self.stop_if_overtaken()
         try:
             if is_final:
@@ -265,7 +271,7 @@ class Journal:
     # The end of the attempt
 
     def prepare_outcome(self, response: StoredResponse) -> bool:
-        """Have the outcome ready for any commit to come. Return whether the server can take it."""
+        """Build the outcome for a later commit. Return whether it is small enough to send."""
         self.outcome = self._outcome(response, self.operation.id)
         return self._store.fence.fits(self.outcome)
 
@@ -276,11 +282,11 @@ class Journal:
         self.outcome = None
 
     def read_case(self) -> bool:
-        """Read whether a case stands."""
+        """Tell whether the stored record is a case."""
         return self._writer.read().state == _CASE
 
     def read_landed_commit(self) -> bool:
-        """Read whether a case stands that joined a commit which we did not see succeed."""
+        """Tell whether a case is stored that joined a commit which we did not see succeed."""
         writer = self._writer
         if self._joined.isdisjoint(writer.unconfirmed):
             return False
@@ -306,6 +312,7 @@ class Journal:
         self._writer.confirm(self.outcome)
 
     def store_outcome(self) -> None:
+        """Write the outcome unless a commit has included it, and delete any binding."""
         writer = self._writer
         assert self.outcome is not None
         if writer.confirmed.number != self.outcome.revision:
@@ -321,15 +328,15 @@ class Journal:
         return bool(self.facts.error or self.facts.notes)
 
     def leave_case(self) -> None:
-        """Make sure of the case, and have it list all that was written."""
+        """Make sure that the case is stored, and that it lists all that was written."""
         if not self.has_written or (self._is_at_most_once and not self._has_late_facts):
             return
-        # A commit whose reply was lost has taken its own case along, and that one knows more.
+        # A commit whose reply was lost has stored its own case, which lists more than ours would.
         if not self.read_landed_commit() and self._writer.read().state != _DONE:
             self._writer.write_alone(self._case())
 
     def withdraw(self, *, unbind: bool) -> None:
-        """Take back a case that was opened for writes that did not happen, or do not count."""
+        """Remove a case whose writes did not happen or do not count. Finished steps are kept."""
         now = self._writer.read()
         if now.state == _CASE and self.steps:
             self._writer.write_alone(self._progress(self.steps))
@@ -346,7 +353,7 @@ class Journal:
             self._write_binding()
 
     def _is_our_last(self, revision: Revision) -> bool:
-        """Tell whether we saw this commit. One whose reply was lost has a step that we lack."""
+        """Tell whether we saw this revision commit. If not, it may have a step that we lack."""
         return self._writer.version > 0 and revision == self._writer.confirmed
 
     def keep_redirect(self, response: StoredResponse) -> None:
@@ -369,7 +376,7 @@ class Journal:
             operation.caller,
             operation.key if self._is_at_most_once else None,
             self._retention_ms,
-            self._commits if written is None else _with(self._commits, written),
+            self._commits if written is None else _with_commit(self._commits, written),
             steps or self.steps,
             self.has_diverged,
             is_given_up or self.is_given_up,
@@ -408,7 +415,8 @@ class Journal:
         self._executor.run(lambda pooled: fence.remove(pooled, row_id))
 
 
-def _with(commits: list[Written], written: Written) -> list[Written]:
+def _with_commit(commits: list[Written], written: Written) -> list[Written]:
+    """Add a commit to the list, or merge it into the last one if the list is full."""
     if len(commits) < _LISTED_COMMITS:
         return [*commits, written]
     return [*commits[:-1], merged(commits[-1], written)]

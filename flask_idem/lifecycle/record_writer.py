@@ -1,4 +1,4 @@
-"""Writes one attempt's successive versions of the key's record, behind the fence."""
+"""Writes one attempt's versions of the key's record, unless another attempt has written it."""
 
 from collections.abc import Callable
 
@@ -102,7 +102,7 @@ class RecordWriter:
         self.version += 1
 
     def read(self) -> Revision:
-        """Return the revision that stands. That takes a statement if a write is unconfirmed."""
+        """Return the stored revision. That takes a statement if a write is unconfirmed."""
         return self._executor.run(self._read) if self.unconfirmed else self.confirmed
 
     def delete(self, revision: Revision) -> None:
@@ -124,7 +124,7 @@ class RecordWriter:
                     pooled, record, seen=seen.number, retention_ms=retention_ms, flush=flush
                 )
         except Overtaken:
-            # What is in the way may be this very write, from a try that we had given up on.
+            # The conflict may be with this same write, from an earlier try that seemed to fail.
             is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
             if not (is_alone and fence.revision(pooled, record.id) == record.revision):
                 self.is_overtaken = True

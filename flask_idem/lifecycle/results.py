@@ -26,7 +26,7 @@ class Results:
     def encode(self, value: object, what: str) -> str:
         """Return the text to store. The first run gets its result from that, as later ones do."""
         try:
-            text = values.encode(value, _as_the_app_would)
+            text = values.encode(value, _convert_with_apps_json)
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"The result of {what} must be JSON: {error}.") from error
         return self.vetted(text, f"The result of {what}")
@@ -39,7 +39,7 @@ class Results:
         return text
 
 
-def _as_the_app_would(value: Any) -> Any:
+def _convert_with_apps_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)  # Here, so that its fields keep their types.
     return json.loads(flask.json.dumps(value))

@@ -1,4 +1,4 @@
-"""One app's share of the extension, for the main database that the app has at present."""
+"""Holds the extension's state for one app and its current main database."""
 
 import os
 import threading
@@ -26,7 +26,7 @@ from ..storage.tables import Tables
 
 T = TypeVar("T")
 
-#: The runtime's place in ``app.extensions``.
+#: The runtime's key in ``app.extensions``.
 EXTENSION = "idempotency"
 _POOL_CHECK_SECONDS = 5
 
@@ -38,7 +38,7 @@ class Runtime:
     """Holds the store and the background jobs. It does not keep its app alive."""
 
     def __init__(self, app: Flask, db: Any, tables: Tables, settings: Settings) -> None:
-        """Call this in the app's context."""
+        """Build the store and the leases. This needs the app's context."""
         self.db = db
         self.settings = settings
         self.sessions = Sessions(db)
@@ -86,7 +86,7 @@ class Runtime:
     def start(self) -> None:
         """Start the jobs, if this is the process's first protected request.
 
-        Any sooner, and they would run in gunicorn's master and for every ``flask`` command.
+        If they started sooner, they would run in gunicorn's master and for every ``flask`` command.
         """
         if self._pid == os.getpid():
             return

@@ -1,12 +1,14 @@
-"""The phases of an attempt, and the moves between them."""
+"""Defines the phases of an attempt, and the transitions between them."""
 
 from enum import IntEnum, auto
 
 
 class Phase(IntEnum):
-    #: The request has yet to pass the gate. A replay or a refusal of the gate's never does.
+    """Says how far an attempt has come."""
+
+    #: The request has yet to pass the gate. One that the gate answers itself never does.
     WAITING = auto()
-    #: The view is running, or the server is pulling on the stream that it has returned.
+    #: The view is running, or the server is reading the stream that it has returned.
     RUNNING = auto()
     #: The view has answered. A later hook may yet commit its writes, or fail to.
     ANSWERED = auto()
@@ -28,7 +30,7 @@ AWAITING_CONCLUSION = Phase.ANSWERED, Phase.FAILED
 
 
 class AttemptState:
-    """Where one attempt stands. Its steps and its conclusion read this too."""
+    """Holds one attempt's phase and answer, which its steps and its conclusion read too."""
 
     phase = Phase.WAITING
     #: The status of the view's answer. ``None`` until there is one, and if it does not stand.

@@ -22,14 +22,17 @@ from .task_results import TaskResult, task_step
 
 
 class Diverged(Overtaken):
-    """A resumed attempt has not passed the recorded steps. Going on could do their work again."""
+    """A resumed attempt has left out recorded steps. If it went on, it could repeat their work."""
 
 
 class TaskHandoff(NamedTuple):
-    """Schedules a worker to finish a task if this attempt stops. Both functions write in a step."""
+    """Schedules a worker to finish a task if this attempt stops.
 
-    arrange: Callable[[], None]
-    call_off: Callable[[], None]
+    Both functions are called inside a step, so their writes commit with it.
+    """
+
+    schedule: Callable[[], None]
+    cancel: Callable[[], None]
 
 
 class Steps:
@@ -39,7 +42,7 @@ class Steps:
     is_in_task = False
     _is_in_step = False
     #: How many steps had been reached when a task failed part way.
-    _broken_off_at: int | None = None
+    _task_failed_at: int | None = None
     #: Writes what is to commit with the next step that runs.
     _with_next_step: Callable[[], None] | None = None
 
@@ -82,11 +85,11 @@ class Steps:
             self.is_in_task = was_in_task
 
     def check_answer(self, status: int) -> None:
-        """Keep an answer from becoming the outcome if that would strand steps."""
+        """Keep an answer from becoming the outcome if that would leave steps' work unfinished."""
         if not (self._journal and self._journal.steps):
             return
         # A task has failed part way, and no later step or write has made up for it.
-        if status < 500 and self._broken_off_at == len(self.reached) and not self._has_writes():
+        if status < 500 and self._task_failed_at == len(self.reached) and not self._has_writes():
             self._state.free()
         if status < 400 and not self._state.free_was_called:
             self._check_all_reached()
@@ -115,13 +118,16 @@ class Steps:
         self._check(name)
         if name not in journal.steps:
             self._check_all_reached()
-            # They will commit with the step, but a retry would not skip them as it skips the step.
+            # Earlier uncommitted writes commit with the step, but a retry would not skip them.
             self._record(journal, name, encoded, self._writes.find_uncommitted())
         self.reached.append(name)
         return values.decode(journal.steps[name])
 
     def run_task(self, task: str, function: Callable[[], Any], handoff: TaskHandoff | None) -> Any:
-        """Run a task's steps as ours, and then commit what it leaves as one more, its result."""
+        """Run a task inside this attempt, or return its recorded result.
+
+        Its steps count as the attempt's. Its remaining writes and its result commit as a last step.
+        """
         what, name, journal = f"task {task!r}", task_step(task), self._journal
         self._writes.fatal.check()
         if journal and journal.is_given_up:
@@ -138,13 +144,13 @@ class Steps:
         if name not in journal.steps:
             first, has_other_writes = len(self.reached), self._writes.find_uncommitted()
             if handoff:
-                self._with_next_step = handoff.arrange
+                self._with_next_step = handoff.schedule
             try:
                 result = self._results.encode(function(), what)
             except Exception as error:
                 is_refusal = isinstance(error, HTTPException) and (error.code or 0) < 500
                 if handoff and self.reached[first:] and not is_refusal:
-                    self._broken_off_at = len(self.reached)
+                    self._task_failed_at = len(self.reached)
                     self._watch.roll_back_view()  # As for a step that raises.
                 raise
             finally:
@@ -157,7 +163,7 @@ class Steps:
 
             def conclude() -> str:
                 if handoff and (own_steps or journal.is_resumed):
-                    handoff.call_off()
+                    handoff.cancel()
                 return TaskResult(result, own_steps).encode()
 
             self._record(journal, name, conclude, has_other_writes and not own_steps)
@@ -171,6 +177,7 @@ class Steps:
             self._writes.fatal.throw(UsageError(fault))
 
     def _fault(self, name: str) -> str | None:
+        """Return why this step may not run now, or ``None`` if it may."""
         if self._mode is Mode.AT_MOST_ONCE:
             return "Steps are for attempts that are retried. Remove them, or remove atomic=False."
         if self._state.phase not in (Phase.RUNNING, Phase.FAILED):
@@ -194,7 +201,7 @@ class Steps:
     def _record(
         self, journal: Journal, name: str, function: Callable[[], str], has_other_writes: bool
     ) -> None:
-        """Hold the function's commits, and make one real commit of them and its result."""
+        """Hold the function's commits, and then commit them for real together with its result."""
         watch, writes = self._watch, self._writes
         if needs_hold := writes.hold is None:
             watch.begin_hold(partial(self._callbacks.committed, is_held=True), is_strict=False)
@@ -213,7 +220,7 @@ class Steps:
             if needs_hold:
                 watch.end_hold()
                 if writes.is_enclosed and (watch.savepoint or self.is_in_task):
-                    watch.set_savepoint()  # A whole rollback might take the test's transaction.
+                    watch.set_savepoint()  # A full rollback might end the test's transaction.
         self._with_next_step = None
 
     def _commit(self) -> None:

@@ -1,4 +1,4 @@
-"""How a task that was called directly appears among its caller's steps."""
+"""Records a task that was called directly as one of its caller's steps."""
 
 import json
 from typing import Any, NamedTuple
@@ -10,9 +10,11 @@ _PREFIX = "@idem.task "
 
 
 class TaskResult(NamedTuple):
-    #: Its text.
+    """What is stored for a task that has finished inside its caller's attempt."""
+
+    #: The encoded result.
     result: str
-    #: The steps that ran inside it, which a retry passes by skipping the task.
+    #: The steps that ran inside it, which count as reached when a retry skips the task.
     steps: list[str]
 
     def encode(self) -> str:
@@ -24,10 +26,12 @@ class TaskResult(NamedTuple):
 
 
 def task_step(task: str) -> str:
+    """Return the name of the step under which a task's result is stored."""
     return _PREFIX + task
 
 
 def task_results(steps: dict[str, str]) -> dict[str, TaskResult]:
+    """Return the results of the tasks among ``steps``, by task name."""
     return {
         name.removeprefix(_PREFIX): TaskResult.decode(text)
         for name, text in steps.items()
@@ -42,6 +46,7 @@ def step_results(steps: dict[str, str]) -> dict[str, Any]:
 
 
 def progress_state(steps: dict[str, str]) -> State:
+    """Return ``FINISHED`` if every step belongs to a finished task, and otherwise ``STEPS``."""
     finished = {
         name
         for task, done in task_results(steps).items()
