@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from .sessions import Changes, has_unflushed_changes, unflushed_changes
 
-#: Those for whom the running code is inside ``attempt.outside_transaction()``.
+#: The ``Authors`` of each attempt for which this code is inside ``attempt.outside_transaction()``.
 _leaving_out: ContextVar[tuple["Authors", ...]] = ContextVar("flask_idem.outside", default=())
 
 
@@ -24,6 +24,8 @@ def current_thread() -> object:
 
 
 class Author(Enum):
+    """Says whose code a statement comes from."""
+
     #: Hooks, error handlers and ``attempt.outside_transaction()``. Their writes do not count.
     APP = auto()
     #: Decorators that ``protect()`` has left above the gate. They may not write.
@@ -34,10 +36,11 @@ class Author(Enum):
 
 
 class Authors:
-    """A statement belongs to whoever is running. A flush belongs to whoever made its changes.
+    """Tracks who is running, to find the author of each statement and flush.
 
-    The two differ when the view flushes what authentication changed, or a later hook flushes what
-    the view changed. So each time that another author takes over, we note the pending changes.
+    A statement belongs to whoever is running, and a flush to whoever made its changes. The two
+    differ when the view flushes what authentication changed, or a later hook flushes what the view
+    changed. So each time that another author takes over, we note the pending changes.
     """
 
     running = Author.APP
@@ -71,7 +74,7 @@ class Authors:
 
     @contextmanager
     def including_this_thread(self) -> Iterator[None]:
-        """Let this thread act as the request's own, which is waiting for it."""
+        """Count this thread as the request's own for the length of the block."""
         self.threads.append(thread := current_thread())
         try:
             yield
@@ -80,7 +83,7 @@ class Authors:
 
     @contextmanager
     def leaving_out(self) -> Iterator[None]:
-        """Count the block's statements as the app's, with those of threads that carry it."""
+        """Count the block's statements as the app's, also on threads that copy its context."""
         earlier = _leaving_out.get()
         _leaving_out.set((*earlier, self))
         try:
@@ -104,7 +107,7 @@ class Authors:
         self.sessions.discard(session)
 
     def flush_announced(self, session: Session) -> None:
-        """Judge the flush now, before the app's own listeners add to it."""
+        """Decide whose the coming flush is, before the app's own listeners add changes to it."""
         if session in self.left_by_view:
             self._next_flush = Author.VIEW
         elif session in self._apps_changes and self._has_only_the_apps_changes(session):
@@ -113,7 +116,7 @@ class Authors:
             self._next_flush = self.running
 
     def subtransaction_began(self) -> None:
-        """Start the flush that was announced. A bulk save also runs in one, and is no flush."""
+        """Start the announced flush, if any. A bulk save also begins a subtransaction."""
         self.flushing, self._next_flush = self._next_flush, None
 
     def forget_changes(self, session: Session) -> None:

@@ -1,4 +1,4 @@
-"""What is known of one connection that we follow."""
+"""Tracks the view's writes on one connection that we follow."""
 
 import re
 import weakref
@@ -16,9 +16,10 @@ from .written import in_database, inserted_keys, merged
 
 
 class Connection:
-    """Keeps the account of the view's writes on one of the driver's connections.
+    """Records what the view has written on one of the driver's connections.
 
-    It decides nothing. Its listener tells it what happens, and acts on what it then knows.
+    It decides nothing. Its listener reports each event to it, and acts on the result. A transaction
+    is *in doubt* while it may have written and the database has not been asked.
     """
 
     transaction: Transaction
@@ -71,12 +72,12 @@ class Connection:
 
     @property
     def is_untouched(self) -> bool:
-        """Whether there is no account to settle, since nothing has been sent or is in doubt."""
+        """Whether the transaction has sent no statement and is not in doubt."""
         return not (self.transaction.has_statements or self.transaction.detector)
 
     @property
     def has_ended_unseen(self) -> bool:
-        """Whether the transaction is over, although we have heard of no commit or rollback."""
+        """Whether the transaction is over, although we have seen no commit or rollback."""
         transaction = self.transaction
         cannot_tell = transaction.has_erred or self.pooled is None
         return transaction.is_autocommit or not (
@@ -89,10 +90,10 @@ class Connection:
         is_visible = self.transaction.record_version == version or self.dialect.single_writer
         return self._reaches_our_table and is_visible
 
-    # Keeping the account
+    # Recording what happens
 
     def note_statement(self, statement: Statement) -> Statement:
-        """Note a statement of any author's, and return what it amounts to here."""
+        """Note any author's statement and return it. A RELEASE that commits becomes a COMMIT."""
         transaction = self.transaction
         transaction.has_statements = True
         if (
@@ -103,7 +104,7 @@ class Connection:
         return statement
 
     def note_query(self, *, is_autocommit: bool) -> None:
-        """Be in doubt, since the view is about to run something that may write."""
+        """Put the transaction in doubt, since the view is about to run a query that may write."""
         transaction = self.transaction
         if is_autocommit and not transaction.is_autocommit:
             transaction.is_autocommit, transaction.detector = True, None
@@ -118,7 +119,7 @@ class Connection:
             return
         transaction.last_write = statement, context
         if transaction.detector is None and transaction.written is None:
-            # An insert is sure enough to write that a round trip on the question would be wasted.
+            # An insert almost always writes, so asking the database would waste a round trip.
             is_sure = self.dialect.detection_is_costly and statement.verb == "INSERT"
             transaction.detector = assume_a_write if is_sure else self._new_detector()
 
@@ -132,14 +133,14 @@ class Connection:
             self.transaction.outermost_savepoint = statement.savepoint
 
     def note_ending_statement(self) -> None:
-        # On MySQL it may be a LOCK TABLES, which leaves out ours.
+        # On MySQL it may be a LOCK TABLES, after which we cannot use our own table.
         self._reaches_our_table &= not self.dialect.commits_implicitly
 
     def note_error(self) -> None:
         self.transaction.last_write, self.transaction.has_erred = None, True
 
     def expect_unseen_writes(self) -> None:
-        """Be in doubt from the start, so as to notice a write on ``dbapi_connection``."""
+        """Put the transaction in doubt at once, to notice a write on ``dbapi_connection``."""
         transaction = self.transaction
         if self.pooled and not (
             transaction.detector
@@ -150,7 +151,10 @@ class Connection:
             transaction.detector = self._new_detector()
 
     def doubt_a_silent_transaction(self) -> None:
-        """Assume a write behind a commit that follows no statement, where no detector was set."""
+        """Assume that a commit with no reported statement has a write, if detection is costly.
+
+        On such a database ``expect_unseen_writes`` has set no detector that could tell.
+        """
         if self.dialect.detection_is_costly and not self.driver.autocommits(self.raw):
             self.transaction.detector = assume_a_write
 
@@ -159,12 +163,12 @@ class Connection:
             self.transaction.detector = None
 
     def forget_writes(self) -> None:
-        """Start a new account within the same real transaction."""
+        """Start to track the view's writes afresh, within the same real transaction."""
         self.transaction = Transaction(self.transaction.record_version, has_other_writes=True)
         self.transaction.has_statements = True
 
     def settle_doubt(self) -> None:
-        """Ask the database whether the view has written. If that raises, it has."""
+        """Ask the database whether the view has written. If asking fails, assume that it has."""
         transaction, detector = self.transaction, self.transaction.detector or assume_a_write
         if self.pooled is None:
             transaction.detector = None

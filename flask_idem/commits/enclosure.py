@@ -22,7 +22,10 @@ from .written import merged
 
 
 class Enclosure:
-    """Finds the test's connection. ``table`` leads to the main database if it is a named bind."""
+    """Finds the connection of a test's enclosing transaction.
+
+    ``table`` is one of our tables if they are on a named bind, and selects that bind.
+    """
 
     def __init__(self, config: Config, sessions: Sessions, table: sa.Table | None) -> None:
         self._config = config
@@ -32,7 +35,7 @@ class Enclosure:
 
     def find(self) -> sa.Connection | None:
         """Return the session's bind if it is a connection whose transaction someone else began."""
-        # Looking takes a session, so an app that is not under test is asked only until a no.
+        # Looking creates a session, so without TESTING we stop once we have found nothing.
         if not has_app_context() or not (self._is_likely or self._config["TESTING"]):
             return None
         bind: Any = None
@@ -45,7 +48,7 @@ class Enclosure:
 
 
 class EnclosedHold(Hold):
-    """The test already holds every commit, so one savepoint is enough to undo them."""
+    """Holds commits inside a test's transaction, where one savepoint is enough to undo them."""
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class EnclosedHold(Hold):
         super().__init__(session, fatal, on_commit, is_strict=False)
         self._connection = connection
         self._first_session = session.get()
-        self._first_session.commit()  # A savepoint of its own would take ours along when released.
+        self._first_session.commit()  # Releasing its savepoint later would release ours too.
         self._open()
 
     def _open(self) -> None:

@@ -18,9 +18,9 @@ T = TypeVar("T")
 class Executor:
     """Runs our statements on our own pool, or inside the app's transaction where it must.
 
-    It must inside a test's transaction, which has to see and undo them. It must on SQLite while
-    the app has a transaction open, whose lock would shut us out. And behind a pooler that has no
-    session to spare, the gate must, since it cannot wait for the request to end.
+    That is so in three situations. A test's transaction has to see and undo them. On SQLite, the
+    app's open transaction holds a lock that would block them. And behind a pooler with no free
+    session, the gate cannot wait for the request to release one.
     """
 
     _test_transaction: sa.RootTransaction | None = None
@@ -59,7 +59,7 @@ class Executor:
 
     @property
     def should_wait(self) -> bool:
-        """Whether a statement that can wait had better wait until the app's transaction ends."""
+        """Whether a statement that is not urgent should wait until the app's transaction ends."""
         is_short_of_sessions = self.database.is_behind_pooler and self._open_transaction()
         return bool(is_short_of_sessions or self._via())
 
@@ -80,8 +80,8 @@ class Executor:
     def write(self, work: Callable[[PoolProxiedConnection, bool], object], *, flush: bool) -> bool:
         """Run ``work``, and return whether it has committed.
 
-        ``flush`` asks that it wait for the disk. ``work`` is told whether it must, as it always
-        must in the app's transaction, where the app's own writes would skip the flush with it.
+        ``flush`` asks that the commit wait for the disk, and is passed on to ``work``. In the app's
+        transaction ``work`` always gets true, or the app's own writes would skip the flush too.
         """
         database = self.database
         if via := self._via():
@@ -120,18 +120,22 @@ class Executor:
         self._renew_lease = renew
 
     def before_commit(self, pooled: PoolProxiedConnection) -> None:
-        """Renew the lease inside that transaction, so that it does not commit lapsed."""
+        """Renew a lease that is in this transaction, so that it has not lapsed when it commits."""
         if pooled is self.reserved_in and self._renew_lease:
             self._renew_lease(pooled)
 
     def transaction_ended(self, pooled: PoolProxiedConnection, *, reserve_again: bool) -> None:
-        """Put back a reservation that a rollback took. Raise ``Overtaken`` if a rival has it."""
+        """Forget a reservation that was in this transaction, and with ``reserve_again`` remake it.
+
+        Raise ``Overtaken`` if another attempt has reserved the key meanwhile.
+        """
         if pooled is self.reserved_in:
             self.reserved_in = None
             if reserve_again and self._renew_lease:
                 self._renew_lease(None)
 
     def _via(self) -> Via:
+        """Return the app's connection that our statements must use, or ``None`` for our pool."""
         if self._test_transaction and (enclosing := self.enclosing):
             return enclosing.connection
         database = self.database

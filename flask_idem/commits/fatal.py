@@ -1,4 +1,4 @@
-"""An error that fails the attempt even if the view catches it."""
+"""Keeps an error that fails the attempt even if the view catches it."""
 
 from typing import NoReturn
 

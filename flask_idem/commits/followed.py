@@ -58,22 +58,22 @@ class Followed:
             USE_OF_THE_DRIVER if sql is None else read_statement(sql, connection.dialect)
         )
         kind = statement.kind
-        is_views = self._author_of(pooled, statement) is Author.VIEW
+        is_by_view = self._author_of(pooled, statement) is Author.VIEW
         is_built = kind is Kind.QUERY and context is not None and not context.is_text
         is_plain = is_built and statement.is_simple_select
         if writes.hold and writes.hold.before_statement(
-            connection, pooled, statement, is_views=is_views, is_plain_read=is_plain
+            connection, pooled, statement, is_by_view=is_by_view, is_plain_read=is_plain
         ):
             return True
         if kind in ENDINGS:
-            self._before_ending(pooled, statement, is_views=is_views)
+            self._before_ending(pooled, statement, is_by_view=is_by_view)
         elif kind is Kind.QUERY:
-            if is_views:
-                self._before_views_query(is_plain=is_plain)
+            if is_by_view:
+                self._before_query_by_view(is_plain=is_plain)
         elif kind not in WRITES and kind is not Kind.DRIVER:
             connection.note_savepoint(statement)
-        elif is_views:
-            self._before_views_write(statement, context)
+        elif is_by_view:
+            self._before_write_by_view(statement, context)
         else:
             self._before_other_write(statement)
         return False
@@ -82,7 +82,7 @@ class Followed:
         writes, is_write = self.writes, statement.kind in WRITES
         author = writes.authors.of_statement(is_on_main_connection=pooled is self._session.pooled)
         if author is Author.THREAD:
-            # It has borrowed this connection, and may commit after we have let go of it.
+            # The thread uses the request's connection, and may commit after the watch has closed.
             if is_write or statement.kind is Kind.DRIVER:
                 self._record_ahead({statement.table: []}, author)
             return writes.authors.running
@@ -90,15 +90,15 @@ class Followed:
             writes.refuse_if_decorator(author)
         return author
 
-    def _before_views_query(self, *, is_plain: bool) -> None:
+    def _before_query_by_view(self, *, is_plain: bool) -> None:
         writes, connection = self.writes, self.connection
         if is_plain and (writes.are_committed or (writes.hold and self._autocommits("SELECT"))):
-            return  # Doubt could add no more than a line to a case, or a case to a mere read.
+            return  # Tracking it could only add a line to a case, or open one for a mere read.
         if (is_autocommit := self._autocommits("SELECT")) and writes.recorder:
             writes.recorder.open_case({})
         connection.note_query(is_autocommit=is_autocommit)
 
-    def _before_views_write(
+    def _before_write_by_view(
         self, statement: Statement, context: DefaultExecutionContext | None
     ) -> None:
         connection, kind = self.connection, statement.kind
@@ -116,18 +116,18 @@ class Followed:
             connection.note_write(statement, context)
 
     def _before_other_write(self, statement: Statement) -> None:
-        # This is the last moment at which the database can tell their writes from the view's.
+        # This is the last moment at which the database can tell the view's writes apart.
         self.writes.catch_up_with(self.connection, ask=True)
         self.connection.note_other_write()
         if statement.kind is not Kind.WRITE and self.connection.has_writes:
             self._record_ahead({})  # It may commit the view's writes.
 
     def _before_ending(
-        self, pooled: PoolProxiedConnection, statement: Statement, *, is_views: bool
+        self, pooled: PoolProxiedConnection, statement: Statement, *, is_by_view: bool
     ) -> None:
         connection, commits = self.connection, statement.kind is not Kind.ROLLBACK
         self.writes.catch_up_with(connection, ask=commits or connection.transaction.is_autocommit)
-        if statement.kind is Kind.SELF_COMMITTING and is_views:
+        if statement.kind is Kind.SELF_COMMITTING and is_by_view:
             self._record_ahead({statement.table: []})
         elif commits and connection.has_writes:
             self._record_ahead({})
@@ -160,8 +160,8 @@ class Followed:
         recorder, hold = writes.recorder, writes.hold
         has_statements = connection.transaction.has_statements
         if recorder and recorder.has_written and not (hold or recorder.outcome):
-            connection.drop_doubt()  # It is not worth a question to keep a case's list complete.
-        # Inside a test's transaction we hear of a session's commit even if it has no connection.
+            connection.drop_doubt()  # A complete list in the case is not worth a round trip.
+        # Inside a test's transaction a session's commit is reported even if it has no connection.
         elif (
             not (has_statements or writes.is_enclosed)
             and writes.authors.of_statement() is Author.VIEW
@@ -252,7 +252,7 @@ class Followed:
         if connection.is_untouched and not (writes.hold or self._executor.reserved_in):
             rollback()  # As the pool does with each connection that it takes back.
             return
-        # What has committed by itself will stand, so the doubt about it must not be dropped.
+        # The rollback will not undo what has autocommitted, so find out about that first.
         writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
         if writes.hold and writes.hold.takes_rollback(connection, pooled):
             return

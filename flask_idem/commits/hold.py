@@ -51,14 +51,14 @@ _NO_ROLLBACK = (
 
 
 class Hold:
-    """Plays the view's commits and rollbacks inside one real transaction.
+    """Emulates the view's commits and rollbacks inside one real transaction.
 
     Nothing is held until the request's session commits a write of the view's. That commit, and each
-    one after it, only marks a spot. A savepoint is set there when the view next does more than a
-    plain read, and a rollback returns to it. The attempt then commits or undoes it all.
+    one after it, sends nothing. A savepoint is set when the view next does more than a plain read,
+    and a rollback returns to it. The attempt then commits or undoes it all.
 
     Each savepoint is released before the next one and before the real commit. That fails if
-    something has ended the transaction behind our back, so a lost write is never taken for held.
+    something has ended the transaction unseen, so a lost write is never mistaken for a held one.
 
     A strict hold refuses whatever could not be undone. Any other lets it commit as usual.
     ``on_commit`` is called for each held commit, in place of the session's listeners.
@@ -79,7 +79,7 @@ class Hold:
         self._pin: Pin | None = None
         #: What the held commits wrote. ``None`` until there is one.
         self._written: Written | None = None
-        #: Whether the last commit's spot has a savepoint, and whether any spot still has one.
+        #: Whether a savepoint marks the last held commit, and whether any savepoint is still set.
         self._is_marked = self._has_savepoint = False
         #: An error after which only a successful rollback shows that the transaction is alive.
         self._abort: BaseException | None = None
@@ -99,14 +99,14 @@ class Hold:
         pooled: PoolProxiedConnection,
         statement: Statement,
         *,
-        is_views: bool,
+        is_by_view: bool,
         is_plain_read: bool,
     ) -> bool:
         """Prepare for a statement or refuse it. Return whether to skip it."""
         kind, is_main = statement.kind, pooled is self._session.pooled
         if is_main and (kind in WRITES or kind is Kind.SAVEPOINT):
             connection.dialect.begin(connection.raw)
-        if self.is_strict and is_views:
+        if self.is_strict and is_by_view:
             self._refuse_what_cannot_be_undone(connection, statement, is_main)
         if is_main and kind is Kind.ROLLBACK_TO:
             self._abort = None
@@ -150,12 +150,12 @@ class Hold:
             try:
                 connection.dialect.send(connection.raw, f"RELEASE {_LAST_COMMIT}")
             except Exception as error:
-                self._fatal.throw(_loss(connection, error, _ENDED_UNSEEN))
+                self._fatal.throw(_lost_transaction_error(connection, error, _ENDED_UNSEEN))
 
     def takes_commit(self, connection: Connection, pooled: PoolProxiedConnection) -> bool:
-        """Hold the commit if it is one to hold, and return whether it was."""
+        """Hold this commit if it should be held, and return whether it was."""
         if pooled is not self._session.pooled:
-            if self._shares_the_work(connection):
+            if self._would_end_our_transaction(connection):
                 return True
             if self.is_strict and connection.has_writes:
                 pooled.rollback()
@@ -173,7 +173,7 @@ class Hold:
     def takes_rollback(self, connection: Connection, pooled: PoolProxiedConnection) -> bool:
         """Go back to the last held commit if there is one, and return whether there was."""
         if pooled is not self._session.pooled:
-            return self._shares_the_work(connection)
+            return self._would_end_our_transaction(connection)
         abort, self._abort = self._abort, None
         if not self.is_holding:
             return False
@@ -185,7 +185,9 @@ class Hold:
         except Exception as error:
             # Not raised here, where it would hide the error that the view is rolling back from.
             self._fatal.keep(
-                _loss(connection, abort or error, ROLLED_BACK if abort else _ENDED_UNSEEN)
+                _lost_transaction_error(
+                    connection, abort or error, ROLLED_BACK if abort else _ENDED_UNSEEN
+                )
             )
         connection.forget_writes()
         return True
@@ -194,8 +196,8 @@ class Hold:
         main = self._session.pooled
         return main is not None and main.dbapi_connection is connection.raw
 
-    def _shares_the_work(self, connection: Connection) -> bool:
-        """Tell whether this would end our transaction, as on SQLite's one connection in memory."""
+    def _would_end_our_transaction(self, connection: Connection) -> bool:
+        """Tell whether another checkout shares our transaction, as on SQLite in memory."""
         return self._is_main(connection) and (self.is_holding or connection.has_writes)
 
     def statement_failed(self, connection: Connection, error: BaseException) -> None:
@@ -206,9 +208,10 @@ class Hold:
                 self._abort = error
 
     def check_transaction(self, connection: Connection, has_ended: bool) -> Written | None:
-        """If the held transaction has ended behind our back, return the writes that went with it.
+        """If the held transaction has ended unseen, return the writes that it held.
 
-        ``has_ended`` says that this connection's has, with uncommitted writes of the view's in it.
+        ``has_ended`` says that this connection's transaction has ended with writes of the view's
+        that we had not seen commit.
         """
         is_holding = self._written is not None and self._abort is None and self._holds(connection)
         is_lost = is_holding and connection.has_ended_unseen
@@ -245,7 +248,7 @@ class Hold:
         self._release_savepoint(main)
         written, self._written = self._written, None
         real_commit(written or {}, main.raw.commit)
-        self._let_go().release(is_committed=True)
+        self._take_pin().release(is_committed=True)
 
     def _discard_uncommitted(self, pin: Pin, connection: Connection) -> None:
         session = self._session.get()
@@ -264,19 +267,22 @@ class Hold:
     def undo(self) -> None:
         """Really roll back what is held."""
         if self._pin is not None:
-            self._let_go().release(is_committed=False)
+            self._take_pin().release(is_committed=False)
 
     def close(self) -> None:
         """Let the view's commits be real from now on."""
 
-    def _let_go(self) -> Pin:
+    def _take_pin(self) -> Pin:
+        """Forget what is held, and return the pin for the caller to release."""
         pin, self._pin = self._pinned(), None
         self._written = self._abort = None
         self._is_marked = self._has_savepoint = False
         return pin
 
 
-def _loss(connection: Connection, cause: BaseException, message: str) -> Exception:
+def _lost_transaction_error(
+    connection: Connection, cause: BaseException, message: str
+) -> Exception:
     is_outage = connection.dialect.failure(cause) is Failure.OUTAGE
     loss = ConnectionLost() if is_outage else UsageError(message)
     loss.__cause__ = cause

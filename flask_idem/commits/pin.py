@@ -128,7 +128,7 @@ class DeferredListeners:
 
 @cache
 def _wrap_session_class(session_class: type[Session]) -> None:
-    """Wrap the class for good, since ``remove()`` replaces the instance without a word."""
+    """Wrap the session's class permanently, since ``remove()`` replaces the instance unseen."""
     _pass_on_execution_options(session_class)
     get_bind = session_class.get_bind
     if get_bind.__module__ not in _STOCK_SESSIONS or hasattr(get_bind, "__wrapped__"):

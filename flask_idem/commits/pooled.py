@@ -19,18 +19,20 @@ from . import forks
 #: A cursor's methods that take a statement, and those that run something without one.
 _TAKE_A_STATEMENT = ("execute", "executemany", "copy", "copy_expert", "stream")
 _TAKE_NO_STATEMENT = ("callproc", "copy_from", "executescript")
-#: How the names of a connection's methods begin that neither write nor commit.
+#: A connection's methods whose names begin with these neither write nor commit.
 _HARMLESS = ("get_", "create_", "_")
 
 _pooled_of_cursor: WeakKeyDictionary[Any, "Pooled"] = WeakKeyDictionary()
 
 
 class Listener(Protocol):
+    """Receives the statements, commits and rollbacks of one pooled connection."""
+
     driver: Driver
 
     @property
     def writes(self) -> object:
-        """The account that it keeps, which tells one attempt's listeners from another's."""
+        """The ``Writes`` that it reports to, which identifies its attempt."""
 
     def before_statement(
         self,
@@ -40,7 +42,8 @@ class Listener(Protocol):
     ) -> bool:
         """Prepare for a statement, and return whether to skip it.
 
-        A raw cursor's has no ``context``, and a use of the driver's connection no ``sql`` either.
+        ``context`` is ``None`` for a raw cursor. For a use of the driver's connection ``sql`` is
+        ``None`` too.
         """
 
     def statement_failed(self, error: BaseException) -> None: ...
@@ -58,7 +61,7 @@ class Pooled(PoolProxiedConnection):
     __slots__ = ()
 
     listener: Listener | None
-    #: Tells the process whose listener it is. A forked child inherits no attempt.
+    #: Identifies the process that set the listener. A forked child inherits no attempt.
     fork_depth: int
     #: Set while SQLAlchemy takes a cursor for itself. Its events will announce that statement.
     is_serving_sqlalchemy = False
@@ -105,7 +108,7 @@ class Pooled(PoolProxiedConnection):
         return method(*args, **options)
 
     def _report(self, sql: str | None) -> bool:
-        """Return whether to skip the statement. ``None`` stands for a use of the driver."""
+        """Report a statement, or ``None`` for a use of the driver. Return whether to skip it."""
         listener = listener_of(self) if self.is_valid else None
         return listener is not None and listener.before_statement(self, sql, None)
 
@@ -119,6 +122,7 @@ def report_to(pooled: PoolProxiedConnection, listener: Listener | None) -> Liste
 
 
 def can_report(pooled: PoolProxiedConnection) -> bool:
+    """Tell whether the proxy has a ``__dict__`` in which to keep a listener."""
     return type(pooled).__dictoffset__ != 0
 
 

@@ -1,4 +1,4 @@
-"""What the watch needs of the key's record. ``lifecycle/journal.py`` provides it."""
+"""Declares what the watch needs of the key's record. ``lifecycle/journal.py`` provides it."""
 
 from threading import RLock
 from typing import Protocol
@@ -9,6 +9,8 @@ from ..storage.records import Record, Written
 
 
 class Recorder(Protocol):
+    """Writes the key's record before or with the view's commits, and is told how they end."""
+
     #: Held while a record is written and committed, since another thread may go ahead meanwhile.
     lock: RLock
     #: The response to store, once the view has answered.
@@ -29,7 +31,7 @@ class Recorder(Protocol):
         """Commit a case by itself. It is withdrawn at the end unless a write has been counted."""
 
     def restore_case(self) -> None:
-        """Commit the case of a write that went ahead, if SQLite's lock has kept it back."""
+        """Commit the case of a write that went ahead, if SQLite's lock has delayed it."""
 
     def record_to_carry(self, written: Written, *, is_last: bool) -> Record | None:
         """Return what has to commit with ``written``. ``is_last`` says that no write is to come."""
@@ -44,4 +46,4 @@ class Recorder(Protocol):
         """Count ``written`` as committed, together with the record that it ``carried``."""
 
     def may_have_committed(self, carried: Record | None) -> None:
-        """Hear that a commit has failed in a way that does not prove a rollback."""
+        """Note that a commit has failed in a way that does not prove a rollback."""

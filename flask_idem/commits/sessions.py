@@ -12,13 +12,13 @@ from sqlalchemy.pool import PoolProxiedConnection
 #: It is in the session's ``info``, and in that of each connection that the transaction takes.
 WRITTEN_DATABASES = "flask_idem.written_databases"
 #: In a session's ``info``, the tasks and the operator's decisions that it has yet to commit.
-DEFERRED_TASKS = "flask_idem.deferred_tasks"
+AWAITING_COMMIT = "flask_idem.deferred_tasks"
 
 Changes = dict[object, object]
 
 
 def current_context_id() -> int:
-    """Tell app contexts apart. A nested one has a session of its own."""
+    """Return an id for the app context, or 0 if there is none. Each has a session of its own."""
     return id(g._get_current_object()) if has_app_context() else 0
 
 
@@ -33,7 +33,7 @@ class Sessions:
         return session if isinstance(session, Session) else session()
 
     def existing(self) -> Session | None:
-        """Return the session without making one, which a replay has no other need of."""
+        """Return the session if it exists. A replay needs none, so none is created."""
         session = self._db.session
         if isinstance(session, scoped_session) and not session.registry.has():
             return None
@@ -46,7 +46,7 @@ class Sessions:
 
 
 class RequestSession:
-    """The session of the context in which this was made, and its successors after ``remove()``.
+    """Finds the session of the context in which this was made, even after ``remove()``.
 
     Its connection to the main database is the request's *main connection*.
     """
@@ -61,6 +61,7 @@ class RequestSession:
         self.get = sessions.current
 
     def is_this(self, session: Session) -> bool:
+        """Tell whether ``session`` is the request's session."""
         if session is not self._known:
             if self.context_id != current_context_id() or session is not self.sessions.existing():
                 return False
@@ -69,6 +70,7 @@ class RequestSession:
 
 
 def innermost(session: Session) -> SessionTransaction | None:
+    """Return the session's innermost savepoint, or else its transaction."""
     return session.get_nested_transaction() or session.get_transaction()
 
 
@@ -117,7 +119,7 @@ def has_unflushed_changes(session: Session) -> bool:
 
 
 def has_uncommitted_changes(session: Session) -> bool:
-    """Tell as much as can be seen with no watch, and without asking the database."""
+    """Tell whether the session is known to have changes, without a watch or a round trip."""
     info = session.info
-    has_sent = info.get(WRITTEN_DATABASES) or info.get(DEFERRED_TASKS)
+    has_sent = info.get(WRITTEN_DATABASES) or info.get(AWAITING_COMMIT)
     return bool(has_sent) or has_unflushed_changes(session)

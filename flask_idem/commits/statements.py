@@ -1,4 +1,4 @@
-"""Reads what a statement's text says about it."""
+"""Classifies a statement by its text."""
 
 import re
 from collections.abc import Callable
@@ -15,6 +15,8 @@ _LONGEST_REMEMBERED = 4096
 
 
 class Kind(IntEnum):
+    """Says what a statement does to the data or to the transaction."""
+
     #: A query or a setting. Only the database knows whether it wrote.
     QUERY = auto()
     WRITE = auto()
@@ -37,7 +39,7 @@ ENDINGS = frozenset({Kind.SELF_COMMITTING, Kind.COMMIT, Kind.ROLLBACK})
 
 
 class Statement:
-    """What a statement's text says about it."""
+    """A statement's text, with its kind and its first word."""
 
     def __init__(self, kind: Kind, verb: str, sql: str) -> None:
         self.kind, self.verb, self.sql = kind, verb, sql
@@ -51,7 +53,7 @@ class Statement:
 
     @cached_property
     def table(self) -> str:
-        """The table that it writes to, or failing that its verb. It holds none of its values."""
+        """The table that it writes to, or else its verb. This never contains its values."""
         target = _TARGET.search(self.sql, 0, 1000) if self.verb in _DML else None
         return _QUOTES.sub("", target[1]) if target else f"({self.verb})"
 
@@ -119,7 +121,7 @@ def _remembered(read: Reader) -> Reader:
 
 @_remembered
 def may_write(sql: str) -> bool:
-    """Judge by the text alone, for any database. Whatever is not a known read may write."""
+    """Tell from the text alone whether it may write. All but the known reads may."""
     if _verb(sql) == "SELECT" and not _MORE_THAN_A_SELECT.search(sql):
         return False
     code = _code(sql)
@@ -134,7 +136,7 @@ def calls_a_function(sql: str) -> bool:
 
 @_remembered
 def read_statement(sql: str, dialect: Dialect) -> Statement:
-    """Classify a statement for a database that we know, and can ask about the rest."""
+    """Classify a statement by the rules of ``dialect``."""
     verb = _verb(sql)
     kind = Kind.WRITE if verb in _DML else _kind(sql, verb, dialect)
     if (
@@ -181,4 +183,5 @@ def _verb(sql: str) -> str:
 
 
 def _code(sql: str) -> str:
+    """Return the statement in upper case, without its strings and comments."""
     return _NOT_CODE.sub(" ", sql).upper()

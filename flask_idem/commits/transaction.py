@@ -1,4 +1,4 @@
-"""What is known of the view's writes in one open transaction."""
+"""Holds what is known of the view's writes in one open transaction."""
 
 from sqlalchemy.engine.default import DefaultExecutionContext
 
@@ -13,10 +13,11 @@ def assume_a_write() -> bool:
 
 
 class Transaction:
-    """A write is *known* from its statement and row count.
+    """Holds what the view has written in one transaction, or may have.
 
-    Anything else that the view runs may have written too, as a SELECT does that calls a function.
-    The transaction is then *in doubt*, and has a detector by which the database can be asked.
+    A write is *known* from its statement and row count. Anything else that the view runs may have
+    written too, such as a SELECT that calls a function. The transaction is then *in doubt*, and has
+    a detector by which the database can be asked.
     """
 
     #: ``None`` until a write is known. It is empty for a write whose table is not known.

@@ -83,7 +83,7 @@ class Unfollowed:
         self.writes.statement_failed()
 
     def _record_ahead(self, author: Author, written: Written) -> None:
-        # After its first write it may hold SQLite's lock, and keep us from adding to the case.
+        # After its first write it may hold SQLite's lock, which would block an update of the case.
         may_rewrite = not self._has_gone_ahead
         self.writes.record_ahead(
             author, in_database(written, self._engine), may_rewrite=may_rewrite

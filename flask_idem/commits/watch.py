@@ -1,4 +1,4 @@
-"""Puts one attempt's connections and sessions under watch."""
+"""Watches the connections and sessions of one attempt."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,7 +31,7 @@ open_watches: set[int] = set()
 
 
 class Watch:
-    """Sees to it that no write of the view's commits before the key's record does.
+    """Ensures that no write of the view's commits before the key's record does.
 
     Each write takes one of two paths:
 
@@ -41,12 +41,12 @@ class Watch:
       counts as made whether or not it then succeeds.
 
     Each connection that the request uses gets a listener, ``Followed`` or ``Unfollowed``, which
-    chooses the path for its statements. ``writes`` is the account that they all keep.
+    chooses the path for its statements. They all report to ``writes``.
     """
 
     is_open = has_server_side_cursor = False
     _outer: "Watch | None" = None
-    #: It comes before the view's uncommitted writes, and after a hook's or a test's.
+    #: This separates the view's uncommitted writes from the earlier ones of a hook or a test.
     savepoint: SessionTransaction | None = None
 
     def __init__(
@@ -70,9 +70,9 @@ class Watch:
             self.executor.enclose_in(enclosing)
         if outer:
             self._nest_in(outer)
-        self._take_up_open_session(has_only_other_writes=True)
+        self._follow_open_session(has_only_other_writes=True)
 
-    def _take_up_open_session(self, *, has_only_other_writes: bool) -> None:
+    def _follow_open_session(self, *, has_only_other_writes: bool) -> None:
         """Follow a transaction that the request's session began while we were not listening."""
         session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
@@ -114,7 +114,7 @@ class Watch:
             # The connection's listener leads back here, and that cycle would keep the session.
             self.session.connection = self.session.pooled = None
         if outer and outer.is_open and outer.session.context_id == current_context_id():
-            outer._take_up_open_session(has_only_other_writes=False)
+            outer._follow_open_session(has_only_other_writes=False)
 
     # Connections
 
@@ -183,7 +183,7 @@ class Watch:
                 self._follow(connection)
 
     def session_committed(self, session: Session) -> None:
-        """Inside a test's transaction, take the session's commit for a real one."""
+        """Inside a test's transaction, treat the session's commit as a real one."""
         if (enclosing := self.executor.enclosing) and not session.in_nested_transaction():
             self._follow(enclosing).commit(enclosing.connection, lambda: None)
 
@@ -215,7 +215,7 @@ class Watch:
             session.rollback()
 
     def set_savepoint(self) -> None:
-        """Keep what the transaction holds so far from ``roll_back_view``."""
+        """Set a savepoint, so that ``roll_back_view`` keeps what has been written so far."""
         self.savepoint = self.session.get().begin_nested()
 
     def roll_back_view(self) -> None:

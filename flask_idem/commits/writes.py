@@ -1,4 +1,4 @@
-"""The account of one attempt's writes, across all of its connections."""
+"""Tracks one attempt's writes across all of its connections."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -22,7 +22,7 @@ _DECORATOR_WROTE = (
 
 
 class Loss(IntEnum):
-    """What has become of writes that the view left for a later hook to commit."""
+    """Says what has become of writes that the view left for a later hook to commit."""
 
     NONE = 0
     ROLLED_BACK = 1
@@ -36,7 +36,7 @@ class Writes:
     hold: Hold | None = None
     #: ``None`` until the key is reserved. Until then nothing is the view's.
     recorder: Recorder | None = None
-    #: The calling request's account, if this request is inside another.
+    #: The calling request's writes, if this request is inside another.
     outer: "Writes | None" = None
     #: Whether a test's transaction, with writes of its own, encloses the request.
     is_enclosed = False
@@ -104,7 +104,7 @@ class Writes:
         if outer := self.outer:
             outer.record_ahead(outer.authors.of_statement(), written or {"(inner request)": []})
 
-    # Keeping the account
+    # Recording what happens
 
     def find_uncommitted(self) -> bool:
         """Settle any doubt with the database, and return whether writes are uncommitted."""
@@ -112,12 +112,12 @@ class Writes:
         return self.are_uncommitted()
 
     def catch_up(self, *, ask: bool) -> None:
-        """Bring the account up to date. With ``ask``, have the database settle any doubt."""
+        """Record what each connection's last statement did. With ``ask``, also settle any doubt."""
         for connection in list(self.connections.values()):
             self.catch_up_with(connection, ask=ask or connection.transaction.is_autocommit)
 
     def catch_up_with(self, connection: Connection, *, ask: bool) -> None:
-        """Take in what the connection's last statement did, which may have been to commit."""
+        """Record what the connection's last statement did, which may have been to commit."""
         transaction, hold = connection.transaction, self.hold
         if transaction.last_write:
             connection.count_last_write()
@@ -134,20 +134,22 @@ class Writes:
             self.count_unseen_commit(connection, merged(held, transaction.written))
 
     def count_unseen_commit(self, connection: Connection, written: Written) -> None:
+        """Count ``written`` as committed, although we saw no commit."""
         assert self.recorder is not None
         self.recorder.committed(written := connection.named(written))
         self.restart(connection)
         self.count_for_outer(written)
 
     def restart(self, connection: Connection) -> None:
-        """Start the account of the connection's next transaction."""
+        """Start to track the connection's next transaction."""
         version = self.recorder.version if self.recorder else 0
         connection.transaction = Transaction(version, self.is_enclosed)
         if self.authors.running is Author.VIEW and not self.are_committed:
             connection.expect_unseen_writes()
 
     def lose(self, loss: Loss) -> None:
-        if self.authors.running is not Author.VIEW:  # A view knows what becomes of its own writes.
+        """Note that the view's writes were lost, unless the view is running and can see that."""
+        if self.authors.running is not Author.VIEW:
             self.loss = max(self.loss, loss)
 
     def statement_failed(self) -> None:

@@ -1,4 +1,4 @@
-"""A short account of what a transaction wrote, for the operator who has to settle a case."""
+"""Summarises what a transaction wrote, for the operator who has to resolve a case."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -12,11 +12,11 @@ from ..storage.records import Written
 _KEYS_FOR_EACH_TABLE = 20
 
 
-def merged(*accounts: Written | None) -> Written:
-    """Combine accounts into one, which keeps only the first few keys of each table."""
+def merged(*summaries: Written | None) -> Written:
+    """Combine summaries into one, which keeps only the first few keys of each table."""
     total: Written = {}
-    for account in filter(None, accounts):
-        for table, keys in account.items():
+    for summary in filter(None, summaries):
+        for table, keys in summary.items():
             total[table] = [*total.get(table, ()), *keys][:_KEYS_FOR_EACH_TABLE]
     return total
 

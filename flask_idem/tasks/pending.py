@@ -15,7 +15,7 @@ from flask import current_app, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..commits.sessions import DEFERRED_TASKS, WRITTEN_DATABASES, innermost
+from ..commits.sessions import AWAITING_COMMIT, WRITTEN_DATABASES, innermost
 from ..errors import UsageError
 from ..signals import log
 from ..storage.database import Database
@@ -60,7 +60,7 @@ def expect_commit(
 ) -> None:
     """Note that ``connection`` has written a task's row, or with no ``task`` a decision."""
     pending = _Pending(task, innermost(session), database, connection.connection, monotonic())
-    session.info.setdefault(DEFERRED_TASKS, []).append(pending)
+    session.info.setdefault(AWAITING_COMMIT, []).append(pending)
 
 
 @cache
@@ -72,10 +72,10 @@ def listen() -> None:
 
 
 def _check_commit(session: Session) -> None:
-    if not session.info.get(DEFERRED_TASKS) or session.in_nested_transaction():
+    if not session.info.get(AWAITING_COMMIT) or session.in_nested_transaction():
         return
     session.flush()
-    pending: list[_Pending] = session.info[DEFERRED_TASKS]
+    pending: list[_Pending] = session.info[AWAITING_COMMIT]
     if pending[0].is_aborted():
         return  # They stay on the list, and are reported when the transaction ends.
     if first := next((each for each in pending if each.task is not None), None):
@@ -83,12 +83,12 @@ def _check_commit(session: Session) -> None:
         if written and first.database.engine.dialect not in written:
             raise UsageError(_OTHER_BIND.format(first.task))
         session.info.setdefault(COMMITTED_SINCE, first.written_at)
-    del session.info[DEFERRED_TASKS]
+    del session.info[AWAITING_COMMIT]
 
 
 def _forget_rolled_back(session: Session) -> None:
     """Forget what was written in the innermost transaction or savepoint, which is rolling back."""
-    pending = session.info.get(DEFERRED_TASKS)
+    pending = session.info.get(AWAITING_COMMIT)
     while pending and _is_within(pending[-1].transaction, innermost(session)):
         pending.pop()
 
@@ -100,9 +100,9 @@ def _is_within(inner: SessionTransaction | None, outer: SessionTransaction | Non
 
 
 def _report_dropped(session: Session, transaction: SessionTransaction) -> None:
-    if DEFERRED_TASKS not in session.info or transaction.parent is not None:
+    if AWAITING_COMMIT not in session.info or transaction.parent is not None:
         return
-    tasks = dict.fromkeys(each.task for each in session.info.pop(DEFERRED_TASKS))
+    tasks = dict.fromkeys(each.task for each in session.info.pop(AWAITING_COMMIT))
     messages = [_DROPPED_DECISION if task is None else _DROPPED_TASK.format(task) for task in tasks]
     for message in messages:
         log.error("%s", message)
