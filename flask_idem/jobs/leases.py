@@ -1,4 +1,4 @@
-"""Keeping the reservations of this process's running attempts alive."""
+"""Renews the reservations of this process's running attempts."""
 
 import time
 from collections.abc import Callable
@@ -23,10 +23,14 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 
 
 class KeepTask(Protocol):
+    """Extends the lease on a running task's row, each time that its reservation is renewed."""
+
     def __call__(self, lease_ms: int, *, is_overdue: bool) -> None: ...
 
 
 class _Lease(Struct):
+    """A reservation that this process holds, with what is needed to renew it."""
+
     operation: Operation
     reserved_at: float
     #: A task's lease has no limit, and each renewal calls this too.
@@ -36,17 +40,22 @@ class _Lease(Struct):
 
 
 class Leases:
+    """Reserves keys for this process's attempts, and renews each lease until its attempt ends.
+
+    It also retries in the background when an attempt's outcome could not be stored.
+    """
+
     def __init__(self, store: Store, settings: Settings, *, are_renewed: bool) -> None:
         self._reservations = store.reservations
         self._database = store.database
         self._longest = settings.max_attempt_seconds
         self._renewed_seconds = min(settings.lease_seconds, self._longest)
         self.renew_in_background(are_renewed)
-        #: By owner.
+        #: The leases to renew, by the owner number of their attempts.
         self._running: dict[int, _Lease] = {}
 
     def renew_in_background(self, is_possible: bool) -> None:
-        """Set the length of a lease. With no job to renew it, it lasts as its attempt may."""
+        """Set the length of a lease. If no job renews it, it lasts as long as an attempt may."""
         self.are_renewed = is_possible
         self.seconds: float = self._renewed_seconds if is_possible else self._longest
         self.milliseconds = int(self.seconds * 1000)
@@ -57,6 +66,7 @@ class Leases:
         run: Callable[[Work[Finding]], Finding],
         keep_task: KeepTask | None = None,
     ) -> Finding:
+        """Try to reserve the key, and keep renewing the lease if that succeeds."""
         finding = run(self._reservations.reserving(operation, self.milliseconds))
         if finding.verdict == "reserved":
             self._running[operation.owner] = _Lease(operation, time.monotonic(), keep_task)
@@ -68,7 +78,10 @@ class Leases:
             lease.is_paused = is_uncommitted
 
     def renew_now(self, operation: Operation, via: Via) -> None:
-        """Renew such a reservation: in its transaction before a commit, or after a rollback."""
+        """Renew an uncommitted reservation in the transaction ``via``, before that commits.
+
+        With no ``via``, reserve the key again after a rollback, or raise ``Overtaken``.
+        """
         if via is not None:
             self._reservations.renew_in(via, operation, self.milliseconds)
             return
@@ -77,10 +90,11 @@ class Leases:
                 raise Overtaken
 
     def let_lapse(self, operation: Operation) -> None:
-        """Stop renewing. Beside an outcome a reservation means nothing, and may stay."""
+        """Stop renewing, but leave the row. It has no effect once there is an outcome."""
         self._running.pop(operation.owner, None)
 
     def release(self, operation: Operation, run: Callable[[Work[object]], object]) -> None:
+        """Delete the reservation. If that fails, log it and let the lease run out."""
         self.let_lapse(operation)
         try:
             run(self._reservations.releasing(operation))
@@ -92,6 +106,7 @@ class Leases:
             )
 
     def give_up(self) -> None:
+        """Stop renewing every lease."""
         self._running.clear()
 
     def keep_trying(
@@ -121,6 +136,7 @@ class Leases:
             self.keep_trying(operation, store, min(2 * pause, _LONGEST_PAUSE_SECONDS))
 
     def renew(self) -> None:
+        """Renew each lease that is due. Drop those of requests that have run for too long."""
         for lease in self._running.copy().values():
             operation, age = lease.operation, time.monotonic() - lease.reserved_at
             if age >= self._longest and lease.keep_task is None:

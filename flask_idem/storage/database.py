@@ -1,4 +1,4 @@
-"""How our statements reach the app's database, and what becomes of their errors."""
+"""Runs our statements on the app's database, and translates their errors."""
 
 import os
 import time
@@ -42,13 +42,13 @@ _inherited: list[object] = []
 
 
 class Deadlines(NamedTuple):
-    """Seconds for work on the connection at hand, and then for one more try on a new one."""
+    """The seconds allowed for work on the connection at hand, and for a retry on a new one."""
 
     first: float
     second: float
 
 
-#: For an operator's statement that reads a whole table.
+#: The deadlines for an operator's statement that reads a whole table.
 _SCAN = Deadlines(600, 600)
 
 #: The connection that takes all of a database's statements, during ``Database.together``.
@@ -58,7 +58,7 @@ _together: ContextVar[tuple["Database", PoolProxiedConnection] | None] = Context
 
 
 class Database:
-    """Runs our statements on our own pool, or on a connection of the app's.
+    """Runs our statements on our own pool, or on one of the app's connections.
 
     ``enclosing`` finds the connection of a test's transaction, which must see and undo what we do.
     """
@@ -89,7 +89,7 @@ class Database:
         self._setting = None if self.dialect.is_remote else self._setting_with(None)
         self._needs_survey = self._setting is None
         self._crowded_until = 0.0
-        # Whatever makes the app give up a connection, a failover above all, holds for ours too.
+        # What invalidates one of the app's connections, such as a failover, affects ours too.
         sa.event.listen(engine, "invalidate", lambda *_: self.close())
 
     # Statements
@@ -143,7 +143,7 @@ class Database:
                 self._crowded_until = time.monotonic() + _CROWDED_SECONDS
         descriptor = self.dialect.driver.socket(transaction.dbapi_connection)
         assert descriptor is not None
-        with self.translating(transaction, refusal_passes=True):
+        with self.translating(transaction, is_refusal_temporary=True):
             limit = Watchdog.of_process().limit
             return limit(transaction, descriptor, work, self._deadlines.second)
 
@@ -179,6 +179,7 @@ class Database:
             raise
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
+        """Tell whether our statement and the COMMIT can be sent in one round trip."""
         # A pipeline's last message gets no answer, and a pooler might keep a session waiting on it.
         return not self.is_behind_pooler and self.dialect.driver.can_share_a_trip(raw, commit)
 
@@ -218,7 +219,7 @@ class Database:
         It gets one more try on a new connection, since the first may date from before a failover.
         """
         if self._setting is None and work != self._survey:
-            self.run_alone(self._survey, deadlines)  # Not later, when ``work`` holds a connection.
+            self.run_alone(self._survey, deadlines)  # Now, before ``work`` holds a connection.
         (seconds, on_new_connection), since = deadlines or self._deadlines, time.monotonic()
         while True:
             pool = self._pool()
@@ -238,7 +239,7 @@ class Database:
                 raise self._translated(error, failure) from error
 
     def _pool(self) -> OwnPool | SharedConnection:
-        """Made at first use, so that it has the pool listeners that the app adds after set-up."""
+        """Return this process's pool. It is made at first use, to get listeners added later."""
         pid, engine = os.getpid(), self.engine
         pool = self._pools.get(pid)
         if pool is not None and pool.is_open and pool.model is engine.pool:
@@ -266,7 +267,7 @@ class Database:
     def survey_once(self) -> None:
         """Find our tables' schema and any pooler, before the request holds the pooler's session."""
         if self._needs_survey:
-            with suppress(sa.exc.DBAPIError, UsageError):  # The gate will meet it too, and say so.
+            with suppress(sa.exc.DBAPIError, UsageError):  # The gate reports the same error.
                 self.run(self._surveyed)
             self._needs_survey = False
 
@@ -283,7 +284,10 @@ class Database:
         return setting
 
     def _setting_with(self, schema: str | None) -> Setting:
-        """``schema`` is where our pool finds the tables. A request's search_path may differ."""
+        """Return how to compile our statements, for tables that our pool finds in ``schema``.
+
+        The statements name that schema, because a request's search_path may differ.
+        """
         engine = self.engine
         schemas = dict(engine.get_execution_options().get("schema_translate_map") or {})
         if schema:
@@ -299,11 +303,12 @@ class Database:
 
     @contextmanager
     def translating(
-        self, pooled: PoolProxiedConnection, *, refusal_passes: bool = False
+        self, pooled: PoolProxiedConnection, *, is_refusal_temporary: bool = False
     ) -> Iterator[None]:
-        """For our statements on the app's connection: do as SQLAlchemy does with their errors.
+        """Handle the errors of our statements on the app's connection as SQLAlchemy would.
 
         There it may be the app's transaction, and not the server, that is read-only or out of time.
+        So such an error counts as temporary only with ``is_refusal_temporary``.
         """
         try:
             yield
@@ -314,7 +319,7 @@ class Database:
             failure = self._failure(error, pooled if pooled.is_valid else None)
             if failure is Failure.OUTAGE and pooled.is_valid:
                 pooled.invalidate(error)
-            if failure is Failure.REFUSAL and not refusal_passes:
+            if failure is Failure.REFUSAL and not is_refusal_temporary:
                 failure = None
             raise self._translated(error, failure) from error
 
@@ -335,22 +340,23 @@ class Database:
         return wrapped
 
     def explain_missing_table(self, error: BaseException) -> None:
+        """Raise a ``UsageError`` that says what to do, if our table or column is missing."""
         if self.dialect.failure(getattr(error, "orig", error)) is Failure.MISSING_TABLE:
             raise UsageError(_MISSING_TABLES) from error
 
     def is_transient(self, error: BaseException | None) -> bool:
-        """Whether the same request may well succeed in a moment."""
+        """Tell whether a request that failed with ``error`` may well succeed in a moment."""
         if isinstance(error, Unavailable | ConnectionLost | sa.exc.TimeoutError):
             return True
         if not isinstance(error, sa.exc.DBAPIError) or error.orig is None:
             return False
         failure = self.dialect.failure(error.orig)
         # With no code, over a connection that lives, it is the driver that refused the statement.
-        is_servers_word = error.statement is None or self.dialect.driver.code(error.orig)
+        is_real_outage = error.statement is None or self.dialect.driver.code(error.orig)
         return (
             error.connection_invalidated
             or failure is Failure.CONTENTION
-            or (failure is Failure.OUTAGE and bool(is_servers_word))
+            or (failure is Failure.OUTAGE and bool(is_real_outage))
             # InnoDB drops its savepoints in a deadlock, and the failed rollback hides the cause.
             or self.is_transient(error.orig.__context__)
         )

@@ -1,4 +1,7 @@
-"""What differs between drivers. ``raw`` is the driver's connection, and ``error`` its exception."""
+"""Hides the differences between database drivers.
+
+Throughout, ``raw`` is the driver's own connection, and ``error`` is one of its exceptions.
+"""
 
 import sqlite3
 from collections.abc import Iterator
@@ -13,7 +16,7 @@ from .senders import CursorSender, Form, Sender
 
 
 class Driver:
-    """What can be said of any driver. Where we cannot tell, a transaction is open and healthy."""
+    """Gives the defaults for any driver. A transaction counts as open and healthy if in doubt."""
 
     #: Whether it takes several statements in one.
     runs_scripts = True
@@ -21,26 +24,26 @@ class Driver:
     sends_ahead = False
 
     def code(self, error: BaseException) -> Any:
-        """The database's own code for the error, if the error came from the database."""
+        """Return the database's own code for the error, if the error came from the database."""
 
     def is_unreachable(self, error: BaseException) -> bool:
-        """Whether an error with no code means that the server cannot be reached."""
+        """Tell whether an error with no code means that the server cannot be reached."""
         return False
 
     def socket(self, raw: Any) -> int | None:
-        """The descriptor on which it waits for the server."""
+        """Return the file descriptor on which the driver waits for the server."""
         return int(raw.fileno())
 
     def session_id(self, raw: Any) -> int | None:
-        """The id that came with the connection. A pooler makes up one of its own."""
+        """Return the session id that the server sent on connecting. A pooler makes one up."""
         return None
 
     def unprepared(self, raw: Any) -> AbstractContextManager[None]:
-        """Keep it from preparing the statements of this block in the server's session."""
+        """Keep the driver from preparing this block's statements in the server's session."""
         return nullcontext()
 
     def through_a_pooler(self, raw: Any) -> AbstractContextManager[None]:
-        """For a statement that cannot count on the session that the last one had."""
+        """Make this block's statement safe behind a pooler, which may switch server sessions."""
         return self.unprepared(raw)
 
     def cursor(self, raw: Any) -> Any:
@@ -56,7 +59,7 @@ class Driver:
         return cursor.fetchall() if cursor.description else None
 
     def can_share_a_trip(self, raw: Any, commit: object) -> bool:
-        """Whether ``commit`` would send a mere COMMIT, which could as well follow our statement."""
+        """Tell whether ``commit`` only sends a COMMIT, which we could send with our statement."""
         return False
 
     def start_autocommit(self, raw: Any) -> None:
@@ -71,11 +74,11 @@ class Driver:
         return not self.autocommits(raw)
 
     def has_failed(self, raw: Any) -> bool:
-        """Whether the open transaction can only roll back."""
+        """Tell whether the open transaction can only roll back."""
         return False
 
     def is_busy(self, raw: Any) -> bool:
-        """Whether a statement of ours would discard rows that the app has yet to read."""
+        """Tell whether a statement of ours would discard rows that the app has yet to read."""
         return False
 
     def recast(self, cursor: Any, subclass: type) -> Any:
@@ -85,6 +88,8 @@ class Driver:
 
 
 class Libpq(Driver):
+    """Holds what psycopg and psycopg2 share, since both are built on libpq."""
+
     _IDLE, _IN_TRANSACTION, _IN_ERROR = 0, 2, 3
 
     def is_unreachable(self, error: BaseException) -> bool:
@@ -95,6 +100,8 @@ class Libpq(Driver):
 
 
 class Psycopg(Libpq):
+    """Adapts psycopg 3, which can send a statement without waiting for the reply."""
+
     sends_ahead = True
 
     @cached_property
@@ -146,7 +153,7 @@ class Psycopg(Libpq):
 
 
 class Psycopg2(Libpq):
-    """It keeps its own account of the transaction, which a COMMIT in a statement would falsify."""
+    """Adapts psycopg2, whose own transaction status is wrong after a COMMIT sent as a statement."""
 
     _BEGUN = 2
 
@@ -154,14 +161,14 @@ class Psycopg2(Libpq):
         return getattr(error, "pgcode", None)
 
     def own_sender(self, raw: Any, form: Form, name: str | None) -> Sender:
-        """It never prepares by itself, and planning takes longer than running our statements."""
+        """Prepare the statement, since psycopg2 never does and planning costs more than running."""
         numbered, types, cursor = form.numbered(), form.postgresql_types(), raw.cursor()
         cursor.execute(f"PREPARE {name} ({', '.join(types)}) AS {numbered.sql}")
         call = f"EXECUTE {name} ({', '.join(['%s'] * len(types))})"
         return CursorSender(cursor, replace(numbered, sql=call))
 
     def autocommits(self, raw: Any) -> bool:
-        # After such a statement it sends no BEGIN until its own commit() or rollback().
+        # After a COMMIT statement it sends no BEGIN until its own commit() or rollback().
         return raw.autocommit or (raw.status == self._BEGUN and not self.in_transaction(raw))
 
     def recast(self, cursor: Any, subclass: type) -> Any:
@@ -177,7 +184,7 @@ class Psycopg2(Libpq):
 
 
 class Pg8000(Driver):
-    """It has no public name for its socket, its session or the state of its transaction."""
+    """Adapts pg8000, which keeps its socket, session id and transaction status private."""
 
     def code(self, error: BaseException) -> Any:
         fields = next(iter(error.args), None)
@@ -189,7 +196,7 @@ class Pg8000(Driver):
 
     @contextmanager
     def through_a_pooler(self, raw: Any) -> Iterator[None]:
-        """It sends a statement in three trips, which only a transaction keeps in one session."""
+        """Wrap the statement in a transaction, which keeps its three round trips in one session."""
         if not raw.autocommit or self.in_transaction(raw):
             yield
             return
@@ -216,7 +223,10 @@ class Pg8000(Driver):
 
 
 class Mysqlclient(Driver):
-    """It cannot see a BEGIN in autocommit mode, so there each write counts as committed."""
+    """Adapts mysqlclient.
+
+    It cannot see a BEGIN in autocommit mode, so in that mode each write counts as committed.
+    """
 
     def code(self, error: BaseException) -> Any:
         number = next(iter(error.args), None)
@@ -230,6 +240,8 @@ class Mysqlclient(Driver):
 
 
 class PyMySQL(Mysqlclient):
+    """Adapts PyMySQL, which unlike mysqlclient shows the server's transaction status."""
+
     runs_scripts = False
 
     def socket(self, raw: Any) -> int:
@@ -246,6 +258,8 @@ class PyMySQL(Mysqlclient):
 
 
 class Sqlite3(Driver):
+    """Adapts the standard library's ``sqlite3``."""
+
     runs_scripts = False
 
     def code(self, error: BaseException) -> Any:

@@ -7,6 +7,8 @@ import sqlalchemy as sa
 
 
 class Failure(Enum):
+    """The kinds of database error that we handle."""
+
     #: Other writers were in the way.
     CONTENTION = auto()
     #: The connection is gone, or the server will not take one just now.
@@ -110,7 +112,7 @@ SQLITE = {
 
 
 #: A failed connect may have no code. These words show that it is a wrong setting and not an outage.
-MISTAKE = re.compile(
+MISCONFIGURATION = re.compile(
     "authentication failed|no password|pg_hba|not permitted to log in|permission denied"
     "|does not exist|does not support SSL|SSL is required|certificate verify failed"
     "|certificate file|server certificate for"

@@ -1,4 +1,4 @@
-"""Writing records. This is the fence: of two attempts that race, only one write can commit."""
+"""Writes records so that, of two attempts that race, only one can commit. This is the fence."""
 
 from collections.abc import Callable
 
@@ -18,14 +18,18 @@ from .tables import ROUTE_LENGTH
 
 
 class Overtaken(BaseException):
-    """Another attempt, or an operator, has written this key's record since we looked.
+    """Another attempt, or an operator, has written this key's record since we read it.
 
-    Not an ``Exception``, or the loser's handler would refund a charge that the winner shares.
+    It is not an ``Exception``, so that the view's ``except Exception`` does not catch it. Such a
+    handler might refund a charge that the winning attempt relies on.
     """
 
 
 class Fence:
-    """``seen`` is always the revision that the writer last saw, or ``None`` for no record."""
+    """Reads and writes records, and refuses to overwrite one that has changed.
+
+    ``seen`` is always the revision that the writer last saw, or ``None`` for no record.
+    """
 
     def __init__(self, database: Database, payloads: Payloads, fingerprints: Fingerprints) -> None:
         self._database = database
@@ -79,13 +83,14 @@ class Fence:
         content: object,
         status: int | None = None,
     ) -> Record:
+        """Build a record with a new random revision. Nothing is written."""
         payload = self._payloads.pack(record_id, content)
         fingerprint = self._fingerprints.encrypt(record_id, fingerprint, state)
         route = route[:ROUTE_LENGTH]
         return Record(record_id, str(state), random_number(), fingerprint, payload, route, status)
 
     def fits(self, record: Record) -> bool:
-        """Whether the server would take a statement of this size."""
+        """Tell whether the record is small enough for the server to accept."""
         size = len(record.payload)
         return size < 2**18 or size <= (self._database.payload_limit or size)
 
@@ -113,12 +118,15 @@ class Fence:
     def write_and_commit(
         self, pooled: PoolProxiedConnection, record: Record, retention_ms: int | None
     ) -> None:
-        """For a key's first record, whose refusal is an error and so keeps the COMMIT back."""
+        """Insert a key's first record and commit, in one round trip.
+
+        Only an insert can do this, since its conflict is an error, which stops the COMMIT.
+        """
         driver, raw = self._database.dialect.driver, pooled.dbapi_connection
         try:
             self._insert.run_and_commit(pooled, _values(record, None, retention_ms))
         except self._database.driver_error as error:
-            # A COMMIT that fails ends its transaction, and its error is the view's to hear.
+            # A COMMIT that fails ends its transaction, and the view should get its error unchanged.
             if driver.has_failed(raw):
                 self._explain(error)
             raise
@@ -143,7 +151,7 @@ class Fence:
         return bool(self._delete.run(pooled, {"id": record_id, "seen": seen}).count)
 
     def put(self, pooled: PoolProxiedConnection, record: Record, retention_ms: int | None) -> None:
-        """For a row beside the key's record, which only the same request may write again."""
+        """Write a binding or a redirect. Raise ``Overtaken`` if another request's is unexpired."""
         values = _values(record, None, retention_ms)
         if not any(s.run(pooled, values).count for s in (self._insert_if_absent, self._put_again)):
             raise Overtaken
@@ -152,7 +160,10 @@ class Fence:
         self._remove.run(pooled, {"id": record_id})
 
     def find(self, record_id: bytes) -> tuple[bytes, bytes] | None:
-        """The fingerprint and payload of a committed record that has not expired."""
+        """Return the fingerprint and payload of a committed, unexpired record, as a shortcut.
+
+        ``None`` does not prove that there is no record.
+        """
         if not self._database.dialect.is_remote:
             return None  # It would save nothing, and a writer's lock might keep us waiting.
         try:
@@ -170,7 +181,7 @@ class Fence:
     def complete(
         self, connection: sa.Connection, record: Record, taken: int, retention_ms: int | None
     ) -> bool:
-        """Replace what ``insert_or_read`` inserted. False if a rollback has taken that away."""
+        """Replace what ``insert_or_read`` inserted. Return false if that has been rolled back."""
         with self._database.translating(pooled := connection.connection):
             if self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT"):
                 return False
@@ -180,7 +191,7 @@ class Fence:
     def insert_or_read(
         self, connection: sa.Connection, record: Record, retention_ms: int | None
     ) -> tuple[bytes, bytes] | None:
-        """Insert as the view would, or return the fingerprint and payload that are in the way."""
+        """Insert in the app's transaction, or return the existing fingerprint and payload."""
         pooled, values = connection.connection, _values(record, None, retention_ms)
         with self._database.translating(pooled):
             # MySQL counts an ignored insert as a write, and locks the row that was in its way.

@@ -1,4 +1,7 @@
-"""Who may run now. A reservation spares duplicate work; safety rests on the record alone."""
+"""Reserves keys, to say which attempt may run now.
+
+A reservation only avoids duplicate work. Safety rests on the record alone.
+"""
 
 from functools import partial
 from typing import Any
@@ -24,8 +27,8 @@ _JUST_COMMITTED_MS = 1000
 _RESERVED, _IN_PROGRESS, _REUSED = Finding("reserved"), Finding("in_progress"), Finding("reused")
 
 
-class _Look(Struct):
-    """A key's record, binding and reservation at one instant. What is absent is ``None``."""
+class _KeyRows(Struct):
+    """A key's record, binding and reservation at one instant. Absent values are ``None``."""
 
     state: Any
     revision: Any
@@ -45,7 +48,7 @@ class _Look(Struct):
         return Record(record_id, self.state, self.revision, fingerprint, payload)
 
     def judge(self, operation: Operation, fingerprints: Fingerprints) -> Finding | None:
-        """What turns ``operation`` away, if anything does, short of an open case."""
+        """Return the finding that keeps ``operation`` from running, other than an open case."""
         if record := self.record(operation.id):
             # A newer format may compute its fingerprints another way.
             if not is_known_format(record.payload):
@@ -76,7 +79,7 @@ class Reservations:
         dialect, compile_ = database.dialect, database.compile
         unflushed = partial(Unflushed, database)
 
-        # SQLAlchemy keeps the columns' own names for itself in an INSERT or UPDATE.
+        # In an INSERT or UPDATE, SQLAlchemy reserves the columns' names for its own parameters.
         key, binding = (sa.bindparam(name, None, records.c.id.type) for name in ("key", "binding"))
         owner = sa.bindparam("me", None, sa.BigInteger)
         fingerprint = sa.bindparam("request", None, records.c.fingerprint.type)
@@ -85,7 +88,7 @@ class Reservations:
         this_key, lapsed = reservations.c.id == key, reservations.c.expires_at <= dialect.now
         mine = sa.and_(this_key, reservations.c.owner == owner)
 
-        record = [records.c[name] for name in _Look.__struct_fields__[:4]]
+        record = [records.c[name] for name in _KeyRows.__struct_fields__[:4]]
         age = (dialect.now - records.c.written_at).label("age")
         expired = has_expired(database).label("expired")
         bound = records.alias("bound")
@@ -130,6 +133,7 @@ class Reservations:
         ]
 
     def reserving(self, operation: Operation, lease_ms: int) -> Work[Finding]:
+        """Return work that reserves the key, or finds what prevents that."""
         return partial(self._reserve, operation, self._values(operation, lease_ms))
 
     def _reserve(
@@ -141,19 +145,19 @@ class Reservations:
         if quick and (rows := quick.run(pooled, values).rows):
             if rows[0][0] is None:
                 return _RESERVED
-            look = _Look(*rows[0])
+            look = _KeyRows(*rows[0])
             if not look.expired and (finding := look.judge(operation, self._fingerprints)):
                 return finding
         elif self._reserve_if_new and self._reserve_if_new.run(pooled, values).count:
             return _RESERVED
         for _ in range(_TRIES):
-            look = self._look_at(pooled, values)
+            look = self._read_rows(pooled, values)
             if look.expired:
                 for statement in self._purge:
                     statement.run(pooled, values)
             elif finding := look.judge(operation, self._fingerprints):
                 return finding
-            elif not (is_alone or self._is_first_in_line(pooled, operation)):
+            elif not (is_alone or self._try_to_lock(pooled, operation)):
                 break
             elif look.owner not in (None, operation.owner):
                 if not self._try_to_take_over(pooled, values):
@@ -169,11 +173,15 @@ class Reservations:
                 return _RESERVED
         return _IN_PROGRESS
 
-    def _look_at(self, pooled: PoolProxiedConnection, values: Values) -> _Look:
-        return _Look(*self._look.run(pooled, values).rows[0])
+    def _read_rows(self, pooled: PoolProxiedConnection, values: Values) -> _KeyRows:
+        return _KeyRows(*self._look.run(pooled, values).rows[0])
 
-    def _is_first_in_line(self, pooled: PoolProxiedConnection, operation: Operation) -> bool:
-        """A rival that waited for an uncommitted reservation would get it at any rollback."""
+    def _try_to_lock(self, pooled: PoolProxiedConnection, operation: Operation) -> bool:
+        """Behind a pooler, try to take the key's advisory lock. Return whether to go on.
+
+        Without the lock, a duplicate would wait for an uncommitted reservation, and would get the
+        key at any rollback.
+        """
         if not (self._try_lock and self._database.is_behind_pooler):
             return True
         number = int.from_bytes(operation.id[-8:], signed=True)
@@ -183,17 +191,17 @@ class Reservations:
         try:
             self._take_over.run(pooled, values)
         except self._database.driver_error as error:
-            # On SQLite a view that has written locks out its own renewals. It may well be alive.
+            # On SQLite a view that has written blocks its own renewals, so it may still be running.
             if self._database.dialect.failure(error) is Failure.CONTENTION:
                 return False
             raise
         return True
 
     def finding(self, operation: Operation) -> Work[Finding | None]:
-        """What ``reserving`` would say, or ``None`` if it would let the operation run."""
+        """Return work that looks the key up without reserving it. A free key gives ``None``."""
 
         def find(pooled: PoolProxiedConnection) -> Finding | None:
-            look = self._look_at(pooled, self._values(operation))
+            look = self._read_rows(pooled, self._values(operation))
             if look.expired:
                 return None
             case = Finding("outcome_unknown") if look.state == State.UNKNOWN else None
@@ -202,7 +210,7 @@ class Reservations:
         return find
 
     def renew(self, operation: Operation, lease_ms: int) -> bool:
-        """Returns whether it is still ours. One that has been lost is put back if it can be."""
+        """Renew the lease, or reserve again if it was lost. Return whether the key is ours."""
         values = self._values(operation, lease_ms)
         statements = self._renew, self._insert, self._take_over
         return self._database.run(
@@ -210,7 +218,7 @@ class Reservations:
         )
 
     def renew_in(self, pooled: PoolProxiedConnection, operation: Operation, lease_ms: int) -> bool:
-        """Renew it as part of a transaction, and return whether it is still ours."""
+        """Renew the lease inside a transaction, and return whether the key is still ours."""
         return bool(self._renew.run(pooled, self._values(operation, lease_ms)).count)
 
     def releasing(self, operation: Operation) -> Work[object]:

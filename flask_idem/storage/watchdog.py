@@ -1,4 +1,4 @@
-"""Deadlines for statements. No driver has one for a single statement, but all wait on a socket."""
+"""Gives statements a deadline. No driver has one for a statement, but all wait on a socket."""
 
 import os
 import socket
@@ -17,7 +17,9 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.05
 
 
-class _Allowance(Struct, eq=False):
+class _Countdown(Struct, eq=False):
+    """The time that is left for the work on one socket."""
+
     descriptor: int
     #: Counted down and not read off a clock, so that a process that is frozen uses none of it up.
     seconds_left: float
@@ -27,9 +29,9 @@ class Watchdog:
     """Shuts down the socket of work that is overdue, which wakes its driver with an error."""
 
     def __init__(self) -> None:
-        self._watched: set[_Allowance] = set()
+        self._watched: set[_Countdown] = set()
         self._lock = threading.Lock()
-        threading.Thread(target=self._patrol, name="flask_idem.watchdog", daemon=True).start()
+        threading.Thread(target=self._count_down, name="flask_idem.watchdog", daemon=True).start()
 
     @staticmethod
     def of_process() -> "Watchdog":
@@ -42,29 +44,30 @@ class Watchdog:
         work: Callable[[PoolProxiedConnection], T],
         seconds: float,
     ) -> T:
-        allowance = _Allowance(descriptor, seconds + _TICK_SECONDS)
-        self._watched.add(allowance)
+        """Run ``work``. After ``seconds``, shut down its socket and raise ``TimeoutError``."""
+        countdown = _Countdown(descriptor, seconds + _TICK_SECONDS)
+        self._watched.add(countdown)
         try:
             return work(pooled)
         except Exception as error:
-            if allowance.seconds_left > 0:
+            if countdown.seconds_left > 0:
                 raise
             raise TimeoutError(f"The database did not answer within {seconds:g} s.") from error
         finally:
             with self._lock:  # From here on the descriptor may be closed, and be someone else's.
-                self._watched.discard(allowance)
-            if allowance.seconds_left <= 0 and pooled.is_valid:
+                self._watched.discard(countdown)
+            if countdown.seconds_left <= 0 and pooled.is_valid:
                 pooled.invalidate()
 
-    def _patrol(self) -> None:
+    def _count_down(self) -> None:
         while True:
             time.sleep(_TICK_SECONDS)
             with self._lock:
-                for allowance in self._watched.copy():
-                    allowance.seconds_left -= _TICK_SECONDS
-                    if allowance.seconds_left <= 0:
-                        self._watched.remove(allowance)
-                        _shut_down(allowance.descriptor)
+                for countdown in self._watched.copy():
+                    countdown.seconds_left -= _TICK_SECONDS
+                    if countdown.seconds_left <= 0:
+                        self._watched.remove(countdown)
+                        _shut_down(countdown.descriptor)
 
 
 def _shut_down(descriptor: int) -> None:
@@ -74,5 +77,5 @@ def _shut_down(descriptor: int) -> None:
 
 @cache
 def _watchdog(pid: int) -> Watchdog:
-    """By process id, because a thread does not survive a fork."""
+    """Return the watchdog for a process id, since a thread does not survive a fork."""
     return Watchdog()

@@ -1,4 +1,4 @@
-"""What differs between databases. What differs between their drivers is in ``drivers``."""
+"""Hides the differences between databases. Those between their drivers are in ``drivers``."""
 
 from weakref import WeakKeyDictionary
 

@@ -1,4 +1,4 @@
-"""What we need to know of a database, with the safe answer for one that we do not know."""
+"""Declares what we need to know of a database, with safe defaults for an unknown one."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -7,35 +7,37 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from ..drivers import Driver
-from ..failures import MISTAKE, Failure
+from ..failures import MISCONFIGURATION, Failure
 
 #: Tells whether a connection has written since the detector was made.
 Detector = Callable[[], bool]
 
 
 def changes_in(read: Callable[[], object]) -> Detector:
+    """Return a detector that tells whether the result of ``read`` has changed since now."""
     before = read()
     return lambda: read() != before
 
 
 def clock(sql: str) -> sa.ColumnElement[int]:
+    """Return ``sql``, which gives the time in milliseconds, as an integer expression."""
     # Wrapped, or SQLAlchemy 2.0 would name parameters after its text, and then have to escape them.
     return sa.type_coerce(sa.literal_column(sql), sa.BigInteger)
 
 
 class Dialect:
-    """By itself, it stands for a database that we do not know.
+    """Describes one kind of database. This base class stands for one that we do not know.
 
     ``error`` is always the driver's own exception, and ``raw`` the driver's connection.
     """
 
-    #: Milliseconds since 1970.
+    #: The database's time, in milliseconds since 1970.
     now: sa.ColumnElement[int]
     #: Evaluated in a statement, lets that statement commit without waiting for the disk.
     skip_flush: sa.ColumnElement[str] | None = None
     #: Takes the lock numbered ``:lock`` for the transaction, and says if it could without waiting.
     try_lock: sa.Select[Any] | None = None
-    #: The largest payload that one statement can carry.
+    #: A query for the largest payload that one statement can carry.
     payload_limit: sa.TextClause | None = None
     #: Whether any statement beyond plain queries and DML may commit by itself.
     commits_implicitly = False
@@ -67,7 +69,7 @@ class Dialect:
         return False
 
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
-        """The schema in which ``raw`` finds ``table``, and whether it goes through a pooler."""
+        """Return the schema in which ``raw`` finds ``table``, and whether it uses a pooler."""
         return None, False
 
     def is_in_memory(self, engine: sa.Engine) -> bool:
@@ -82,7 +84,7 @@ class Dialect:
         yield
 
     def commits_at_once(self, raw: Any, verb: str) -> bool:
-        """Whether a statement that starts with ``verb`` would run outside any transaction."""
+        """Tell whether a statement that starts with ``verb`` would run outside any transaction."""
         return self.driver.autocommits(raw) and not self.driver.in_transaction(raw)
 
     def detector(self, raw: Any, has_other_writes: bool) -> Detector:
@@ -94,6 +96,7 @@ class Dialect:
         return frozenset()
 
     def rollback_left_writes(self, raw: Any) -> bool:
+        """Tell whether the last rollback left writes in a table without transactions."""
         return False
 
     def constant_id(self, id_: bytes) -> sa.ColumnElement[bytes]:
@@ -109,29 +112,30 @@ class Dialect:
     def replace(
         self, table: sa.Table, row: dict[str, Any], as_seen: sa.ColumnElement[bool]
     ) -> sa.Update | sa.Insert:
-        """Overwrite the row with this id, if ``as_seen`` holds of it."""
+        """Build a statement that overwrites the row with this id, if it matches ``as_seen``."""
         return sa.update(table).where(as_seen).values({n: v for n, v in row.items() if n != "id"})
 
     def replace_present(
         self, table: sa.Table, row: dict[str, Any], as_seen: sa.ColumnElement[bool]
     ) -> sa.Update | sa.Insert:
-        """As ``replace``. It counts no row, or returns a true value, if the row had gone."""
+        """Build a ``replace`` that reports a missing row, by a count of 0 or by returning true."""
         return self.replace(table, row, as_seen)
 
     def aborts_transaction(self, error: BaseException) -> bool:
-        """Whether, after this error, work is lost unless a savepoint proves otherwise."""
+        """Tell whether this error loses the transaction, unless a savepoint has survived it."""
         return False
 
     def failure(self, error: BaseException) -> Failure | None:
+        """Return the kind of failure, or ``None`` if it is none that we handle."""
         if (code := self.driver.code(error)) is not None:
             failure = self._failures.get(code)
         else:
             failure = Failure.OUTAGE if self.driver.is_unreachable(error) else None
-        may_pass = failure in (Failure.OUTAGE, Failure.REFUSAL)
-        return None if may_pass and MISTAKE.search(str(error)) else failure
+        is_temporary = failure in (Failure.OUTAGE, Failure.REFUSAL)
+        return None if is_temporary and MISCONFIGURATION.search(str(error)) else failure
 
     def proves_rollback(self, error: BaseException) -> bool:
-        """Whether a COMMIT that failed so has surely not gone through.
+        """Tell whether a COMMIT that failed with this error has certainly not committed.
 
         Few errors say that much. A pooler that has lost the server's answer sends one of its own.
         """

@@ -1,4 +1,4 @@
-"""MySQL and MariaDB."""
+"""Describes MySQL and MariaDB."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from .base import Detector, Dialect, changes_in, clock
 
 
 class MySQL(Dialect):
+    """Describes MySQL and MariaDB, where DDL commits and detecting a write takes round trips."""
+
     # UNIX_TIMESTAMP(NOW()) is ambiguous for the hour in which the clocks go back.
     now = clock("(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)")
     # Escaping can double a payload on its way to the server.
@@ -26,7 +28,7 @@ class MySQL(Dialect):
         " WHERE Variable_name IN ('Handler_write', 'Handler_update', 'Handler_delete')"
     )
     _INCOMPLETE_ROLLBACK = 1196
-    # Contention, short of a NOWAIT, and the loss of a savepoint that follows from it.
+    # These are the errors of contention, except NOWAIT's, and that of a savepoint lost to it.
     _ABORTS = frozenset({1020, 1205, 1213, 3101, 1305})
 
     def tune(self, raw: Any, lock_seconds: float) -> bool:
@@ -57,7 +59,7 @@ class MySQL(Dialect):
         )
 
     def constant_id(self, id_: bytes) -> sa.ColumnElement[bytes]:
-        # mysqlclient sends bytes as text, which MySQL garbles as it moves a test into a subquery.
+        # mysqlclient sends bytes as text, which MySQL garbles in a subquery's condition.
         return sa.literal_column(f"x'{id_.hex()}'", sa.LargeBinary)
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:

@@ -1,4 +1,4 @@
-"""PostgreSQL."""
+"""Describes PostgreSQL."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,8 @@ _TRIAL = "SAVEPOINT flask_idem_trial"
 
 
 class PostgreSQL(Dialect):
+    """Describes PostgreSQL, where transaction ids, locks and row counters reveal a write."""
+
     # now() stands still in a transaction, and clock_timestamp() cannot use an index.
     now = clock("(date_part('epoch', statement_timestamp()) * 1000)::bigint")
     # Local to the statement: behind PgBouncer, a plain SET would reach other people's commits.
@@ -114,6 +116,6 @@ class PostgreSQL(Dialect):
         return bool(self.driver.code(error))
 
     def proves_rollback(self, error: BaseException) -> bool:
-        # What a deferred constraint or trigger raises: of data, integrity, access and PL/pgSQL.
-        is_objection = str(self.driver.code(error)).startswith(("22", "23", "42", "P0"))
-        return is_objection or super().proves_rollback(error)
+        # A deferred constraint or trigger raises a data, integrity, access or PL/pgSQL error.
+        is_rejected = str(self.driver.code(error)).startswith(("22", "23", "42", "P0"))
+        return is_rejected or super().proves_rollback(error)

@@ -1,4 +1,4 @@
-"""SQLite."""
+"""Describes SQLite."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from .base import Detector, Dialect, changes_in, clock
 
 
 class SQLite(Dialect):
+    """Describes SQLite, which runs in the process and lets one connection write at a time."""
+
     now = clock("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
     single_writer = True
     is_remote = False
