@@ -32,9 +32,11 @@ _PATIENCE_SECONDS = 5.0
 _SECOND_SESSION_SECONDS, _CROWDED_SECONDS = 0.25, 5.0
 
 _MISSING_TABLES = (
-    "flask_idem's tables are missing or incomplete. Create Idempotency(db, ...) first, then run"
-    " db.create_all() or its metadata's create_all(), or make a migration and apply it:"
-    " `flask db migrate` and `flask db upgrade`."
+    "flask_idem's tables are missing or incomplete. Every app needs idempotency_records,"
+    " idempotency_reservations and idempotency_history, and an app's first task adds"
+    " idempotency_tasks. Run `flask db migrate` and `flask db upgrade`, or db.create_all() or its"
+    " metadata's create_all(). Those see the tables only after Idempotency(db, ...) has been"
+    " created and the tasks have been declared."
 )
 
 #: A parent process's pools. Closing or collecting them would end its connections.

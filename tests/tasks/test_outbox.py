@@ -69,8 +69,11 @@ def test_an_app_with_no_tasks_has_no_table_for_them(bank):
     assert "idempotency_tasks" not in bank.db.metadata.tables
     assert "no tasks" in bank.cli("work", "--once").output
     credit = bank.idem.task(lambda: None)
-    with bank.app.app_context(), pytest.raises(UsageError, match="create_all"):
+    with bank.app.app_context(), pytest.raises(UsageError, match="create_all") as raised:
         credit.defer()
+    assert "first task adds idempotency_tasks" in str(raised.value)
+    tables = [name for name in bank.db.metadata.tables if name.startswith("idempotency_")]
+    assert [name for name in tables if name not in str(raised.value)] == []
 
 
 @pytest.mark.databases("memory")
