@@ -6,8 +6,6 @@ from functools import partial
 from time import monotonic
 
 from flask import Flask
-from opentelemetry import metrics, trace
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from sqlalchemy.exc import DBAPIError
 
 from .errors import UsageError
@@ -19,6 +17,17 @@ from .storage.database import Deadlines
 from .storage.failures import first_line
 from .tasks.runs import route_of
 from .tasks.tries import OBSERVER
+
+try:
+    from opentelemetry import metrics, trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+except ImportError as error:
+    # Not only ModuleNotFoundError: another package may provide the namespace without the API.
+    raise ModuleNotFoundError(
+        "flask_idem.otel needs OpenTelemetry. Install flask_idem with its `otel` extra, which adds"
+        " opentelemetry-api.",
+        name=error.name,
+    ) from error
 
 __all__ = ["instrument"]
 
