@@ -33,7 +33,10 @@ def sweep(runtime: Runtime, as_json: bool) -> None:
 def rekey(runtime: Runtime, as_json: bool) -> None:
     """Encrypt every record and waiting task with the first of IDEMPOTENCY_ENCRYPTION_KEYS."""
     if not runtime.settings.encryption_keys:
-        raise click.ClickException("IDEMPOTENCY_ENCRYPTION_KEYS is not set.")
+        raise click.ClickException(
+            "IDEMPOTENCY_ENCRYPTION_KEYS is not set in app.config. flask_idem does not read"
+            " environment variables, so copy it to app.config before init_app runs."
+        )
     encrypted, unreadable = encryption.rekey(runtime.store)
     print_fields({"records_encrypted": encrypted, "records_unreadable": unreadable}, as_json)
     if unreadable:

@@ -27,6 +27,14 @@ def test_nothing_stored_can_be_read(deploy):
     assert bank.post().json == {"iban": "private"}
 
 
+@pytest.mark.databases("memory")
+def test_rekey_says_that_keys_in_the_environment_are_not_read(make_bank, monkeypatch):
+    monkeypatch.setenv("IDEMPOTENCY_ENCRYPTION_KEYS", NEW)
+    result = make_bank().cli("rekey")
+    assert result.exit_code == 1
+    assert "IDEMPOTENCY_ENCRYPTION_KEYS is not set in app.config" in result.output
+
+
 def test_rotation(deploy):
     deploy("").post(key="plain")
     deploy(OLD).post(key="old")
