@@ -186,6 +186,17 @@ def test_a_message_that_comes_twice_is_collected_once(tmp_path):
     names["idem"].close(names["app"])
 
 
+def test_a_webhook_that_is_delivered_twice_writes_one_row(tmp_path):
+    names = example_with("def payment_received", tmp_path)
+    app, event = names["app"], {"id": "evt_1", "amount": 5}
+    names["idem"].protect(app)
+    answers = [app.test_client().post("/webhooks/payments", json=event).json for _ in range(2)]
+    assert answers == [{"duplicate": False}, {"duplicate": True}]
+    with app.app_context():
+        assert [payment.amount for payment in names["Payment"].query] == [5]
+    names["idem"].close(app)
+
+
 def test_a_payout_that_gives_up_is_refunded(tmp_path):
     names = example_with("on_give_up=refund", tmp_path)
     with names["app"].app_context():
