@@ -151,7 +151,10 @@ class Fence:
         return bool(self._delete.run(pooled, {"id": record_id, "seen": seen}).count)
 
     def put(self, pooled: PoolProxiedConnection, record: Record, retention_ms: int | None) -> None:
-        """Write a binding or a redirect. Raise ``Overtaken`` if another request's is unexpired."""
+        """Write a row that accompanies a record, such as a binding or a stored redirect.
+
+        Raise ``Overtaken`` if the row exists, has not expired and has another fingerprint.
+        """
         values = _values(record, None, retention_ms)
         if not any(s.run(pooled, values).count for s in (self._insert_if_absent, self._put_again)):
             raise Overtaken
