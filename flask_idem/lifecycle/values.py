@@ -7,6 +7,7 @@ mirrors the parts of it that lead to them. So no data of the user's can be taken
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
@@ -34,6 +35,9 @@ def encode(value: object, convert: Convert | None = None, **options: Any) -> str
     A value that cannot be stored raises ``TypeError``, ``ValueError`` or ``RecursionError``. With
     no ``convert``, that includes other types, and keys that are not strings.
     """
+    if convert is not None:  # Then a key that is not a string is treated as ``json`` treats it.
+        with suppress(TypeError):
+            return json.dumps(value, **options)
     plain, types = _split(value, convert)
     return (
         _TAGGED + json.dumps([plain, types], **options) if types else json.dumps(plain, **options)
