@@ -17,9 +17,10 @@ _leaving_out: ContextVar[tuple["Authors", ...]] = ContextVar("flask_idem.outside
 
 def current_thread() -> object:
     """Identify the running thread. One of gevent's greenlets counts as a thread, patched or not."""
-    gevent = sys.modules.get("gevent")
-    if gevent and isinstance(greenlet := gevent.getcurrent(), gevent.Greenlet):
-        return greenlet
+    if kind := getattr(sys.modules.get("gevent"), "Greenlet", None):  # It may be half imported.
+        greenlet = sys.modules["greenlet"].getcurrent()
+        if isinstance(greenlet, kind):
+            return greenlet
     return threading.get_ident()
 
 

@@ -75,7 +75,6 @@ class RecordWriter:
         """Start to replace the confirmed record, as ``Database.send`` does."""
         seen = self.confirmed.number
         assert seen is not None
-        self.unconfirmed[record.revision] = record.state
         return self._fence.send_replacement(record, seen, self._retention_ms, tell)
 
     def run_unless_overtaken(self, work: Work[None]) -> None:

@@ -53,7 +53,8 @@ class AttemptState:
         self.status = None
 
     def free(self) -> None:
-        self.free_was_called = True
+        if self.phase is not Phase.CONCLUDED:  # A write that is retried must not change its mind.
+            self.free_was_called = True
 
     def note_undone(self) -> None:
         self.is_undone = True

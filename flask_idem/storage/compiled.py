@@ -7,7 +7,7 @@ show them to the app's listeners.
 from collections import namedtuple
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -66,7 +66,14 @@ class Compiled:
         except BaseException as error:
             self._drop_if_interrupted(pooled, error)
             raise
-        return sender.receive  # type: ignore[no-any-return]
+        return partial(self._receive, pooled, sender)
+
+    def _receive(self, pooled: PoolProxiedConnection, sender: Any) -> Result:
+        try:
+            return sender.receive()  # type: ignore[no-any-return]
+        except BaseException as error:
+            self._drop_if_interrupted(pooled, error)
+            raise
 
     def run_and_commit(self, pooled: PoolProxiedConnection, values: Values) -> None:
         """Run it and a COMMIT in one round trip. See ``Driver.can_share_a_trip``."""

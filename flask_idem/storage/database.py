@@ -1,6 +1,7 @@
 """Runs our statements on the app's database, and translates their errors."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -206,7 +207,7 @@ class Database:
         def start(pooled: PoolProxiedConnection) -> PendingReply | None:
             if not pooled.info[OWN_SESSION]:
                 return None
-            return PendingReply(write.send(pooled, values), tell)
+            return PendingReply(write.send(pooled, values), tell, threading.get_ident())
 
         pool = self._pool()
         assert isinstance(pool, OwnPool)

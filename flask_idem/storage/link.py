@@ -22,6 +22,7 @@ class PendingReply(NamedTuple):
     receive: Callable[[], Result]
     #: Is given the row count if the sender is not the one to collect it. A failure counts as 0.
     tell_sender: Callable[[int], None]
+    thread: int
 
 
 class Link:
@@ -29,9 +30,16 @@ class Link:
 
     pending: PendingReply | None = None
 
-    def __init__(self, pooled: PoolProxiedConnection, dialect: Dialect, lock_seconds: float):
+    def __init__(
+        self,
+        pooled: PoolProxiedConnection,
+        dialect: Dialect,
+        driver_error: type[Exception],
+        lock_seconds: float,
+    ) -> None:
         pooled.detach()
         self.pooled = pooled
+        self._driver_error = driver_error
         self._raw: Any = pooled.dbapi_connection
         dialect.driver.start_autocommit(self._raw)
         pooled.info[OWN_SESSION] = dialect.tune(self._raw, lock_seconds)
@@ -42,13 +50,9 @@ class Link:
     def run(self, work: Work[T], seconds: float) -> T:
         """Run ``work``, and raise ``TimeoutError`` if it takes longer than ``seconds``."""
         if pending := self.pending:
-            count = 0
-            try:
-                count = self.collect(seconds)
-            finally:
-                pending.tell_sender(count)
+            pending.tell_sender(self.collect(seconds))
             if not self.pooled.is_valid:
-                raise TimeoutError("The database did not answer an earlier statement.")
+                raise TimeoutError("An earlier statement on this connection has failed.")
         if self._watchdog is None or self._socket is None:
             return work(self.pooled)
         return self._watchdog.limit(self.pooled, self._socket, work, seconds)
@@ -59,10 +63,12 @@ class Link:
         assert pending is not None
         try:
             return self.run(lambda _: pending.receive(), seconds).count
-        except Exception:
+        except (self._driver_error, TimeoutError) as error:
+            if self.pooled.is_valid:
+                self.pooled.invalidate(error)
             return 0  # The sender writes again, and meets the error itself if it lasts.
-        except BaseException as error:
-            self.pooled.invalidate(error)  # Interrupted, with the reply still on its way.
+        except BaseException:
+            pending.tell_sender(0)  # The app has interrupted us, and gets its exception.
             raise
 
     def close(self) -> None:

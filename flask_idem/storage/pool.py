@@ -3,11 +3,12 @@
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -52,10 +53,10 @@ class _Waiter:
     """A thread that is waiting for a connection."""
 
     link: Link | None = None
-    error: BaseException | None = None
+    error: Exception | None = None
 
-    def __init__(self, lock: threading.RLock, seconds: float) -> None:
-        self.woken = threading.Condition(lock)
+    def __init__(self, seconds: float) -> None:
+        self.woken = threading.Event()
         self.deadline = monotonic() + seconds
 
 
@@ -73,11 +74,13 @@ class OwnPool:
         self.model = engine.pool
         self.is_open = True
         self._dialect = dialect
+        self._driver_error = engine.dialect.loaded_dbapi.Error
         self._lock_seconds = lock_seconds
         self._isolated = isolated
         self._source = engine.pool.recreate()
         self._keeps_idle = not isinstance(engine.pool, sa.NullPool)
         self._capacity = _capacity(engine.pool)
+        #: Nothing that may block or yield is done under it, so no timeout strikes while taking it.
         self._lock = threading.RLock()
         #: The one that has rested longest is first, and the last is the next to be used.
         self._idle: deque[Link] = deque()
@@ -88,7 +91,6 @@ class OwnPool:
         self._connecting: set[_Waiter] = set()
         self._lowered_capacity = 0
         self._lowered_until = self._giving_way_until = self._next_probe = 0.0
-        _own_pools[os.getpid(), id(engine.pool)] = self
 
     def use(self, work: Work[T], seconds: float) -> T:
         """Run ``work``. Waiting for a connection and working may each take ``seconds``."""
@@ -120,19 +122,17 @@ class OwnPool:
 
     def close(self) -> None:
         """Close the idle connections now, and the others as they come back."""
-        with self._lock:
-            self.is_open = self._keeps_idle = False
-            while self._idle:
-                self._discard(self._idle.pop())
+        self.is_open = self._keeps_idle = False
+        self._close_idle_while(lambda: True)
 
     def close_unused(self) -> None:
         """Close the connections that have been idle for too long."""
-        idle, now = self._idle, monotonic()
-        with self._lock:
-            while idle and now - idle[0].used_at > (
-                _SPARE_SECONDS if len(idle) > 1 else _LONGEST_REST_SECONDS
-            ):
-                self._discard(idle.popleft())
+
+        def has_rested() -> bool:
+            longest = _SPARE_SECONDS if len(self._idle) > 1 else _LONGEST_REST_SECONDS
+            return monotonic() - self._idle[0].used_at > longest
+
+        self._close_idle_while(has_rested)
 
     def give_way(self) -> bool:
         """Shrink to one connection. Return whether the server may soon have room because of it."""
@@ -140,82 +140,93 @@ class OwnPool:
             if self._size + self._count_connects() > 1:
                 self._giving_way_until = monotonic() + _GIVING_WAY_SECONDS
             self._lower_capacity(1)
-            while self._idle and self._size > 1:
-                self._discard(self._idle.popleft())
-            return monotonic() < self._giving_way_until
+        self._close_idle_while(lambda: self._size > 1)
+        return monotonic() < self._giving_way_until
+
+    def _close_idle_while(self, is_due: Callable[[], bool]) -> None:
+        while True:
+            with self._lock:
+                if not (self._idle and is_due()):
+                    return
+                link = self._idle.popleft()
+                self._size -= 1
+            link.close()
 
     # Taking turns
 
     def _take_idle(self) -> Link | None:
         idle = self._idle
         with self._lock:
-            if idle and monotonic() - idle[0].used_at > _SPARE_SECONDS:
-                self.close_unused()
-            return idle.pop() if idle else None
+            if not idle:
+                return None
+            link = idle[-1]
+            if monotonic() - link.used_at > _LONGEST_REST_SECONDS:
+                return None
+            # A thread reads its own earlier reply first, so that it sees what it has stored.
+            if link.pending and link.pending.thread != threading.get_ident():
+                link = next((each for each in reversed(idle) if not each.pending), link)
+            idle.remove(link)
+            return link
 
     def _give_back(self, link: Link) -> None:
         link.used_at = now = monotonic()
         with self._lock:
             most = self._lowered_capacity if now < self._lowered_until else self._capacity
             is_unwanted = self._size > most or now - link.opened_at > _LONGEST_LIFE_SECONDS
-            is_usable = link.pooled.is_valid and self._keeps_idle
-            if not is_usable or (is_unwanted and not link.pending):
-                self._discard(link)
-            elif self._waiters:
-                self._hand_over(link, self._waiters[0])
-            else:
-                self._idle.append(link)
+            if link.pooled.is_valid and self._keeps_idle and (link.pending or not is_unwanted):
+                if self._waiters:
+                    self._hand_over(link, self._waiters[0])
+                else:
+                    self._idle.append(link)
+                return
+            self._size -= 1
+            self._wake_waiters()
+        link.close()
 
     def _hand_over(self, link: Link, waiter: _Waiter) -> None:
         self._waiters.remove(waiter)
         waiter.link = link
-        waiter.woken.notify()
-
-    def _discard(self, link: Link) -> None:
-        self._size -= 1
-        self._wake_waiters()
-        link.close()
+        waiter.woken.set()
 
     def _wake_waiters(self) -> None:
         for waiter in self._waiters:
-            waiter.woken.notify()
+            waiter.woken.set()
 
     def _wait_for_link(self, seconds: float) -> Link:
-        waiter = _Waiter(self._lock, seconds)
+        self.close_unused()
+        waiter = _Waiter(seconds)
         with self._lock:
             if self._idle:
                 return self._idle.pop()
             self._waiters.append(waiter)
-            try:
-                self._wait(waiter, seconds)
-            except BaseException:
-                if waiter.link:
-                    self._give_back(waiter.link)
-                raise
-            finally:
+        try:
+            return self._wait(waiter, seconds)
+        except BaseException:
+            with self._lock:
                 if waiter in self._waiters:
                     self._waiters.remove(waiter)
                     self._wake_waiters()
-        return waiter.link or self._open_in_this_thread()
+            if waiter.link:
+                self._give_back(waiter.link)
+            raise
 
-    def _wait(self, waiter: _Waiter, seconds: float) -> None:
-        """Return once the waiter has a connection, or on SQLite has a place for a new one."""
+    def _wait(self, waiter: _Waiter, seconds: float) -> Link:
         if self._size and self._keeps_idle:
             waiter.woken.wait(_SHARING_SECONDS)
-        while waiter.link is None:
+        while True:
+            waiter.woken.clear()
+            if waiter.link:
+                return waiter.link
             if waiter.error:
                 raise waiter.error
-            if (left := waiter.deadline - monotonic()) <= 0:
+            if monotonic() >= waiter.deadline:
                 if waiter in self._connecting:
                     # A pool's first connect keeps all others out of it, for as long as it hangs.
                     self._source = self.model.recreate()
                 raise NoConnection(f"No connection could be had within {seconds:g} s.")
-            if waiter not in self._connecting and self._may_grow():
-                if not self._dialect.is_remote:
-                    self._size += 1
-                    return
+            if self._claim_connect(waiter):
                 self._start_connect(waiter)
-            waiter.woken.wait(left)
+            waiter.woken.wait(waiter.deadline - monotonic())
 
     # Growing
 
@@ -227,59 +238,70 @@ class OwnPool:
     def _lower_capacity(self, capacity: int) -> None:
         self._lowered_capacity, self._lowered_until = capacity, monotonic() + _REFUSAL_SECONDS
 
-    def _may_grow(self) -> bool:
-        now, connects = monotonic(), self._count_connects()
-        if len(self._connecting) - connects >= _MOST_OVERDUE_CONNECTS and now < self._next_probe:
-            if not self._size:
-                raise NoConnection(f"{_MOST_OVERDUE_CONNECTS} earlier connects have yet to end.")
-            return False
-        most = self._lowered_capacity if now < self._lowered_until else self._capacity
-        return self._size + connects < most
+    def _claim_connect(self, waiter: _Waiter) -> bool:
+        """Count a connect as under way for ``waiter``, if it has none and the pool may grow."""
+        with self._lock:
+            now, connects = monotonic(), self._count_connects()
+            overdue = len(self._connecting) - connects
+            if waiter in self._connecting or waiter not in self._waiters:
+                return False
+            if overdue >= _MOST_OVERDUE_CONNECTS and now < self._next_probe:
+                if not self._size:
+                    raise NoConnection(f"{overdue} earlier connects have yet to end.")
+                return False
+            most = self._lowered_capacity if now < self._lowered_until else self._capacity
+            if self._size + connects >= most:
+                return False
+            self._connecting.add(waiter)
+            self._next_probe = now + _PROBING_SECONDS
+            return True
 
     def _start_connect(self, waiter: _Waiter) -> None:
-        """Connect on a thread that we can leave behind, since the driver may never return."""
-        threading.Thread(target=self._connect_for, args=(waiter,), daemon=True).start()
-        self._connecting.add(waiter)
-        self._next_probe = monotonic() + _PROBING_SECONDS
+        """Connect on a thread that we can leave behind, since the driver may never return.
+
+        SQLite needs none, and may tie a connection to the thread that has opened it.
+        """
+        _own_pools[os.getpid(), id(self.model)] = self
+        try:
+            if self._dialect.is_remote:
+                threading.Thread(target=self._connect_for, args=(waiter,), daemon=True).start()
+            else:
+                self._connect_for(waiter)
+        except BaseException:
+            with self._lock:
+                self._connecting.discard(waiter)
+            raise
 
     def _connect_for(self, waiter: _Waiter) -> None:
         try:
             link = self._open()
-        except BaseException as error:
+        except Exception as error:
             with self._lock:
-                self._connecting.remove(waiter)
+                self._connecting.discard(waiter)
                 self._note_failed_connect(error)
             return
         with self._lock:
-            self._connecting.remove(waiter)
+            self._connecting.discard(waiter)
             self._size, self._next_probe = self._size + 1, 0.0
             if waiter in self._waiters:
                 self._hand_over(link, waiter)
-            else:
-                self._give_back(link)  # Even a late one is kept, or a slow server is never reached.
+                return
+        self._give_back(link)  # Even a late one is kept, or a slow server is never reached.
 
-    def _note_failed_connect(self, error: BaseException) -> None:
+    def _note_failed_connect(self, error: Exception) -> None:
         """Make do with the connections that we have. With none, all who are waiting fail."""
         if others := self._size + self._count_connects():
             self._lower_capacity(others)
             return
-        self._wake_waiters()
         self._lowered_until = 0.0
         while self._waiters:
-            self._waiters.pop().error = error
-
-    def _open_in_this_thread(self) -> Link:
-        """Open a connection to SQLite, which may be tied to the thread that opens it."""
-        try:
-            return self._open()
-        except BaseException:
-            with self._lock:
-                self._size -= 1
-                self._wake_waiters()
-            raise
+            waiter = self._waiters.pop()
+            waiter.error = error
+            waiter.woken.set()
 
     def _open(self) -> Link:
-        return Link(self._isolated(self._source.connect), self._dialect, self._lock_seconds)
+        pooled = self._isolated(self._source.connect)
+        return Link(pooled, self._dialect, self._driver_error, self._lock_seconds)
 
 
 def _capacity(pool: sa.Pool) -> int:
@@ -298,7 +320,7 @@ def make_room(pool: sa.Pool, error: Exception) -> bool:
     own = _own_pools.get((os.getpid(), id(pool)))
     if own is None or not NO_ROOM.search(str(error)) or not own.give_way():
         return False
-    sleep(_GIVING_WAY_PAUSE_SECONDS)
+    time.sleep(_GIVING_WAY_PAUSE_SECONDS)
     return True
 
 

@@ -10,6 +10,8 @@ Values = Mapping[str, Any]
 
 
 class Result(Struct, frozen=True):
+    """A statement's row count, and the rows that it returned."""
+
     count: int
     rows: list[Any]
 
@@ -30,9 +32,10 @@ class Form(Struct, frozen=True):
         return named if self.positions is None else tuple(map(named.__getitem__, self.positions))
 
     def numbered(self) -> "Form":
-        """Return it as PostgreSQL itself takes it, with ``$1`` in the place of ``%(name)s``."""
+        """Return it as PostgreSQL itself takes it, with ``$1`` for the first parameter."""
         names = list(self.defaults)
-        sql = self.sql % {name: f"${number}" for number, name in enumerate(names, 1)}
+        marks = {name: f"${number}" for number, name in enumerate(names, 1)}
+        sql = self.sql % self.arrange(marks)
         return Form(sql, self.defaults, names, self.types, self.returns_rows)
 
     def postgresql_types(self) -> list[str]:

@@ -18,7 +18,6 @@ DRIVERS = ("sqlite3", "psycopg", "pg8000", "pymysql", "MySQLdb", "flask_idem.sto
 COMMITS = {"commit", "run_and_commit", "tpc_prepare", "tpc_commit"}
 #: psycopg sends through `wait`, also for a statement that uses no cursor.
 STATEMENTS = {"execute", "executemany", "executescript", "query", "begin", "rollback", "wait"}
-STATEMENTS |= {"send", "receive"}
 DEADLINE_SECONDS = 60
 
 

@@ -1,5 +1,6 @@
 """On psycopg 3 a response leaves before the reply to the write that stores it."""
 
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from flask_idem import attempt
-from tests.support.bank import IN_PROGRESS, Gate, is_replay, problem
+from tests.support.bank import IN_PROGRESS, Gate, in_parallel, is_replay, problem
 from tests.support.processes import wait_until
 from tests.support.proxy import BlackHole
 
@@ -142,6 +143,54 @@ def test_an_operators_decision_is_not_overwritten(beyond, proxy):
         beyond.sql("UPDATE idempotency_records SET revision = 1")
     response.close()
     assert beyond.sql("SELECT state, revision FROM idempotency_records") == [("unknown", 1)]
+
+
+def test_a_record_that_has_been_deleted_since_is_not_put_back(beyond, proxy):
+    with failing_once(proxy, ConnectionError):
+        response = beyond.post()
+        beyond.sql("DELETE FROM idempotency_records")
+        response.close()
+    assert states(beyond) == []
+
+
+def test_a_free_that_comes_too_late_does_not_change_a_write_that_is_made_again(
+    make_bank_beyond, proxy
+):
+    bank = make_bank_beyond()
+    bank.route()(bank.pay)
+    bank.app.after_request(lambda response: attempt.free() or response)
+    with failing_once(proxy, ConnectionError):
+        bank.post().close()
+    assert states(bank) == ["done"]
+
+
+def test_the_apps_own_timeout_interrupts_the_wait_for_an_earlier_reply(beyond, proxy):
+    class OutOfTime(Exception):
+        pass
+
+    def interrupt(*_):
+        raise OutOfTime
+
+    earlier = signal.signal(signal.SIGUSR1, interrupt)
+    with holding_back(proxy):
+        beyond.post()
+        threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        with pytest.raises(OutOfTime):
+            beyond.post(key="another")
+    signal.signal(signal.SIGUSR1, earlier)
+    wait_until(lambda: states(beyond) == ["done"], 10)
+
+
+def test_another_thread_takes_a_connection_that_has_no_reply_to_wait_for(make_bank_beyond, proxy):
+    bank = make_bank_beyond()
+    bank.route()(bank.pay)
+    bank.route("/refuse")(lambda: ("", 422))
+    database, all_have_one = bank.app.extensions["idempotency"].store.database, threading.Barrier(2)
+    in_parallel(lambda _: database.run_alone(lambda _: all_have_one.wait(10)), 2)
+
+    with ThreadPoolExecutor(1) as other, holding_back(proxy):
+        bank.post()
+        assert other.submit(bank.post, "/refuse", key="another").result(4).status_code == 422
 
 
 def wrote_nothing(bank):
