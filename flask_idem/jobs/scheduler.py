@@ -101,11 +101,15 @@ def _monotonic_now() -> datetime:
 
 
 class _MonotonicJobStore(MemoryJobStore):  # type: ignore[misc]
+    """Judges which jobs are due by the monotonic clock."""
+
     def get_due_jobs(self, now: datetime) -> Any:
         return super().get_due_jobs(_monotonic_now())
 
 
 class _MonotonicScheduler(BackgroundScheduler):  # type: ignore[misc]
+    """Sleeps until its next job by the monotonic clock."""
+
     def _process_jobs(self) -> float | None:
         """Start the jobs that are due, and return how long to sleep."""
         super()._process_jobs()

@@ -35,6 +35,8 @@ class Ending(Enum):
 
 
 class Result(NamedTuple):
+    """How one try of a task ended."""
+
     ending: Ending
     #: How long the record of a task that is done is kept. ``None`` is for ever.
     retention_ms: int | None = None

@@ -10,6 +10,8 @@ from ..storage.store import Store
 
 
 class Rekeyed(NamedTuple):
+    """How many rows have been moved to the newest key, and how many could not be."""
+
     encrypted: int
     #: How many rows need a key that is not set, or a newer version.
     unreadable: int

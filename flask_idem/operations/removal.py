@@ -25,6 +25,8 @@ _FORGETTABLE = "completed", "finished", "partly done", "bound", "erased", "expir
 
 
 class _Counts(NamedTuple):
+    """How many records have been erased, and how many of those were unfinished."""
+
     records: int
     unfinished: int
 

@@ -19,6 +19,8 @@ class Group(NamedTuple):
 
 
 class Census(NamedTuple):
+    """The open cases and the unfinished tasks, counted in groups."""
+
     cases: list[Group]
     #: Their kinds are ``waiting``, ``retrying`` and ``overdue``.
     tasks: list[Group]

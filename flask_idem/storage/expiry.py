@@ -40,6 +40,8 @@ def purge_statements(
 
 
 class Expiry:
+    """Deletes expired records and lapsed reservations, in batches."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         records, self._reservations, _ = database.tables

@@ -12,6 +12,8 @@ from .tables import ROUTE_LENGTH
 
 
 class Entry(NamedTuple):
+    """One thing that an operator has done."""
+
     record_id: bytes | None
     route: str | None
     action: str
@@ -22,6 +24,8 @@ class Entry(NamedTuple):
 
 
 class History:
+    """Adds, reads and deletes the entries of the history."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._table = table = database.tables.history

@@ -17,6 +17,8 @@ def as_record(entry: Row) -> Record:
 
 
 class Inventory:
+    """Holds the statements on records that are not on the path of a request."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._records, self._reservations, _ = database.tables

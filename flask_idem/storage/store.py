@@ -23,6 +23,8 @@ _SLOWEST_BYTES_A_SECOND = 1_000_000
 
 
 class Store:
+    """Gives the layers above it one object through which to reach an app's tables."""
+
     def __init__(
         self,
         engine: sa.Engine,

@@ -17,6 +17,8 @@ _BLOB = sa.LargeBinary().with_variant(LONGBLOB(), "mysql", "mariadb")
 
 
 class Tables(NamedTuple):
+    """The tables that every app has. The table of tasks comes only with a task."""
+
     records: sa.Table
     reservations: sa.Table
     history: sa.Table

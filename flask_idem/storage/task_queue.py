@@ -35,6 +35,8 @@ class ExistingRow(NamedTuple):
 
 
 class TaskQueue:
+    """Holds the statements on the table of tasks."""
+
     def __init__(self, database: Database, table: sa.Table) -> None:
         self.table = table
         self._database = database

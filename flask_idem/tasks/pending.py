@@ -41,6 +41,8 @@ _DROPPED_DECISION = (
 
 
 class _Pending(NamedTuple):
+    """A write that is waiting for the session to commit."""
+
     #: The task's name, or ``None`` for an operator's decision.
     task: str | None
     #: The transaction or savepoint in which it was written.

@@ -22,6 +22,8 @@ class Heading(StrEnum):
 
 
 class Verdict(NamedTuple):
+    """The heading under which a route is reported, and the reason for it."""
+
     heading: Heading
     detail: str = ""
 

@@ -18,6 +18,8 @@ _current: ContextVar["WriteLog | None"] = ContextVar("writes", default=None)
 
 
 class _Write(NamedTuple):
+    """One write to a table."""
+
     table: str
     #: The attempt, if its view made the write. The attempt may still undo a held commit.
     attempt: Attempt | None

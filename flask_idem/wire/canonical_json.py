@@ -83,6 +83,8 @@ _Value = _Container | str | bytes
 
 
 class _Array(_Container):
+    """Collects the canonical text of an array, whose items keep their order."""
+
     def __init__(self, ignore: Paths, at: str) -> None:
         super().__init__(ignore, at)
         self._head = BytesIO()
@@ -109,6 +111,8 @@ class _Array(_Container):
 
 
 class _Object(_Container):
+    """Collects the members of an object, to write them in the order of their names."""
+
     def __init__(self, ignore: Paths, at: str) -> None:
         super().__init__(ignore, at)
         self._members: dict[str, _Value] = {}
