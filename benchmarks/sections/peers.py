@@ -65,7 +65,8 @@ def compare(url, seconds):
 
 def lead(times, driver, shape, name):
     def times_less(seconds):
-        return f"{min(seconds[shape, peer] for peer in PEERS) / seconds[shape, name]:.2f}"
+        best, ours = min(seconds[shape, peer] for peer in PEERS), seconds[shape, name]
+        return f"{best / ours:.2f}" if ours > 0 else "adds nothing"
 
     return {"Driver": driver, "View": shape, "Guard": name} | {
         measure: " / ".join(times_less(times[driver, distance][measure]) for distance in DISTANCES)
