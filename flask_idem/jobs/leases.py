@@ -72,6 +72,12 @@ class Leases:
             self._running[operation.owner] = _Lease(operation, time.monotonic(), keep_task)
         return finding
 
+    def is_new(self, operation: Operation, seconds: float) -> bool:
+        """Tell whether the key was reserved within ``seconds``, and within half a lease."""
+        lease = self._running.get(operation.owner)
+        age = time.monotonic() - lease.reserved_at if lease else self.seconds
+        return age < min(seconds, self.seconds / 2)
+
     def pause_while(self, operation: Operation, is_uncommitted: Callable[[], bool]) -> None:
         """Skip renewals while the reservation is uncommitted, since they would wait for it."""
         if lease := self._running.get(operation.owner):

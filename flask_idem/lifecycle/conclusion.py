@@ -8,6 +8,7 @@ from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.pool import Collect
 from ..storage.records import StoredResponse
+from ..storage.reservations import JUST_COMMITTED_MS
 from ..wire.redaction import redact
 from ..wire.responses import without_body, without_browser_state, without_header
 from .fate import SEND_AGAIN, Fate, decide
@@ -92,12 +93,21 @@ class Conclusion:
 
         If that has been possible, ``collect_reply`` is due once the response has been sent.
         """
-        runtime = self._runtime
-        can_send = runtime.store.database.sends_ahead and runtime.leases.are_renewed
-        if can_send and self.fate() is Fate.STORED and not self._executor.joins_the_app:
+        if self._may_send_ahead():
             self._collect = self._journal.send_outcome(self._on_reply)
         if self._collect is None:
             self.settle()
+
+    def _may_send_ahead(self) -> bool:
+        leases = self._runtime.leases
+        return (
+            self._runtime.store.database.sends_ahead
+            and leases.are_renewed
+            # A prompt retry looks again only at a young case under a live lease.
+            and leases.is_new(self._journal.operation, JUST_COMMITTED_MS / 2000)
+            and self.fate() is Fate.STORED
+            and not self._executor.joins_the_app
+        )
 
     @property
     def awaits_reply(self) -> bool:

@@ -23,7 +23,8 @@ from .unflushed import Unflushed
 
 #: Each try ends in an answer unless another request got in between two of our statements.
 _TRIES = 6
-_JUST_COMMITTED_MS = 1000
+#: A duplicate that finds a case as young as this looks again, since its response may be coming.
+JUST_COMMITTED_MS = 1000
 _RESERVED, _IN_PROGRESS, _REUSED = Finding("reserved"), Finding("in_progress"), Finding("reused")
 
 
@@ -64,7 +65,7 @@ class _KeyRows(Struct):
         if self.owner not in (None, operation.owner) and not self.lapsed:
             if not fingerprints.matches(operation, self.reserved_for):
                 return _REUSED
-            has_just_committed = self.state == State.UNKNOWN and self.age_ms < _JUST_COMMITTED_MS
+            has_just_committed = self.state == State.UNKNOWN and self.age_ms < JUST_COMMITTED_MS
             return Finding("in_progress", has_just_committed=has_just_committed)
         return None
 

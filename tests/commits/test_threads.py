@@ -15,6 +15,7 @@ from flask import abort, copy_current_request_context, request
 
 from flask_idem import UsageError, attempt, idempotent
 from tests.support.bank import THREE, UNKNOWN, Gate, in_parallel, is_replay, problem
+from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.databases(*THREE)
 
@@ -138,7 +139,8 @@ def test_threads_that_race_the_answer_open_no_case_and_lose_no_write(bank, pool,
     assert in_parallel(send, 3) == [[201] * 20] * 3
     assert [job.result()[1] for job in jobs] == [201] * 60
     assert sorted(bank.amounts()) == [1] * 60 + [2] * 60
-    assert bank.sql("SELECT DISTINCT state FROM idempotency_records") == [("done",)]
+    states = "SELECT DISTINCT state FROM idempotency_records"
+    wait_until(lambda: bank.sql(states) == [("done",)], 10)  # No response has been closed.
 
 
 @pytest.mark.databases("postgresql")

@@ -96,6 +96,7 @@ def test_late_finisher_closes_its_own_case(payment):
     payment.wait_for("freeze")
     payment.ledger.lapse_reservations()
     payment.assert_is_a_case(payment.retry())
+    time.sleep(0.5)  # A lease cannot really lapse sooner, and a quicker attempt counts on that.
 
     late = resume(payment, frozen)
 

@@ -16,6 +16,13 @@ from tests.support.proxy import BlackHole
 pytestmark = pytest.mark.databases("postgresql")
 
 
+@pytest.fixture(autouse=True)
+def _every_attempt_is_quick(request, monkeypatch):
+    """On a busy machine an attempt may take so long that it waits for the reply."""
+    if "options" not in request.fixturenames:
+        monkeypatch.setattr("flask_idem.lifecycle.conclusion.JUST_COMMITTED_MS", 60_000)
+
+
 def is_store(sql):
     return sql.startswith("UPDATE public.idempotency_records")
 
@@ -201,6 +208,11 @@ def finished_a_step(bank):
     return attempt.step("pay", lambda: bank.pay()[0]), 201
 
 
+def slow(bank):
+    time.sleep(0.55)  # A retry would not look again at its case, or might find its lease lapsed.
+    return bank.pay()
+
+
 def refused(bank):
     return {}, 422
 
@@ -211,6 +223,7 @@ def refused(bank):
         (wrote_nothing, {}),
         (finished_a_step, {}),
         (refused, {}),
+        (slow, {}),
         (lambda bank: bank.pay(), {"atomic": False}),
     ],
 )
