@@ -140,7 +140,7 @@ def test_threads_that_race_the_answer_open_no_case_and_lose_no_write(bank, pool,
     assert [job.result()[1] for job in jobs] == [201] * 60
     assert sorted(bank.amounts()) == [1] * 60 + [2] * 60
     states = "SELECT DISTINCT state FROM idempotency_records"
-    wait_until(lambda: bank.sql(states) == [("done",)], 10)  # No response has been closed.
+    wait_until(lambda: bank.sql(states) == [("done",)], 10)
 
 
 @pytest.mark.databases("postgresql")

@@ -224,7 +224,7 @@ def test_the_wallet_finds_its_key_in_any_json_that_flask_reads(bank, encoding, a
 @pytest.mark.databases("sqlite", "postgresql", "mariadb")
 def test_how_long_outcomes_are_kept(bank, policy, cell):
     bank.route(policy=policy)(bank.pay)
-    send(bank, policy).close()
+    send(bank, policy)
     assert retention(bank) == cell
     lease = "SELECT l.expires_at - written_at FROM idempotency_reservations l, idempotency_records"
     assert 30_000 < bank.sql(lease)[0][0] <= 60_000

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from flask_idem import attempt
-from tests.support.bank import IN_PROGRESS, Gate, in_parallel, is_replay, problem
+from tests.support.bank import IN_PROGRESS, Bank, Gate, in_parallel, is_replay, problem
 from tests.support.processes import wait_until
 from tests.support.proxy import BlackHole
 
@@ -17,9 +17,9 @@ pytestmark = pytest.mark.databases("postgresql")
 
 
 @pytest.fixture(autouse=True)
-def _every_attempt_is_quick(request, monkeypatch):
-    """On a busy machine an attempt may take so long that it waits for the reply."""
-    if "options" not in request.fixturenames:
+def _no_wait_for_the_reply(request, monkeypatch):
+    monkeypatch.setattr(Bank, "reads_responses", False)
+    if "options" not in request.fixturenames:  # On a busy machine any attempt may be slow.
         monkeypatch.setattr("flask_idem.lifecycle.conclusion.JUST_COMMITTED_MS", 60_000)
 
 

@@ -30,6 +30,9 @@ class Bank:
     polling for tasks are off by default. `runs` counts the calls of views added by `route`.
     """
 
+    #: Reading a response to its end waits until it is stored, as a test of our tables needs.
+    reads_responses = True
+
     def __init__(self, url, *, create_tables=True, session_options=None, **config):
         self.app = Flask(__name__)
         self.app.config.update(
@@ -111,7 +114,10 @@ class Bank:
         sent = {"Idempotency-Key": key, "Caller": caller}
         headers = [*((name, value) for name, value in sent.items() if value is not None), *headers]
         client = self.app.test_client()
-        return client.open(path, method=method, headers=headers, **(body or {"json": BODY}))
+        response = client.open(path, method=method, headers=headers, **(body or {"json": BODY}))
+        if self.reads_responses and "Content-Length" in response.headers:
+            response.get_data()
+        return response
 
     def sql(self, statement, **parameters):
         """Run and commit SQL outside the app's session, and return any rows."""
