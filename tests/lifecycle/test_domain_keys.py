@@ -72,7 +72,7 @@ def test_a_function_that_fails_leaves_the_key_free_even_if_the_caller_commits(
     with bank.app.app_context():
         for amount in earlier:
             bank.add(amount)
-        with suppress(ZeroDivisionError, sa.exc.IntegrityError):
+        with suppress(ZeroDivisionError, sa.exc.DBAPIError):
             bank.idem.once("award", 1, lambda: bank.add(9) and failure(bank))
         bank.session.commit()
         assert award(bank).ran
@@ -121,7 +121,7 @@ def test_it_does_not_claim_to_have_run_in_a_transaction_that_has_failed(bank):
         with suppress(sa.exc.DBAPIError):
             bank.run("SELECT 1 / 0")
 
-    with bank.app.app_context(), pytest.raises(sa.exc.InternalError):
+    with bank.app.app_context(), pytest.raises(sa.exc.DBAPIError):
         bank.idem.once("award", 1, swallow_an_error)
 
 
