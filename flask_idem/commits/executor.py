@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.database import Database, Via
-from ..storage.pool import Work
+from ..storage.link import Work
 from .authors import Authors
 from .connection import Connection
 

@@ -14,7 +14,7 @@ from ..signals import log
 from ..storage.database import Via
 from ..storage.failures import first_line
 from ..storage.fence import Overtaken
-from ..storage.pool import Work
+from ..storage.link import Work
 from ..storage.records import Finding, Operation
 from ..storage.store import Store
 from .scheduler import later, spawn

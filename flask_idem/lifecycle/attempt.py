@@ -20,7 +20,7 @@ from ..errors import UsageError
 from ..signals import OpenedCase, announce_case, case_opened
 from ..storage import identity
 from ..storage.fence import Overtaken
-from ..storage.pool import Work
+from ..storage.link import Work
 from ..storage.records import NO_FACTS, CaseKind, Facts, Finding, Operation, StoredResponse
 from . import facts
 from .callbacks import Callbacks

@@ -16,8 +16,9 @@ from ..signals import log
 from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id
+from ..storage.link import Work
 from ..storage.payloads import seal
-from ..storage.pool import Collect, Work
+from ..storage.pool import Collect
 from ..storage.records import (
     Case,
     CaseKind,

@@ -8,7 +8,8 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..commits.executor import Executor
 from ..storage.failures import Failure
 from ..storage.fence import Overtaken
-from ..storage.pool import Collect, Work
+from ..storage.link import Work
+from ..storage.pool import Collect
 from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
 

@@ -16,8 +16,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from .drivers import Driver
-from .senders import CursorSender, Form, Result, Sender
-from .senders import Values as Values
+from .senders import CursorSender, Form, Result, Sender, Values
 
 #: A named tuple.
 Row = Any

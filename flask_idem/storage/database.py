@@ -13,12 +13,13 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from .compiled import OWN_SESSION, Compiled, Row, Setting, Values
+from .compiled import OWN_SESSION, Compiled, Row, Setting
 from .dialects import UNKNOWN_DIALECT, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
-from .link import PendingReply
-from .pool import Collect, Isolated, NoConnection, OwnPool, SharedConnection, Work
+from .link import PendingReply, Work
+from .pool import Collect, Isolated, NoConnection, OwnPool, SharedConnection
+from .senders import Values
 from .tables import Tables
 from .watchdog import Watchdog
 

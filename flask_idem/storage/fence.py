@@ -6,7 +6,6 @@ import sqlalchemy as sa
 from msgspec.structs import asdict
 from sqlalchemy.pool import PoolProxiedConnection
 
-from .compiled import Values
 from .database import Database
 from .failures import Failure, Unavailable
 from .fingerprints import Fingerprints
@@ -14,6 +13,7 @@ from .identity import random_number
 from .payloads import Payloads
 from .pool import Collect
 from .records import Record, State
+from .senders import Values
 from .tables import ROUTE_LENGTH
 
 

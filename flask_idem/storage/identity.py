@@ -22,11 +22,10 @@ def digest(parts: Iterable[str | bytes]) -> bytes:
     Each part is preceded by its length, so that two different sequences never give the same input.
     """
     hashed = sha256()
-    update = hashed.update
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
-        update(b"%d:" % len(data))
-        update(data)
+        hashed.update(b"%d:" % len(data))
+        hashed.update(data)
     return hashed.digest()
 
 

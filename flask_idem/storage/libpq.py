@@ -1,6 +1,6 @@
 """Sends a statement through ``psycopg.pq``, the layer of psycopg 3 that lies beneath its cursors.
 
-That takes a third of a cursor's time, and lets us send a statement now and read its reply later.
+That skips a cursor's bookkeeping, and lets us send a statement now and read its reply later.
 The waiting is left to psycopg, so that under gevent we yield exactly when the app's statements do.
 """
 

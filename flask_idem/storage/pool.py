@@ -17,8 +17,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from .dialects import Dialect
 from .failures import NO_ROOM
-from .link import Link, PendingReply
-from .link import Work as Work
+from .link import Link, PendingReply, Work
 
 T = TypeVar("T")
 #: Makes a connection out of sight of the request. So no listener of the app's can pick a tenant for
@@ -171,8 +170,8 @@ class OwnPool:
     def _give_back(self, link: Link) -> None:
         link.used_at = now = monotonic()
         with self._lock:
-            most = self._lowered_capacity if now < self._lowered_until else self._capacity
-            is_unwanted = self._size > most or now - link.opened_at > _LONGEST_LIFE_SECONDS
+            is_old = now - link.opened_at > _LONGEST_LIFE_SECONDS
+            is_unwanted = is_old or self._size > self._capacity_at(now)
             if link.pooled.is_valid and self._keeps_idle and (link.pending or not is_unwanted):
                 if self._waiters:
                     self._hand_over(link, self._waiters[0])
@@ -235,6 +234,9 @@ class OwnPool:
         now = monotonic()
         return sum(waiter.deadline > now for waiter in self._connecting)
 
+    def _capacity_at(self, now: float) -> int:
+        return self._lowered_capacity if now < self._lowered_until else self._capacity
+
     def _lower_capacity(self, capacity: int) -> None:
         self._lowered_capacity, self._lowered_until = capacity, monotonic() + _REFUSAL_SECONDS
 
@@ -249,8 +251,7 @@ class OwnPool:
                 if not self._size:
                     raise NoConnection(f"{overdue} earlier connects have yet to end.")
                 return False
-            most = self._lowered_capacity if now < self._lowered_until else self._capacity
-            if self._size + connects >= most:
+            if self._size + connects >= self._capacity_at(now):
                 return False
             self._connecting.add(waiter)
             self._next_probe = now + _PROBING_SECONDS

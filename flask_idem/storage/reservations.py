@@ -10,15 +10,15 @@ import sqlalchemy as sa
 from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
-from .compiled import Values
 from .database import Database
 from .expiry import has_expired, purge_statements
 from .failures import Failure
 from .fingerprints import Fingerprints
 from .identity import binding_id
+from .link import Work
 from .payloads import is_known_format
-from .pool import Work
 from .records import Finding, Operation, Record, State
+from .senders import Values
 from .unflushed import Unflushed
 
 #: Each try ends in an answer unless another request got in between two of our statements.
