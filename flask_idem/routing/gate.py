@@ -49,7 +49,7 @@ def enter_placed_gate(gate: View, call: Callable[[], Any]) -> Any:
     return call()
 
 
-def enter_decorated_gate(decoration: Decoration, _gate: View, call: Callable[[], Any]) -> Any:
+def enter_decorated_gate(decoration: Decoration, call: Callable[[], Any]) -> Any:
     """Call a view that has ``@idempotent``, through the gate unless the request has passed one."""
     if not has_request_context():
         return call()  # A command or a job shares the function.

@@ -8,13 +8,10 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from .marks import View, is_marked
-
-#: This attribute marks a gate that ``protect()`` has placed. Its value is the gate itself, because
-#: ``wraps`` would copy a plain flag to the decorators around it.
-PLACED = "_idempotency_gate"
+from .stand_in import StandIn, original_of
 
 _TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-_PLAIN_CALLABLES = (FunctionType, MethodType, partial)
+_PLAIN_CALLABLES = (FunctionType, MethodType, partial, StandIn)
 
 
 class Slot(NamedTuple):
@@ -49,18 +46,19 @@ class Stack(NamedTuple):
 
     def slots_of_view(self) -> list[Slot]:
         """Find where the last decorator keeps the view, which may be in a wrapper of its own."""
-        holders, seen = self.decorators[-1:], set[int]()
-        while holders and self.view is not None:
+        holders, seen, view = self.decorators[-1:], set[int](), original_of(self.view)
+        while holders and view is not None:
             seen.update(map(id, holders))
             slots = [slot for holder in holders for slot in _slots(holder)]
-            if found := [slot for slot in slots if slot.content is self.view]:
+            if found := [slot for slot in slots if original_of(slot.content) is view]:
                 return found
             holders = [f for f, _ in slots if _is_view_like(f) and id(f) not in seen]
         return []
 
 
 def is_placed(view: Any) -> bool:
-    return view is not None and getattr(view, PLACED, None) is view
+    """Tell whether ``view`` is a gate that ``protect()`` has placed."""
+    return type(view) is StandIn
 
 
 def real_name(layer: Any) -> str:
@@ -86,6 +84,8 @@ def _unbound(view: Any) -> Any:
 
 def _wrapped_by(layer: Any) -> list[Any]:
     """Return the callables that ``layer`` may be a decorator of."""
+    if is_placed(layer):
+        return []
     if hasattr(layer, "__wrapped__"):
         return [layer.__wrapped__]
     # Without wraps(), a decorator shows itself by a borrowed name, or by passing everything on.

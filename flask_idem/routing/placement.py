@@ -10,8 +10,9 @@ from typing import Any
 from flask import Flask
 from flask.views import MethodView
 
-from .layers import PLACED, Stack, is_placed, real_name
+from .layers import Stack, is_placed, real_name
 from .marks import DECORATION, Decoration, View, is_exempt
+from .stand_in import StandIn
 
 #: Gets a gate and a call of the view behind it, and makes that call if the request may pass.
 Enter = Callable[[View, Callable[[], Any]], Any]
@@ -19,18 +20,17 @@ Enter = Callable[[View, Callable[[], Any]], Any]
 _placing = threading.Lock()
 
 
-def gated(view: View, enter: Enter) -> View:
+def gated(view: View, enter: Callable[[Callable[[], Any]], Any]) -> View:
     """Wrap ``view`` so that each call goes through ``enter``. An async view stays async."""
 
     def gate(*args: Any, **kwargs: Any) -> Any:
-        return enter(wrapper, partial(view, *args, **kwargs))
+        return enter(partial(view, *args, **kwargs))
 
     async def async_gate(*args: Any, **kwargs: Any) -> Any:
         result = gate(*args, **kwargs)
         return await result if inspect.isawaitable(result) else result
 
-    wrapper = wraps(view)(async_gate if inspect.iscoroutinefunction(view) else gate)
-    return wrapper
+    return wraps(view)(async_gate if inspect.iscoroutinefunction(view) else gate)
 
 
 class Endpoint:
@@ -101,18 +101,16 @@ class Endpoint:
         """
         with _placing:
             stack = self._stack()
-            view = stack.view
-            if not stack.decorators and type(view) in (staticmethod, classmethod):
+            view, slots = stack.view, stack.slots_of_view()
+            if not slots and type(view) in (staticmethod, classmethod):
                 view = view.__func__
-            if is_placed(view):
-                return view  # type: ignore[no-any-return]
-            gate = gated(view, enter)
-            setattr(gate, PLACED, gate)
-            if stack.decorators:
-                for slot in stack.slots_of_view():
+            for found in (view, *(slot.content for slot in slots)):
+                if is_placed(found):
+                    return found  # type: ignore[no-any-return]
+            gate: View = StandIn(view, gated(view, lambda call: enter(gate, call)))
+            if slots:
+                for slot in slots:
                     slot.put(gate)
-                if getattr(stack.decorators[-1], "__wrapped__", None) is view:
-                    stack.decorators[-1].__wrapped__ = gate
             elif owner := self._owner():
                 method = gate if view is stack.view else type(stack.view)(gate)
                 setattr(owner, self._attribute, method)
