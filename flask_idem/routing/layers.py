@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial, partialmethod
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from .makers import enclosing_name, may_be_made_by_a_decorator
 from .marks import View, is_marked
 from .stand_in import StandIn, original_of
 
@@ -17,6 +18,7 @@ _PLAIN_CALLABLES = (FunctionType, MethodType, partial, StandIn)
 class Slot(NamedTuple):
     """A reference that a decorator holds, such as a closure cell, and a function to replace it."""
 
+    name: str
     content: Any
     put: Callable[[View], None]
 
@@ -25,7 +27,7 @@ class Stack(NamedTuple):
     """A function and the decorators around it, from the outermost in."""
 
     decorators: list[Any]
-    #: ``None`` if the last decorator does not show what it wraps.
+    #: ``None`` if the last decorator does not show what it wraps, or may be the view itself.
     view: Any
 
     @classmethod
@@ -34,12 +36,15 @@ class Stack(NamedTuple):
         decorators: list[Any] = []
         while not is_placed(view):
             layer = _unbound(view)
-            inner = [f for f in _wrapped_by(layer) if all(f is not seen for seen in decorators)]
+            shown = _wrapped_by(layer)
+            candidates = shown or _possibly_wrapped_by(layer)
+            inner = [f for f in candidates if all(f is not seen for seen in decorators)]
             if not inner:
                 break
             decorators.append(layer)
-            inner = [f for f in inner if is_marked(f) or is_placed(f)] or inner
-            if len(inner) > 1:
+            # A gate beneath a mere helper would let the view's own effects repeat.
+            inner = [f for f in inner if is_marked(f) or is_placed(f)] or (inner if shown else [])
+            if len(inner) != 1:
                 return cls(decorators, None)
             view = inner[0]
         return cls(decorators, view)
@@ -52,7 +57,7 @@ class Stack(NamedTuple):
             slots = [slot for holder in holders for slot in _slots(holder)]
             if found := [slot for slot in slots if original_of(slot.content) is view]:
                 return found
-            holders = [f for f, _ in slots if _is_view_like(f) and id(f) not in seen]
+            holders = [f for _, f, _ in slots if _is_view_like(f) and id(f) not in seen]
         return []
 
 
@@ -67,7 +72,7 @@ def real_name(layer: Any) -> str:
         return real_name(layer.func)
     if type(layer) is FunctionType:
         name = layer.__code__.co_qualname
-        return f"{layer.__globals__.get('__name__')}.{_enclosing(name) or name}"
+        return f"{layer.__globals__.get('__name__')}.{enclosing_name(name) or name}"
     return f"{type(layer).__module__}.{type(layer).__qualname__}"
 
 
@@ -83,30 +88,49 @@ def _unbound(view: Any) -> Any:
 
 
 def _wrapped_by(layer: Any) -> list[Any]:
-    """Return the callables that ``layer`` may be a decorator of."""
+    """Return the callables that ``layer`` shows itself to be a decorator of."""
     if is_placed(layer):
         return []
     if hasattr(layer, "__wrapped__"):
         return [layer.__wrapped__]
     # Without wraps(), a decorator shows itself by a borrowed name, or by passing everything on.
-    held = [f for f, _ in _slots(layer) if _is_view_like(f) and f is not layer]
-    code = getattr(layer if type(layer) is FunctionType else _call_of(layer), "__code__", None)
-    name = getattr(layer, "__name__", None)
+    code, name = _code_of(layer), getattr(layer, "__name__", None)
     is_borrowed = name is not None and name != getattr(code, "co_name", None)
-    if is_borrowed and (namesakes := [f for f in held if getattr(f, "__name__", None) == name]):
+    held = _held_by(layer) if is_borrowed else []
+    if namesakes := [f for f in held if getattr(f, "__name__", None) == name]:
         return namesakes
-    if code is None or code.co_flags & _TAKES_ANYTHING != _TAKES_ANYTHING:
+    takes_anything = code is not None and code.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING
+    return _given_to(layer) if takes_anything else []
+
+
+def _possibly_wrapped_by(layer: Any) -> list[Any]:
+    """Return what ``layer`` may be a decorator of, although it has a name and a signature."""
+    given = [] if is_placed(layer) else _given_to(layer)
+    if not given or type(layer) is not FunctionType:
+        return given
+    names = [name for name, content, _ in _slots(layer) if any(content is f for f in given)]
+    return given if may_be_made_by_a_decorator(layer, names) else []
+
+
+def _held_by(layer: Any) -> list[Any]:
+    return [f for _, f, _ in _slots(layer) if _is_view_like(f) and original_of(f) is not layer]
+
+
+def _given_to(layer: Any) -> list[Any]:
+    """Return the functions that ``layer`` holds, except for those that were defined beside it."""
+    if (code := _code_of(layer)) is None:
         return []
+    held = _held_by(layer)
     return [f for f in held if not _are_siblings(getattr(f, "__qualname__", ""), code.co_qualname)]
+
+
+def _code_of(layer: Any) -> CodeType | None:
+    return getattr(layer if type(layer) is FunctionType else _call_of(layer), "__code__", None)
 
 
 def _are_siblings(name: str, other: str) -> bool:
     """Tell whether two functions were defined in the same one, so neither decorates the other."""
-    return name != other and _enclosing(name) == _enclosing(other) != ""
-
-
-def _enclosing(qualified_name: str) -> str:
-    return qualified_name.rpartition(".<locals>")[0]
+    return name != other and enclosing_name(name) == enclosing_name(other) != ""
 
 
 def _call_of(layer: Any) -> Any:
@@ -122,21 +146,21 @@ def _is_view_like(value: Any) -> bool:
 
 def _slots(layer: Any) -> Iterator[Slot]:
     if type(layer) is FunctionType:
-        for cell in layer.__closure__ or ():
+        for name, cell in zip(layer.__code__.co_freevars, layer.__closure__ or (), strict=True):
             with suppress(ValueError):
-                yield Slot(cell.cell_contents, partial(setattr, cell, "cell_contents"))
+                yield Slot(name, cell.cell_contents, partial(setattr, cell, "cell_contents"))
     elif type(layer) is partial:
         for index, value in enumerate((layer.func, *layer.args)):
-            yield Slot(value, partial(_put_in_partial, layer, index))
+            yield Slot("", value, partial(_put_in_partial, layer, index))
         for name, value in layer.keywords.items():
-            yield Slot(value, partial(layer.keywords.__setitem__, name))
+            yield Slot(name, value, partial(layer.keywords.__setitem__, name))
     elif type(layer) is not MethodType:
         attributes = dict(getattr(layer, "__dict__", {}))
         attributes.pop("__wrapped__", None)
         if _calls_what_it_wraps(layer):
             attributes["__wrapped__"] = getattr(layer, "__wrapped__", None)
         for name, value in attributes.items():
-            yield Slot(value, partial(setattr, layer, name))
+            yield Slot(name, value, partial(setattr, layer, name))
 
 
 def _calls_what_it_wraps(layer: Any) -> bool:

@@ -130,9 +130,10 @@ class Routes:
         terms = Terms(options, self._settings)
         if not options.get("skip_decorators") and (obstacle := endpoint.obstacle()):
             fault = (
-                f"protect() cannot put its gate beneath {obstacle}, which decorates {name}, so"
-                " keyed requests to it fail. Put @idempotent beneath that decorator, exempt the"
-                " view, or pass skip_decorators=True if a replay may skip its decorators."
+                f"protect() cannot put its gate beneath {obstacle}, which decorates {name} or may"
+                " do so. Keyed requests to it fail. Put @idempotent on the view itself, beneath any"
+                " decorator. Or exempt the view, or pass skip_decorators=True if a replay may skip"
+                " its decorators."
             )
             return Route(terms, fault=fault)
         return Route(terms)

@@ -1,6 +1,7 @@
 """A view's own decorators under `protect()`: finding the way beneath them, and what they may do."""
 
 import functools
+import inspect
 import json
 
 import pytest
@@ -148,6 +149,44 @@ def test_a_views_helper_is_not_taken_for_the_view(bank):
     assert bank.post().json == bank.post().json == {"id": 1}
 
 
+def test_a_factorys_view_may_hold_functions_that_it_was_given(bank):
+    def add_routes(app, describe):
+        from json import dumps
+
+        @app.post("/pay")
+        def pay():
+            return describe(dumps(bank.pay()))
+
+        return app
+
+    bank.idem.protect(add_routes(bank.app, lambda text: text.upper()))
+    assert [is_replay(bank.post()) for _ in range(2)] == [False, True]
+    assert bank.amounts() == [5]
+
+
+def test_a_decorator_that_registers_its_own_wrapper_is_not_skipped(bank):
+    def checked_route(view):
+        @bank.app.post("/pay")
+        def check():
+            return checked(view)
+
+        return view
+
+    checked_route(bank.pay)
+    bank.idem.protect(bank.app)
+    with pytest.raises(UsageError, match="checked_route"):
+        bank.post()
+
+
+def test_a_wrapper_whose_source_is_gone_is_not_skipped(bank):
+    names = {"checked": checked}
+    exec(inspect.getsource(with_its_own_signature), names)
+    add_view(bank, names["with_its_own_signature"])
+    bank.idem.protect(bank.app)
+    with pytest.raises(UsageError, match="with_its_own_signature"):
+        bank.post()
+
+
 def in_a_list(view):
     views = [view]
 
@@ -171,7 +210,29 @@ class KeepingAList:
         return checked(self.views[0])
 
 
-@pytest.mark.parametrize("obstacle", [in_a_list, holding_two, KeepingAList])
+def with_its_own_signature(view):
+    def check():
+        return checked(view)
+
+    return check
+
+
+def as_a_lambda(view):
+    return (lambda: checked(view)) if view else None
+
+
+class ObjectWithItsOwnSignature(ObjectWithoutWraps):
+    def __call__(self):
+        return checked(self.view)
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        *(in_a_list, holding_two, KeepingAList),
+        *(with_its_own_signature, as_a_lambda, ObjectWithItsOwnSignature),
+    ],
+)
 class TestADecoratorThatCannotBeFollowed:
     def test_is_named_once_at_start_up_and_in_the_list_of_routes(self, bank, obstacle, caplog):
         bank.idem.protect(bank.app, required=False)
