@@ -161,7 +161,7 @@ def routes_of(app: Flask) -> Routes:
 
 def describe(request: Request) -> str:
     """Return the method and the URL rule, which are safe to log since no caller chose them."""
-    return f"{request.method} {request.url_rule}"
+    return f"{request.method} {request.url_rule and request.url_rule.rule}"
 
 
 def write_routes(app: Flask) -> Iterator[tuple[Rule, str]]:

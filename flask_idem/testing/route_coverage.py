@@ -44,7 +44,7 @@ class RouteCoverage:
 
     def _add_routes(self, app: Flask) -> None:
         for rule, method in write_routes(app):
-            if (name := f"{method} {rule}") not in self.guarded:
+            if (name := f"{method} {rule.rule}") not in self.guarded:
                 with suppress(UsageError):  # The app reports its own mistakes.
                     route = routes_of(app).check(app, rule.endpoint, method)
                     if route and route.terms.stores:

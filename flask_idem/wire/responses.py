@@ -6,7 +6,7 @@ from contextlib import suppress
 from flask import Flask, Response
 from msgspec.structs import replace
 from werkzeug.datastructures import Headers
-from werkzeug.http import parse_set_header
+from werkzeug.http import parse_list_header
 from werkzeug.wrappers import Response as BaseResponse
 
 from ..policies import Policy
@@ -36,7 +36,7 @@ def copy_head(response: BaseResponse) -> StoredResponse:
         elif lowered == "set-cookie":
             cookies.append(value)
         elif lowered == "connection":
-            left_out |= parse_set_header(value).as_set()
+            left_out |= {*parse_list_header(value.lower())}
     kept = _without(headers, left_out) if left_out else headers
     return StoredResponse(response.status, kept, b"", cookies)
 
