@@ -2,12 +2,14 @@
 
 import io
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 from flask import Request
+from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.wsgi import get_content_length
 
 from ..errors import IdempotencyError, UsageError
@@ -28,8 +30,11 @@ class Body(io.RawIOBase):
     read raises the policy's error.
     """
 
+    _is_fetched = _is_accepted = False
+
     def __init__(self, request: Request, policy: Policy, max_json_bytes: int) -> None:
-        self._request: Request | None = request
+        # Held weakly, since the reference cycle would keep a large body in memory.
+        self._request = weakref.ref(request)
         self._policy = policy
         self._max_json_bytes = max_json_bytes
         self.is_json = request.is_json
@@ -51,10 +56,10 @@ class Body(io.RawIOBase):
         return True
 
     def read(self, size: int | None = -1, /) -> bytes:
-        return self._whole().read(-1 if size is None else size)
+        return self._within_limit().read(-1 if size is None else size)
 
     def readline(self, size: int | None = -1, /) -> bytes:
-        return self._whole().readline(-1 if size is None else size)
+        return self._within_limit().readline(-1 if size is None else size)
 
     def readinto(self, buffer: Any, /) -> int:
         data = self.read(len(buffer))
@@ -89,10 +94,21 @@ class Body(io.RawIOBase):
         detail = f"The JSON is nested more than {MAX_DEPTH} levels deep."
         return self._policy.error("bad_body", detail)
 
+    def _within_limit(self) -> IO[bytes]:
+        """Return the body for the app, under the limit that applies when it first reads.
+
+        That is when Werkzeug takes the limit, so a view may have lowered it since we fetched.
+        """
+        file = self._whole()
+        if not self._is_accepted and (request := self._request()) is not None:
+            if (limit := request.max_content_length) is not None and self.size > limit:
+                raise RequestEntityTooLarge
+            self._is_accepted = True
+        return file
+
     def _whole(self) -> IO[bytes]:
-        if self._request is not None:
-            # Drop the request, since the reference cycle would keep a large body in memory.
-            request, self._request = self._request, None
+        if not self._is_fetched and (request := self._request()) is not None:
+            self._is_fetched = True
             try:
                 self._error = self._fetch(request)
             except OSError:
