@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
-from weakref import WeakSet
+from weakref import ref
 
 import sqlalchemy as sa
 from flask import Blueprint, Flask, current_app
@@ -17,7 +17,7 @@ from .contrib.smorest import document_apis
 from .errors import UsageError
 from .lifecycle import events
 from .lifecycle.domain_keys import Once, run_once
-from .lifecycle.runtime import EXTENSION, Runtime, current_runtime, runtime_of
+from .lifecycle.runtime import EXTENSION, Runtime, current_runtime, in_new_context, runtime_of
 from .operations import cases, history, keys, removal, resolution, stats, tasks
 from .operations.arguments import first
 from .operations.cases import Choice, RecoveryCase
@@ -29,7 +29,7 @@ from .routing import hooks
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
 from .storage.tables import Tables, declare_tables, declare_task_table
-from .tasks.outbox import OUTBOX, Outbox, outbox_of
+from .tasks.outbox import OUTBOX, Outbox, await_first_requests, outbox_of
 from .tasks.registry import Registry
 from .tasks.task import Task
 from .wire.forms import offer_field_to_templates
@@ -93,7 +93,6 @@ class Idempotency:
         self._defaults = check_options({"scope": scope})
         self._tables = declare_tables(_choose_metadata(db, metadata))
         self._tasks = Registry()
-        self._outboxes: WeakSet[Outbox] = WeakSet()
         if app is not None:
             self.init_app(app)
 
@@ -113,8 +112,7 @@ class Idempotency:
         app.extensions[EXTENSION] = _new_runtime(app, self._db, self._tables, settings)
         events.listen()
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
-        app.extensions[OUTBOX] = outbox = Outbox(app, self._tasks)
-        self._outboxes.add(outbox)
+        app.extensions[OUTBOX] = Outbox(app, self._tasks)
         hooks.install_hooks(app)
         hooks.after_each_route(app, partial(_check_and_document_routes, app))
         _check_and_document_routes(app)
@@ -189,8 +187,7 @@ class Idempotency:
         task: Task[Any, Any] = Task(function, options)
         self._tasks.declare(task)
         declare_task_table(self._tables.records.metadata)
-        for outbox in self._outboxes:
-            outbox.await_first_request()
+        await_first_requests()
         return task
 
     def lookup(self, caller: Scope, key: str) -> KeyRecord | None:
@@ -420,8 +417,7 @@ def _choose_metadata(db: SQLAlchemy, given: object) -> sa.MetaData:
 
 def _new_runtime(app: Flask, db: SQLAlchemy, tables: Tables, settings: Settings) -> Runtime:
     try:
-        with app.app_context():
-            return Runtime(app, db, tables, settings)
+        return in_new_context(ref(app), partial(Runtime, app, db, tables, settings))
     except KeyError:
         bind = tables.records.metadata.info.get("bind_key")
         setting = "SQLALCHEMY_DATABASE_URI" if bind is None else f"SQLALCHEMY_BINDS[{bind!r}]"

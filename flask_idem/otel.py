@@ -1,9 +1,10 @@
 """Reports OpenTelemetry metrics and spans. It needs the ``otel`` extra."""
 
-import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from flask import Flask
 from sqlalchemy.exc import DBAPIError
@@ -11,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from .errors import UsageError
 from .jobs.worker import Ending, Result
 from .lifecycle.runtime import runtime_of
-from .operations.stats import Census, census
+from .operations.stats import Census, Group, census
 from .signals import Outcome, log, outcome_reached
 from .storage.database import Deadlines
 from .storage.failures import first_line
@@ -51,6 +52,10 @@ _TASK_OUTCOMES = {
 }
 
 
+#: Each instrumented app's meter provider. ``None`` stands for the global one.
+_instrumented: WeakKeyDictionary[Flask, metrics.MeterProvider | None] = WeakKeyDictionary()
+
+
 def instrument(
     app: Flask,
     meter_provider: metrics.MeterProvider | None = None,
@@ -67,7 +72,9 @@ def instrument(
     _instrument_requests(app, meter)
     runs = meter.create_counter("idempotency.task.runs", "{run}", "Tries of tasks by workers.")
     app.extensions[OBSERVER] = partial(_observe_try, tracer, runs)
-    gauges = _Gauges(app)
+    _instrumented[app] = meter_provider
+    # The SDK keeps only an instrument's first callback, so each has to report all the apps.
+    gauges = _Gauges(meter_provider)
     for name, unit, description, part, field in _GAUGES:
         observe = partial(gauges.observe, part, field)
         meter.create_observable_gauge(f"idempotency.{name}", [observe], unit, description)
@@ -125,14 +132,11 @@ def _observe_try(
 
 
 class _Gauges:
-    """Supplies the values of an app's gauges, by counting cases and tasks once for each collection.
+    """Supplies the values of one provider's gauges, by counting once for each collection."""
 
-    It holds the app weakly, because the meter provider may outlive it.
-    """
-
-    def __init__(self, app: Flask) -> None:
-        self._app = weakref.ref(app)
-        self._census: Census | None = None
+    def __init__(self, provider: metrics.MeterProvider | None) -> None:
+        self._provider = provider
+        self._censuses: list[Census] = []
         self._taken_at = 0.0
         #: The gauges that have reported this census. If one asks again, a new collection has begun.
         self._already_reported: set[tuple[str, str]] = set()
@@ -143,28 +147,32 @@ class _Gauges:
     def observe(self, part: str, field: str, _options: object) -> Iterator[metrics.Observation]:
         is_stale = monotonic() > self._taken_at + _SAME_COLLECTION_SECONDS
         if is_stale or (part, field) in self._already_reported:
-            self._census, self._already_reported, self._taken_at = (
-                self._take_census(),
-                set(),
-                monotonic(),
-            )
+            self._censuses, self._already_reported = self._take_censuses(), set()
+            self._taken_at = monotonic()
         self._already_reported.add((part, field))
-        if self._census is None:
+        if not self._censuses:
             return
-        now = {(g.kind, g.route): getattr(g, field) for g in getattr(self._census, part)}
-        self._seen[part].update(now)
+        now: Counter[tuple[str, str]] = Counter()
+        for each in self._censuses:
+            groups: list[Group] = getattr(each, part)
+            values = Counter({(g.kind, g.route): getattr(g, field) for g in groups})
+            self._seen[part].update(values)
+            now = now + values if field == "count" else now | values
         if not self._seen[part]:
             yield metrics.Observation(0)  # No data would look like an outage.
         for kind, route in self._seen[part]:
             attributes = {"idempotency.kind": kind, "idempotency.route": route}
-            yield metrics.Observation(now.get((kind, route), 0), attributes)
+            yield metrics.Observation(now[kind, route], attributes)
 
-    def _take_census(self) -> Census | None:
-        if (app := self._app()) is None:
-            return None
-        runtime = runtime_of(app)
-        try:
-            return runtime.store.database.together(partial(census, runtime), _CENSUS_DEADLINES)
-        except (DBAPIError, UsageError) as error:
-            log.warning("Cases and tasks could not be counted: %r", first_line(error))
-            return None
+    def _take_censuses(self) -> list[Census]:
+        """Count in each database once, however many apps share it."""
+        default, censuses = metrics.get_meter_provider(), {}
+        for app, provider in list(_instrumented.items()):
+            if (provider or default) is (self._provider or default):
+                database = (runtime := runtime_of(app)).store.database
+                try:
+                    counted = database.together(partial(census, runtime), _CENSUS_DEADLINES)
+                    censuses[database.location] = counted
+                except (DBAPIError, UsageError) as error:
+                    log.warning("Cases and tasks could not be counted: %r", first_line(error))
+        return list(censuses.values())

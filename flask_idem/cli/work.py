@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from time import monotonic
 
 import click
@@ -65,7 +66,7 @@ def work(
     )
     try:
         with ThreadPoolExecutor(threads) as pool:
-            others = [pool.submit(serve) for _ in range(threads - 1)]
+            others = [Context().run(pool.submit, serve) for _ in range(threads - 1)]
             endings = sum((other.result() for other in others), serve())
     finally:
         for number, handler in zip(stop_signals, previous_handlers, strict=False):

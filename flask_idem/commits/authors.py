@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
+from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy.orm import Session
 
@@ -52,11 +53,12 @@ class Authors:
     def __init__(self) -> None:
         #: The request's own thread, and the one on which its async view runs.
         self.threads = [current_thread()]
-        self.sessions: set[Session] = set()
+        #: Sessions are held weakly, so that one that the app drops gives its connection back.
+        self.sessions: WeakSet[Session] = WeakSet()
         #: The pending changes that were the app's when it last handed over.
-        self._apps_changes: dict[Session, Changes] = {}
+        self._apps_changes: WeakKeyDictionary[Session, Changes] = WeakKeyDictionary()
         #: The sessions that hold pending changes of a view that has stopped running.
-        self.left_by_view: set[Session] = set()
+        self.left_by_view: WeakSet[Session] = WeakSet()
 
     def of_statement(self, *, is_on_main_connection: bool = False) -> Author:
         """Return the author of a statement that starts now."""
@@ -95,7 +97,7 @@ class Authors:
     def set_running(self, author: Author) -> None:
         """Let ``author`` run from now on, and note whose the pending changes are."""
         earlier, self.running = self.running, author
-        for session in self.sessions.copy():
+        for session in list(self.sessions):
             if session in self.left_by_view or not has_unflushed_changes(session):
                 continue
             if earlier is Author.APP:

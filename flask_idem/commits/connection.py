@@ -8,11 +8,14 @@ import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.dialects import Detector, Dialect
+from ..storage.dialects import Detector, Dialect, assume_a_write
 from ..storage.records import Written
 from .statements import Kind, Statement
-from .transaction import Transaction, assume_a_write
+from .transaction import Transaction
 from .written import in_database, inserted_keys, merged
+
+#: In ``vars`` of SQLAlchemy's connection, the context of a write whose rows we have yet to count.
+_LAST_WRITE = "flask_idem.last_write"
 
 
 class Connection:
@@ -23,6 +26,8 @@ class Connection:
     """
 
     transaction: Transaction
+    #: On SQLite, the cursors whose rows may still be read. Such a read holds a lock.
+    cursors: weakref.WeakSet[Any] | None = None
 
     def __init__(
         self, engine: sa.Engine, dialect: Dialect, raw: Any, *, is_on_main_database: bool
@@ -103,9 +108,14 @@ class Connection:
             return Statement(Kind.COMMIT, statement.verb, statement.sql)
         return statement
 
-    def note_query(self, *, is_autocommit: bool) -> None:
+    def note_cursor(self, cursor: object) -> None:
+        self.cursors = self.cursors or weakref.WeakSet()
+        self.cursors.add(cursor)
+
+    def note_query(self, statement: Statement, *, is_autocommit: bool) -> None:
         """Put the transaction in doubt, since the view is about to run a query that may write."""
         transaction = self.transaction
+        transaction.has_only_read_rows &= statement.only_reads_rows
         if is_autocommit and not transaction.is_autocommit:
             transaction.is_autocommit, transaction.detector = True, None
         if transaction.detector is None and transaction.written is None:
@@ -114,10 +124,13 @@ class Connection:
     def note_write(self, statement: Statement, context: DefaultExecutionContext | None) -> None:
         """Note a write of the view's. One that SQLAlchemy sends may turn out to touch no row."""
         transaction = self.transaction
+        transaction.has_only_read_rows = False
         if context is None or statement.kind is not Kind.WRITE:
             transaction.written = merged(transaction.written, {statement.table: []})
             return
-        transaction.last_write = statement, context
+        transaction.last_write = statement, weakref.ref(context)
+        # Held by us, it would keep a connection that the app has dropped out of its pool.
+        vars(context.root_connection)[_LAST_WRITE] = context
         if transaction.detector is None and transaction.written is None:
             # An insert almost always writes, so asking the database would waste a round trip.
             is_sure = self.dialect.detection_is_costly and statement.verb == "INSERT"
@@ -175,14 +188,18 @@ class Connection:
             transaction.written = {} if transaction.is_autocommit else None
         elif not (self.driver.has_failed(self.raw) or self.driver.is_busy(self.raw)):
             transaction.detector, transaction.written = None, {}
-            if not detector():
+            if not detector(transaction.has_only_read_rows):
                 transaction.written = None
 
     def count_last_write(self) -> None:
         """Read the last write's row count. No event tells when a statement has ended."""
         transaction = self.transaction
         assert transaction.last_write is not None
-        (statement, context), transaction.last_write = transaction.last_write, None
+        (statement, held), transaction.last_write = transaction.last_write, None
+        if (context := held()) is None:
+            transaction.detector = transaction.detector or assume_a_write
+            return
+        vars(context.root_connection).pop(_LAST_WRITE, None)
         if context.rowcount != 0:
             table = {statement.table: inserted_keys(context)}
             earlier = transaction.written

@@ -7,8 +7,8 @@ from .sessions import AWAITING_COMMIT, WRITTEN_DATABASES, has_unflushed_changes
 
 def commit_lone_tasks(session: Session | None) -> None:
     """Commit the session if tasks are all that it has uncommitted."""
-    if session is None or not session.info.get(AWAITING_COMMIT):
+    if session is None or not vars(session).get(AWAITING_COMMIT):
         return
-    has_other_writes = session.info.get(WRITTEN_DATABASES) or has_unflushed_changes(session)
+    has_other_writes = vars(session).get(WRITTEN_DATABASES) or has_unflushed_changes(session)
     if session.is_active and not (has_other_writes or session.in_nested_transaction()):
         session.commit()

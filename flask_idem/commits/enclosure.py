@@ -40,7 +40,7 @@ class Enclosure:
             return None
         bind: Any = None
         with suppress(Exception):  # A session that routes may be unable to choose without a query.
-            bind = self._sessions.current().get_bind(**self._bind_arguments)
+            bind = self._sessions.existing_or_spare().get_bind(**self._bind_arguments)
         if isinstance(bind, sa.Engine) and "connect" in vars(bind):
             bind = bind.connect()  # Flask-SQLAlchemy-Lite has it hand out the test's connection.
         self._is_likely = isinstance(bind, sa.Connection) and bind.in_transaction()

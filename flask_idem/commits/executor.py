@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.database import Database, Via
+from ..storage.database import Via
 from ..storage.link import Work
+from ..storage.markers import Marker
+from ..storage.store import Store
 from .authors import Authors
 from .connection import Connection
 
@@ -28,10 +31,9 @@ class Executor:
     reserved_in: PoolProxiedConnection | None = None
     _renew_lease: Callable[[Via], None] | None = None
 
-    def __init__(
-        self, database: Database, authors: Authors, connections: dict[int, Connection]
-    ) -> None:
-        self.database = database
+    def __init__(self, store: Store, authors: Authors, connections: dict[int, Connection]) -> None:
+        self.database = store.database
+        self._markers = store.markers
         self._authors = authors
         #: The connections of this request, after those of any request that it is making.
         self._connections = [connections]
@@ -61,16 +63,7 @@ class Executor:
     def should_wait(self) -> bool:
         """Whether a statement that is not urgent should wait until the app's transaction ends."""
         is_short_of_sessions = self.database.is_behind_pooler and self._open_transaction()
-        return bool(is_short_of_sessions or self._via())
-
-    @property
-    def is_locked_out(self) -> bool:
-        """Whether this thread would have to wait for the request's own lock on a SQLite file."""
-        return (
-            self.database.dialect.single_writer
-            and bool(self._open_transaction())
-            and not self._via()
-        )
+        return bool(is_short_of_sessions or self._via() or (self._markers and self._is_reading()))
 
     def run(self, work: Work[T]) -> T:
         """Run ``work``, which must be safe to repeat."""
@@ -95,6 +88,25 @@ class Executor:
 
         database.run_alone(write_alone)
         return True
+
+    def write_ahead(self, work: Work[object], marker: Marker) -> bool:
+        """Run ``work`` so that a crash cannot lose it, and return whether it has committed.
+
+        On SQLite, ``marker`` takes its place where a commit would wait for the request or upset it.
+        """
+        database, markers = self.database, self._markers
+        if markers is None or self.enclosing:
+            return self.write(lambda pooled, _: work(pooled), flush=True)
+        is_open = self._open_transaction() is not None
+        if is_open and database.run_alone(markers.is_locked):
+            if via := self._via():  # Another thread may not use the request's connection.
+                database.run_in(via, work)
+            markers.save(marker)
+            return False
+        may_commit = not (is_open or self._is_reading())
+        return database.run_alone(
+            partial(markers.commit_or_save, work, marker, may_commit=may_commit)
+        )
 
     def run_at_gate(self, work: Work[T]) -> T:
         """Run ``work``, which cannot wait and is safe in any transaction."""
@@ -148,14 +160,15 @@ class Executor:
         return None
 
     def _open_transaction(self) -> Connection | None:
-        database = self.database
-        for connections in self._connections:
-            for connection in list(connections.values()):
-                is_ours = connection.engine.dialect is database.engine.dialect
-                if (
-                    is_ours
-                    and connection.pooled
-                    and connection.driver.in_transaction(connection.raw)
-                ):
-                    return connection
+        for connection in self._connections_to_main_database():
+            if connection.driver.in_transaction(connection.raw):
+                return connection
         return None
+
+    def _is_reading(self) -> bool:
+        return any(connection.cursors for connection in self._connections_to_main_database())
+
+    def _connections_to_main_database(self) -> list[Connection]:
+        main = self.database.engine.dialect
+        every = (each for group in self._connections for each in list(group.values()))
+        return [each for each in every if each.engine.dialect is main and each.pooled]

@@ -52,7 +52,9 @@ class Followed:
         writes, connection = self.writes, self.connection
         last_write = connection.transaction.last_write
         # SQLAlchemy sends a long insert in batches, and has its count only after the last.
-        if connection.transaction.has_statements and not (last_write and last_write[1] is context):
+        if connection.transaction.has_statements and not (
+            last_write and last_write[1]() is context
+        ):
             writes.catch_up_with(connection, ask=False)
         statement = connection.note_statement(
             USE_OF_THE_DRIVER if sql is None else read_statement(sql, connection.dialect)
@@ -68,8 +70,10 @@ class Followed:
         if kind in ENDINGS:
             self._before_ending(pooled, statement, is_by_view=is_by_view)
         elif kind is Kind.QUERY:
+            if context is not None and connection.dialect.single_writer:
+                connection.note_cursor(context.cursor)
             if is_by_view:
-                self._before_query_by_view(is_plain=is_plain)
+                self._before_query_by_view(statement, is_plain=is_plain)
         elif kind not in WRITES and kind is not Kind.DRIVER:
             connection.note_savepoint(statement)
         elif is_by_view:
@@ -90,13 +94,13 @@ class Followed:
             writes.refuse_if_decorator(author)
         return author
 
-    def _before_query_by_view(self, *, is_plain: bool) -> None:
+    def _before_query_by_view(self, statement: Statement, *, is_plain: bool) -> None:
         writes, connection = self.writes, self.connection
         if is_plain and (writes.are_committed or (writes.hold and self._autocommits("SELECT"))):
             return  # Tracking it could only add a line to a case, or open one for a mere read.
         if (is_autocommit := self._autocommits("SELECT")) and writes.recorder:
             writes.recorder.open_case({})
-        connection.note_query(is_autocommit=is_autocommit)
+        connection.note_query(statement, is_autocommit=is_autocommit)
 
     def _before_write_by_view(
         self, statement: Statement, context: DefaultExecutionContext | None
@@ -111,7 +115,8 @@ class Followed:
         elif kind is not Kind.WRITE or (context is None and not self.writes.hold):
             self._record_ahead({statement.table: []})
         if kind is Kind.DRIVER and self.writes.hold:
-            connection.note_query(is_autocommit=False)  # A read must not have to be committed.
+            # A read must not have to be committed.
+            connection.note_query(statement, is_autocommit=False)
         else:
             connection.note_write(statement, context)
 
@@ -265,14 +270,9 @@ class Followed:
             if written is not None:
                 writes.lose(Loss.ROLLED_BACK)
             writes.restart(connection)
-        self._after_transaction(pooled, reserve_again=writes.authors.running is Author.VIEW)
+        reserve_again = writes.authors.running is Author.VIEW
+        self._executor.transaction_ended(pooled, reserve_again=reserve_again)
 
     def _end_transaction(self, pooled: PoolProxiedConnection) -> None:
         self.writes.restart(self.connection)
-        self._after_transaction(pooled, reserve_again=False)
-
-    def _after_transaction(self, pooled: PoolProxiedConnection, *, reserve_again: bool) -> None:
-        self._executor.transaction_ended(pooled, reserve_again=reserve_again)
-        recorder = self.writes.recorder
-        if self.connection.dialect.single_writer and recorder and self.writes.counts_threads:
-            recorder.restore_case()
+        self._executor.transaction_ended(pooled, reserve_again=False)

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, cast
+from weakref import WeakSet
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -16,6 +17,8 @@ _STOCK_SESSIONS = frozenset({"sqlalchemy.orm.session", "flask_sqlalchemy.session
 
 #: By the id of the app context, which a session's successor after ``remove()`` shares.
 pins: dict[int, "Pin"] = {}
+_wrapped_classes: WeakSet[type[Session]] = WeakSet()
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pins.clear)
 
@@ -126,9 +129,11 @@ class DeferredListeners:
                 log.exception("An after_commit listener failed. The commit stands.")
 
 
-@cache
 def _wrap_session_class(session_class: type[Session]) -> None:
     """Wrap the session's class permanently, since ``remove()`` replaces the instance unseen."""
+    if session_class in _wrapped_classes:
+        return
+    _wrapped_classes.add(session_class)
     _pass_on_execution_options(session_class)
     get_bind = session_class.get_bind
     if get_bind.__module__ not in _STOCK_SESSIONS or hasattr(get_bind, "__wrapped__"):

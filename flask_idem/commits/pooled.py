@@ -15,6 +15,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.drivers import Driver
 from . import forks
+from .statements import text_of
 
 #: A cursor's methods that take a statement, and those that run something without one.
 _TAKE_A_STATEMENT = ("execute", "executemany", "copy", "copy_expert", "stream")
@@ -162,7 +163,7 @@ def _reporting(cursor_class: type) -> type:
 
         def report(cursor: Any, *args: Any, **options: Any) -> Any:
             pooled, query = _pooled_of_cursor[cursor], next(iter((*args, *options.values())), "")
-            if pooled._report(_text(query, cursor) if name in _TAKE_A_STATEMENT else None):
+            if pooled._report(text_of(query, cursor) if name in _TAKE_A_STATEMENT else None):
                 return cursor
             try:
                 return method(cursor, *args, **options)
@@ -176,9 +177,3 @@ def _reporting(cursor_class: type) -> type:
     names = (n for n in _TAKE_A_STATEMENT + _TAKE_NO_STATEMENT if hasattr(cursor_class, n))
     methods = {name: reporting(name) for name in names}
     return type(cursor_class.__name__, (cursor_class,), methods | {"__slots__": ()})
-
-
-def _text(query: Any, cursor: Any) -> str:
-    if isinstance(query, bytes | bytearray):
-        return query.decode(errors="replace")
-    return str(query.as_string(cursor) if hasattr(query, "as_string") else query)

@@ -30,9 +30,6 @@ class Recorder(Protocol):
     def open_case(self, written: Written) -> None:
         """Commit a case by itself. It is withdrawn at the end unless a write has been counted."""
 
-    def restore_case(self) -> None:
-        """Commit the case of a write that went ahead, if SQLite's lock has delayed it."""
-
     def record_to_carry(self, written: Written, *, is_last: bool) -> Record | None:
         """Return what has to commit with ``written``. ``is_last`` says that no write is to come."""
 

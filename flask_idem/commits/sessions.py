@@ -8,10 +8,11 @@ from flask import g, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 from sqlalchemy.pool import PoolProxiedConnection
 
+# What we know of a session is kept in its ``vars``, since its ``info`` is the app's.
 #: The set of databases, each by its dialect, to which a session's transaction has sent a write.
-#: It is in the session's ``info``, and in that of each connection that the transaction takes.
+#: It is in the session's ``vars``, and in that of each connection that the transaction takes.
 WRITTEN_DATABASES = "flask_idem.written_databases"
-#: In a session's ``info``, the tasks and the operator's decisions that it has yet to commit.
+#: In a session's ``vars``, the tasks and the operator's decisions that it has yet to commit.
 AWAITING_COMMIT = "flask_idem.deferred_tasks"
 
 Changes = dict[object, object]
@@ -38,6 +39,10 @@ class Sessions:
         if isinstance(session, scoped_session) and not session.registry.has():
             return None
         return session if isinstance(session, Session) else session()
+
+    def existing_or_spare(self) -> Session:
+        """Return the session, or else one like it. The app may yet make its own, with options."""
+        return self.existing() or self._db.session.session_factory()
 
     def in_transaction(self) -> Session | None:
         """Return the session if it exists and has begun a transaction."""
@@ -120,6 +125,6 @@ def has_unflushed_changes(session: Session) -> bool:
 
 def has_uncommitted_changes(session: Session) -> bool:
     """Tell whether the session is known to have changes, without a watch or a round trip."""
-    info = session.info
+    info = vars(session)
     has_sent = info.get(WRITTEN_DATABASES) or info.get(AWAITING_COMMIT)
     return bool(has_sent) or has_unflushed_changes(session)

@@ -52,6 +52,12 @@ class Statement:
         return has_no_brackets and " FOR " not in sql and " LOCK " not in sql
 
     @cached_property
+    def only_reads_rows(self) -> bool:
+        """Whether it is one SELECT that calls no function, although it may lock its rows."""
+        sql = self.sql
+        return self.verb == "SELECT" and not (may_write(sql) or calls_a_function(sql))
+
+    @cached_property
     def table(self) -> str:
         """The table that it writes to, or else its verb. This never contains its values."""
         target = _TARGET.search(self.sql, 0, 1000) if self.verb in _DML else None
@@ -66,10 +72,18 @@ USE_OF_THE_DRIVER = Statement(Kind.DRIVER, "the driver's connection", "")
 
 # MySQL runs what is inside /*! */, so that is no comment.
 _VERB = re.compile(r"(?:[\s(;]|(?:--|#)[^\n]*|/\*(?!M?!).*?\*/)*+(\w*)", re.S)
-_NOT_CODE = re.compile(r"'[^']*'|(\$\w*\$).*?\1|(?:--|#\s)[^\n]*|/\*(?!M?!).*?\*/", re.S)
+_NOT_CODE = re.compile(
+    r"""(?P<name>"[^"]*"|`[^`]*`)|'[^']*'|(?P<tag>\$\w*\$).*?(?P=tag)"""
+    r"|(?:--|#\s)[^\n]*|/\*(?!M?!).*?\*/",
+    re.S,
+)
 _TARGET = re.compile(r"\b(?:INTO|FROM|COPY|UPDATE(?:\s+OR\s+\w+)?)\s+([\w.\"`]+)", re.I)
 _QUOTES = re.compile(r"[\"`]")
-_INNER_WRITE = re.compile(r"\b(?:INSERT\s|DELETE\s|MERGE\s|UPDATE\s[^()]*?\bSET\b|PG_NOTIFY\b)")
+_INNER_WRITE = re.compile(
+    r"\b(?:(?:INSERT|DELETE|MERGE)\s|REPLACE\s+INTO\b|UPDATE\b[^()]*?\bSET\b)"
+)
+#: These functions send a message and write no row, so the database may not know of a write.
+_MESSAGE = re.compile("pg_notify|pg_logical_emit_message", re.I)
 _ROUTINE = re.compile(
     r"CALL|EXECUTE|BEGIN\s+NOT|SET\s+STATEMENT|LOAD\s+DATA|(?:CREATE|DROP)\s+TEMPORARY"
 )
@@ -77,7 +91,7 @@ _SETTING_THAT_COMMITS = re.compile(r"\bAUTOCOMMIT\b|^SET\s+(?:PASSWORD|DEFAULT\s
 
 _DML = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE", "MERGE", "COPY"})
 _QUERIES = frozenset(
-    {"SELECT", "WITH", "VALUES", "TABLE", "SHOW", "EXPLAIN", "DESCRIBE", "PRAGMA", "DO", "USE"}
+    {"SELECT", "WITH", "VALUES", "TABLE", "SHOW", "EXPLAIN", "DESCRIBE", "PRAGMA", "USE"}
 )
 _SETTINGS = frozenset({"SET", "RESET", "LOCK", "UNLOCK"})
 _CONTROL = {
@@ -95,7 +109,7 @@ _READ = re.compile(
     # Other words after BEGIN open a block of code.
     r"|BEGIN\s*+(?:$|WORK|TRAN|DEFERR|IMMEDIATE|EXCLUSIVE|ISOLATION|READ))"
 )
-_BEFORE_BRACKET = re.compile(r"(?<![\w$])([\w$]++)[\"`]?\s*+\(")
+_BEFORE_BRACKET = re.compile(r"(?<![\w$.])([\w$.]++[\"`]?)\s*+\(")
 _NO_CALLS = frozenset(
     """
     ALL AND ANY AS BETWEEN BY CASE DISTINCT ELSE EXCEPT EXISTS FILTER FROM HAVING IN INTERSECT JOIN
@@ -105,7 +119,7 @@ _NO_CALLS = frozenset(
     """.split()  # noqa: SIM905
 )
 _INTO = re.compile(r"\bINTO\b")
-_MORE_THAN_A_SELECT = re.compile(";|into|pg_notify", re.I)
+_MORE_THAN_A_SELECT = re.compile(f";|into|{_MESSAGE.pattern}", re.I)
 
 
 def _remembered(read: Reader) -> Reader:
@@ -119,6 +133,13 @@ def _remembered(read: Reader) -> Reader:
     return cast(Reader, read_or_recall)
 
 
+def text_of(statement: Any, cursor: Any) -> str:
+    """Return the text of anything that a driver takes for a statement, such as bytes."""
+    if isinstance(statement, bytes | bytearray):
+        return statement.decode(errors="replace")
+    return str(statement.as_string(cursor) if hasattr(statement, "as_string") else statement)
+
+
 @_remembered
 def may_write(sql: str) -> bool:
     """Tell from the text alone whether it may write. All but the known reads may."""
@@ -126,7 +147,7 @@ def may_write(sql: str) -> bool:
         return False
     code = _code(sql)
     is_read = all(map(_READ.match, code.split(";")))
-    return not is_read or bool(_INNER_WRITE.search(code) or _INTO.search(code))
+    return not is_read or any(each.search(code) for each in (_INNER_WRITE, _INTO, _MESSAGE))
 
 
 def calls_a_function(sql: str) -> bool:
@@ -155,12 +176,13 @@ def read_statement(sql: str, dialect: Dialect) -> Statement:
 
 
 def _kind(sql: str, verb: str, dialect: Dialect) -> Kind:
-    if verb in _DML:
+    if verb in _DML or (verb in _QUERIES and _MESSAGE.search(sql)):
         return Kind.WRITE
     if verb == "SELECT":
-        return Kind.WRITE if "pg_notify" in sql else Kind.QUERY
+        return Kind.QUERY
     code = _code(sql).strip()
-    if verb in _QUERIES:
+    # MySQL's DO only evaluates an expression, where PostgreSQL's runs any code.
+    if verb in _QUERIES or (verb == "DO" and dialect.commits_implicitly):
         return Kind.WRITE if _INNER_WRITE.search(code) else Kind.QUERY
     if verb == "ROLLBACK":
         return Kind.ROLLBACK_TO if "TO" in code.split() else Kind.ROLLBACK
@@ -184,4 +206,6 @@ def _verb(sql: str) -> str:
 
 def _code(sql: str) -> str:
     """Return the statement in upper case, without its strings and comments."""
-    return _NOT_CODE.sub(" ", sql).upper()
+    if "\\'" in sql:
+        return sql.upper()  # Where such a string ends depends on the server's settings.
+    return _NOT_CODE.sub(lambda found: found["name"] or " ", sql).upper()

@@ -1,15 +1,12 @@
 """Holds what is known of the view's writes in one open transaction."""
 
+import weakref
+
 from sqlalchemy.engine.default import DefaultExecutionContext
 
-from ..storage.dialects import Detector
+from ..storage.dialects import Detector, assume_a_write
 from ..storage.records import Written
 from .statements import Kind, Statement
-
-
-def assume_a_write() -> bool:
-    """Stand in for a detector, where the database cannot be asked."""
-    return True
 
 
 class Transaction:
@@ -23,8 +20,10 @@ class Transaction:
     #: ``None`` until a write is known. It is empty for a write whose table is not known.
     written: Written | None = None
     detector: Detector | None = None
+    #: Whether each statement of the view's has been a SELECT that calls no function.
+    has_only_read_rows = True
     #: The view's last statement, if it is a write whose row count we have yet to read.
-    last_write: tuple[Statement, DefaultExecutionContext] | None = None
+    last_write: tuple[Statement, weakref.ref[DefaultExecutionContext]] | None = None
     #: Whether there is no transaction after all, and each statement commits as it ends.
     is_autocommit = False
     #: Whether SQLAlchemy or a raw cursor has sent anything, for whichever author.

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.database import Database
 from ..storage.dialects import UNKNOWN_DIALECT, dialect_of
 from ..storage.records import Written
+from ..storage.store import Store
 from .authors import Author
 from .connection import Connection
 from .enclosure import EnclosedHold
@@ -50,12 +50,12 @@ class Watch:
     savepoint: SessionTransaction | None = None
 
     def __init__(
-        self, database: Database, sessions: Sessions, is_owned: Callable[[sa.Engine], bool]
+        self, store: Store, sessions: Sessions, is_owned: Callable[[sa.Engine], bool]
     ) -> None:
         self.session = RequestSession(sessions)
         self.writes = writes = Writes()
-        self.executor = Executor(database, writes.authors, writes.connections)
-        self._database = database
+        self.executor = Executor(store, writes.authors, writes.connections)
+        self._database = store.database
         self._is_owned = is_owned
 
     def open(self, enclosing: sa.Connection | None, outer: "Watch | None") -> None:
@@ -78,7 +78,7 @@ class Watch:
         if session is not None and session.is_active:
             self.writes.authors.sessions.add(session)
             self.session_began(session, connection := self._connect(session))
-            if has_only_other_writes and session.info.get(WRITTEN_DATABASES):
+            if has_only_other_writes and vars(session).get(WRITTEN_DATABASES):
                 self._follow(connection).connection.note_other_write()
 
     def _nest_in(self, outer: "Watch") -> None:

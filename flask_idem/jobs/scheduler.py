@@ -12,6 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextvars import Context
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from time import monotonic
@@ -23,6 +24,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 
 from ..signals import log
 from ..storage.failures import first_line
+from ..threads import start_thread
 
 #: A worker may be recycled before one whole interval has passed.
 _LATEST_FIRST_RUN_SECONDS = 5
@@ -75,8 +77,7 @@ def spawn(function: Callable[[], object], *, is_awaited: bool = False) -> None:
     exit has begun. Others still start then, so that the leases of running tasks are renewed.
     """
     if not (is_awaited and exiting.is_set()):
-        thread = threading.Thread(target=function, name="flask_idem.job", daemon=True)
-        thread.start()
+        thread = start_thread(function, "job")
         if is_awaited:
             _awaited.add(thread)
 
@@ -136,7 +137,7 @@ def _scheduler(pid: int) -> BackgroundScheduler:
         executors={"flask_idem": DebugExecutor()},  # It calls a job on the scheduler's thread.
     )
     try:
-        scheduler.start()
+        Context().run(scheduler.start)  # As in start_thread().
     except RuntimeError:
         log.warning(
             "This server runs no threads between requests (on uWSGI, add --enable-threads). So a"

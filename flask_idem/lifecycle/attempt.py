@@ -80,7 +80,7 @@ class Attempt:
         self.outer = outer
         self.fork_depth = forks.depth
         self.state = AttemptState()
-        self.watch = Watch(runtime.store.database, runtime.sessions, runtime.owns)
+        self.watch = Watch(runtime.store, runtime.sessions, runtime.owns)
         self.writes = self.watch.writes
         #: The outer run's watch and callbacks, until this run has its own.
         self.active_watch: Watch | None = outer.active_watch if outer else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from weakref import ref
 
 from flask import current_app, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
@@ -11,7 +12,7 @@ from ..commits.deferred import commit_lone_tasks
 from ..commits.sessions import RequestSession, Sessions, has_uncommitted_changes, innermost
 from ..signals import log
 
-#: These keys in a session's ``info`` serve functions that are registered outside any attempt.
+#: These keys in a session's ``vars`` serve functions that are registered outside any attempt.
 CALLBACKS, HAS_COMMITTED = "flask_idem.callbacks", "flask_idem.has_committed"
 
 _numbers = count()
@@ -23,8 +24,6 @@ class _Callback:
 
     function: Callable[[], object]
     number: int
-    #: The transaction or savepoint that it belongs to. ``None`` means whichever ends next.
-    transaction: SessionTransaction | None
 
 
 class Callbacks:
@@ -35,20 +34,21 @@ class Callbacks:
     *waiting* until that commit, *held* while the commit is held, and then *due*.
     """
 
-    _last_committed: SessionTransaction | None = None
+    _last_committed: ref[SessionTransaction] | None = None
     has_committed = _is_holding = _is_running = _is_paused = False
 
     def __init__(self, session: RequestSession) -> None:
         self._session = session
         self._sessions = session.sessions
-        self._waiting: list[_Callback] = []
+        #: By the transaction or savepoint that they belong to. ``None`` is whichever ends next.
+        self._waiting: dict[SessionTransaction | None, list[_Callback]] = {}
         self._held: list[_Callback] = []
         self._due: list[_Callback] = []
 
     @classmethod
     def of_session(cls, sessions: Sessions) -> "Callbacks":
         """Return the current session's own callbacks, for code that runs in no attempt."""
-        info = sessions.current().info
+        info = vars(sessions.current())
         if CALLBACKS not in info:
             info[CALLBACKS] = callbacks = cls(RequestSession(sessions))
             callbacks.has_committed = HAS_COMMITTED in info
@@ -59,37 +59,37 @@ class Callbacks:
     def for_attempt(cls, session: RequestSession) -> "Callbacks":
         """Return an attempt's callbacks, with any that hooks have added. They await ``release``."""
         existing = session.sessions.existing()
-        callbacks = existing.info.pop(CALLBACKS, None) if existing else None
+        callbacks = vars(existing).pop(CALLBACKS, None) if existing else None
         callbacks = cls(session) if callbacks is None else callbacks
         callbacks.has_committed, callbacks._is_paused = False, True
         return callbacks
 
-    def __len__(self) -> int:
-        return len(self._waiting) + len(self._held) + len(self._due)
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._held or self._due)
 
     def add(self, function: Callable[[], object]) -> None:
         session = self._sessions.current()
         transaction = innermost(session)
         # SQLAlchemy begins a transaction for a mere read, such as a refresh after the commit.
         is_implied = transaction and transaction.origin is SessionTransactionOrigin.AUTOBEGIN
-        if is_implied and not has_uncommitted_changes(session):
+        # Looking for changes takes longer with each of them, so one finding serves the transaction.
+        if is_implied and not (transaction in self._waiting or has_uncommitted_changes(session)):
             transaction = None
-        callback = _Callback(function, next(_numbers), transaction)
+        callback = _Callback(function, next(_numbers))
         if transaction is None and (self.has_committed or self._is_running):
             (self._held if self._is_holding else self._due).append(callback)
             self.run()
         else:
-            self._waiting.append(callback)
+            self._waiting.setdefault(transaction, []).append(callback)
 
     def committed(self, session: Session, *, is_held: bool = False) -> None:
         """Note that the session has committed its innermost transaction or savepoint."""
         transaction = innermost(session)
         if transaction is not None and transaction.nested:
-            for callback in self._waiting:
-                if callback.transaction is transaction:
-                    callback.transaction = transaction.parent
+            if released := self._take(transaction):
+                self._waiting.setdefault(transaction.parent, []).extend(released)
             return
-        self._last_committed = transaction
+        self._last_committed = ref(transaction) if transaction else None
         is_own = self._session.is_this(session)
         has_any = transaction and self._waiting
         done = self._take(transaction, *([None] if is_own else [])) if has_any else []
@@ -97,7 +97,8 @@ class Callbacks:
             self.has_committed, self._is_holding = True, is_held
             self._held += done
             if not is_held:
-                self._due, self._held = self._due + self._held, []
+                self._due += self._held
+                self._held = []
         else:
             self._due += done
 
@@ -105,7 +106,8 @@ class Callbacks:
         """Drop what was waiting for a transaction that has ended, and run what is due."""
         if self._waiting:
             self._take(transaction)
-        if transaction is self._last_committed and self._due and not self._is_paused:
+        is_ready = self._due and not self._is_paused
+        if is_ready and self._last_committed and transaction is self._last_committed():
             # ``with session.begin()`` has yet to exit, and would refuse a function's statements.
             session._trans_context_manager = None
             self.run()
@@ -120,12 +122,11 @@ class Callbacks:
     def undo(self, since: int | None = None) -> None:
         """Drop the functions whose commits were only held, or all that came after a ``mark``."""
         if since is None:
-            self._waiting, self._held = [], []
+            self._waiting, self._held = {}, []
         else:
-            self._waiting, self._held, self._due = (
-                [callback for callback in group if callback.number < since]
-                for group in (self._waiting, self._held, self._due)
-            )
+            for group in (*self._waiting.values(), self._held, self._due):
+                group[:] = [callback for callback in group if callback.number < since]
+            self._waiting = {each: group for each, group in self._waiting.items() if group}
         self._is_holding = False
 
     def release(self, *, succeeded: bool) -> None:
@@ -175,7 +176,4 @@ class Callbacks:
         return session is not None and has_uncommitted_changes(session)
 
     def _take(self, *transactions: SessionTransaction | None) -> list[_Callback]:
-        taken = [c for c in self._waiting if c.transaction in transactions]
-        if taken:
-            self._waiting = [c for c in self._waiting if c.transaction not in transactions]
-        return taken
+        return [callback for each in transactions for callback in self._waiting.pop(each, ())]

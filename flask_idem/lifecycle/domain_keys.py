@@ -95,7 +95,7 @@ def _is_idle(runtime: Runtime, session: Session) -> bool:
     return not (
         session.in_transaction()
         # A rollback would drop these callbacks, and expire these objects.
-        or (running.callbacks if running else session.info.get(CALLBACKS))
+        or (running.callbacks if running else vars(session).get(CALLBACKS))
         or (session.identity_map and not session.expire_on_commit)
         or runtime.enclosing()
         or pin_of(session)

@@ -17,7 +17,7 @@ from ..commits.authors import current_thread
 from ..commits.pin import pin_of, pins
 from ..commits.pooled import listener_of
 from ..commits.sessions import WRITTEN_DATABASES
-from ..commits.statements import may_write
+from ..commits.statements import may_write, text_of
 from ..commits.watch import Watch, open_watches
 from ..storage.pool import make_room
 from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
@@ -72,15 +72,17 @@ def _wrap_checkouts() -> None:
     sa.Engine.raw_connection = raw_connection_watched  # type: ignore[method-assign, assignment]
 
 
-def _before_statement(_cursor: object, sql: str, *rest: Any) -> bool:
+def _before_statement(cursor: object, sql: str, *rest: Any) -> bool:
     """Report a statement to the watch, and return whether SQLAlchemy should skip it."""
     if (context := rest[-1]) is None:
         return False
     connection: sa.Connection = context.root_connection
+    if type(sql) is not str:
+        sql = text_of(sql, cursor)
     if context.is_crud or (context.is_text and may_write(sql)):
         if running_functions:
             refuse_write_elsewhere(connection)
-        if (databases := connection.info.get(WRITTEN_DATABASES)) is not None:
+        if (databases := vars(connection).get(WRITTEN_DATABASES)) is not None:
             databases.add(connection.dialect)
     watch = current_watch() if open_watches else None
     return watch is not None and watch.before_statement(connection, sql, context)
@@ -113,7 +115,7 @@ def _callbacks_of(session: Session) -> Callbacks | None:
         is_own_thread = current_thread() in attempt.writes.authors.threads
         if is_own_thread or attempt.watch.session.is_this(session):
             return attempt.active_callbacks
-    return session.info.get(CALLBACKS)
+    return vars(session).get(CALLBACKS)
 
 
 def _transaction_created(session: Session, transaction: SessionTransaction) -> None:
@@ -127,7 +129,7 @@ def _transaction_created(session: Session, transaction: SessionTransaction) -> N
 
 
 def _session_began(session: Session, _transaction: object, connection: sa.Connection) -> None:
-    connection.info[WRITTEN_DATABASES] = session.info.setdefault(WRITTEN_DATABASES, set())
+    vars(connection)[WRITTEN_DATABASES] = vars(session).setdefault(WRITTEN_DATABASES, set())
     if open_watches and (watch := _watch_of(session)):
         watch.session_began(session, connection)
 
@@ -139,7 +141,7 @@ def _flush_announced(session: Session, _context: object, _instances: object) -> 
 
 def _session_committed(session: Session) -> None:
     if not session.in_nested_transaction():
-        session.info[HAS_COMMITTED] = True
+        vars(session)[HAS_COMMITTED] = True
         if open_watches and (watch := _watch_of(session)) and watch.writes.is_enclosed:
             watch.session_committed(session)
     if (callbacks := _callbacks_of(session)) is not None:
@@ -154,7 +156,7 @@ def _session_rolled_back(session: Session, transaction: SessionTransaction) -> N
 def _transaction_ended(session: Session, transaction: SessionTransaction) -> None:
     watch = _watch_of(session) if open_watches else None
     if transaction.parent is None:
-        session.info.pop(WRITTEN_DATABASES, None)
+        vars(session).pop(WRITTEN_DATABASES, None)
         if watch:
             watch.session_ended(session)
     elif not transaction.nested:

@@ -1,13 +1,12 @@
 """Decides what the key's record says at each point of an attempt."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum, auto
 from threading import RLock
 from typing import NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.executor import Executor
@@ -17,6 +16,7 @@ from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id
 from ..storage.link import Work
+from ..storage.markers import Marker
 from ..storage.payloads import seal
 from ..storage.pool import Collect
 from ..storage.records import (
@@ -45,7 +45,7 @@ class Binding(Enum):
     NONE = auto()
     BY_AN_EARLIER_ATTEMPT = auto()
     OURS = auto()
-    #: It had to join the app's transaction, and is lost if that is rolled back.
+    #: It has joined the app's transaction, which may roll back, or is only a marker so far.
     OURS_UNCOMMITTED = auto()
     #: A task needs none, since its row holds its arguments.
     BY_THE_TASKS_ROW = auto()
@@ -154,19 +154,12 @@ class Journal:
     def _open_case_for_thread(self, written: Written, *, must_list: bool) -> None:
         """Open a case for another thread's write, or else leave that to the view's thread."""
         self.stop_if_overtaken()
-        if self._executor.is_locked_out:
-            return
         try:
             self.open_case(written, must_list=must_list)
         except Exception as error:
             if not self.has_written:
                 self.has_written = True  # First, since a log handler may write too.
                 log.warning("A thread is writing with no case on record: %r", first_line(error))
-
-    def restore_case(self) -> None:
-        if self.has_written and self._writer.confirmed.state not in (_CASE, _DONE):
-            with suppress(DBAPIError):  # The conclusion tries again.
-                self.open_case(None)
 
     def _is_unlisted(self, table: str, keys: list[str]) -> bool:
         return not any(table in each and {*keys} <= {*each[table]} for each in self._commits)
@@ -180,9 +173,10 @@ class Journal:
             self.stop_if_overtaken()
             writer = self._writer
             state = None if writer.unconfirmed else writer.confirmed.state
+            state = _CASE if writer.has_marker else state
             is_kept = state == _DONE or (state == _CASE and not (written and must_list))
             if not (is_kept or self._is_at_most_once):
-                writer.write_alone(self._case(written))
+                writer.write_ahead(self._case(written))
 
     def open_case_before_view(self) -> None:
         """Commit a case before the view runs. It remains if the worker dies during the attempt."""
@@ -348,6 +342,7 @@ class Journal:
             )
         elif now.state == _CASE:
             self._writer.delete(now)
+        self._writer.remove_marker()
         if unbind and self.binding in (Binding.OURS, Binding.OURS_UNCOMMITTED):
             self._unbind()
         elif self.binding is Binding.OURS_UNCOMMITTED:
@@ -406,14 +401,22 @@ class Journal:
             self._store.fence,
             self._build(binding_id(self.operation.id), State.BOUND, None),
         )
-        is_committed = self._executor.write(
-            lambda pooled, _: fence.put(pooled, row, self._retention_ms), flush=True
+        is_committed = self._executor.write_ahead(
+            lambda pooled: fence.put(pooled, row, self._retention_ms),
+            Marker(row, self._retention_ms),
         )
+        if is_committed:
+            self._remove_bindings_marker()
         self.binding = Binding.OURS if is_committed else Binding.OURS_UNCOMMITTED
 
     def _unbind(self) -> None:
         fence, row_id = self._store.fence, binding_id(self.operation.id)
         self._executor.run(lambda pooled: fence.remove(pooled, row_id))
+        self._remove_bindings_marker()
+
+    def _remove_bindings_marker(self) -> None:
+        if self._store.markers and self.binding is Binding.OURS_UNCOMMITTED:
+            self._store.markers.remove(binding_id(self.operation.id))
 
 
 def _with_commit(commits: list[Written], written: Written) -> list[Written]:

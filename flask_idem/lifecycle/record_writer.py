@@ -9,6 +9,7 @@ from ..commits.executor import Executor
 from ..storage.failures import Failure
 from ..storage.fence import Overtaken
 from ..storage.link import Work
+from ..storage.markers import Marker
 from ..storage.pool import Collect
 from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
@@ -34,6 +35,8 @@ class RecordWriter:
     #: Grows with each record that commits.
     version = 0
     is_overtaken = False
+    #: The revision of the case that this attempt has saved as a marker, until a record commits.
+    _marked: int | None = None
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class RecordWriter:
         self.unconfirmed: dict[int | None, str] = {}
         self._fence = store.fence
         self._database = store.database
+        self._markers = store.markers
         self._executor = executor
         self._id = record_id
         self._retention_ms = retention_ms
@@ -69,8 +73,35 @@ class RecordWriter:
                 self._write(pooled, record, must_flush)
                 beside(pooled)
 
-        if self._executor.write(write, flush=flush):
+        if self._executor.write(write, flush=flush or self.has_marker):
             self.confirm(record)
+
+    def write_ahead(self, case: Record) -> None:
+        """Make a case last through a crash, before a write that it cannot join."""
+
+        def write(pooled: PoolProxiedConnection) -> None:
+            self._write(pooled, case, True)
+            self._stop_at_anothers_marker()
+
+        if self._executor.write_ahead(write, Marker(case, None)):
+            self.confirm(case)
+        elif self._markers and not self._executor.enclosing:
+            self._marked, self.unconfirmed[case.revision] = case.revision, case.state
+
+    @property
+    def has_marker(self) -> bool:
+        return self._marked is not None
+
+    def remove_marker(self) -> None:
+        if self._markers and self._marked is not None:
+            self._markers.remove(self._id, self._marked)
+            self._marked = None
+
+    def _stop_at_anothers_marker(self) -> None:
+        marker = self._markers.read(self._id) if self._markers else None
+        if marker and marker.record.revision != self._marked:
+            self.is_overtaken = True
+            raise Overtaken
 
     def send(self, record: Record, tell: Callable[[int], None]) -> Collect | None:
         """Start to replace the confirmed record, as ``Database.send`` does."""
@@ -90,6 +121,7 @@ class RecordWriter:
         database = self._database
         try:
             self._write(pooled, record, True, and_commit=and_commit)
+            self._stop_at_anothers_marker()
         except database.driver_error as error:
             is_contention = database.dialect.failure(error) is Failure.CONTENTION
             if is_contention and not self._executor.joins_the_app:
@@ -100,6 +132,7 @@ class RecordWriter:
         self.confirmed = Revision(record.revision, record.state)
         self.unconfirmed.clear()
         self.version += 1
+        self.remove_marker()
 
     def read(self) -> Revision:
         """Return the stored revision. That takes a statement if a write is unconfirmed."""

@@ -51,7 +51,7 @@ class Runtime:
             tables,
             settings,
             self.enclosing,
-            partial(_in_new_context, self._app),
+            partial(in_new_context, self._app),
         )
         self._database = self.store.database
         # In memory, no other thread may use the one connection, and no process outlives the data.
@@ -75,7 +75,7 @@ class Runtime:
 
         app = self._app()
         is_in_app = app and has_app_context() and current_app.extensions is app.extensions
-        return look_up() if is_in_app else _in_new_context(self._app, look_up)
+        return look_up() if is_in_app else in_new_context(self._app, look_up)
 
     def main_connection(self) -> sa.Connection:
         """Return the current session's connection to the database that has our tables."""
@@ -135,7 +135,7 @@ class Runtime:
             sweep(self.store.expiry, self.settings.sweep_seconds)
 
 
-def _in_new_context(reference: weakref.ref[Flask], function: Callable[[], T]) -> T:
+def in_new_context(reference: weakref.ref[Flask], function: Callable[[], T]) -> T:
     """Call ``function`` in a new app context, with no request, attempt or context variable.
 
     The context is dropped and not popped, so that the app's teardown functions do not run.

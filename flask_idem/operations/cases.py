@@ -139,7 +139,7 @@ def opened_at(store: Store, stored: Stored) -> int:
     if stored.parked:
         return int(stored.parked.created_at)
     assert stored.record is not None
-    wait_ms = store.cases.resume_ms if stored.record.state == State.STEPS else 0
+    wait_ms = store.resume_ms if stored.record.state == State.STEPS else 0
     return int(stored.record.written_at + wait_ms)
 
 

@@ -24,6 +24,7 @@ from .routes import (
     routes_of,
     write_routes,
 )
+from .stand_in import StandIn
 
 Method = Callable[..., Any]
 #: A new route's endpoint, with each of its write methods.
@@ -89,7 +90,6 @@ def install_hooks(app: Flask) -> None:
 
 
 def _wrap_wsgi_app(wsgi_app: Method) -> Method:
-    @wraps(wsgi_app, updated=())
     def deliver(environ: dict[str, Any], start_response: Method) -> Iterable[bytes]:
         if has_request_context() and current.get() is None and (carried := find_attempt()):
             # A thread with a copied request context makes a request, which would hide that context.
@@ -102,7 +102,7 @@ def _wrap_wsgi_app(wsgi_app: Method) -> Method:
             return wsgi_app(environ, start_response)  # type: ignore[no-any-return]
         return Delivery().run(wsgi_app, environ, start_response)
 
-    return deliver
+    return StandIn(wsgi_app, deliver)  # It may be a middleware, which the app goes on to set up.
 
 
 def _wrap_preprocess_request(app: Flask, preprocess_request: Method) -> Method:

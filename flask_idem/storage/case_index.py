@@ -67,7 +67,7 @@ class CaseIndex:
         self._entries = entries
         self._tasks = tasks
         self._now = database.dialect.now
-        self.resume_ms = resume_ms
+        self._resume_ms = resume_ms
 
     def now(self) -> int:
         return int(self._database.rows(sa.select(self._now))[0][0])
@@ -117,7 +117,7 @@ class CaseIndex:
         """Select each case's id, route, time and kind. A case of format 2 has no kind."""
         record, tasks = self._records.c, self._tasks
         is_steps = record.state == State.STEPS.value
-        opened_at = record.written_at + sa.case((is_steps, _big(self.resume_ms)), else_=_big(0))
+        opened_at = record.written_at + sa.case((is_steps, _big(self._resume_ms)), else_=_big(0))
         kind = sa.case((is_steps, _constant(CaseKind.UNFINISHED_STEPS)), else_=record.status)
         columns = record.id, record.route, opened_at.label("opened_at"), kind.label("kind")
         of_records = sa.select(*columns).where(self._record_is_case())
@@ -139,7 +139,7 @@ class CaseIndex:
         # No case expires, and saying so lets the index pass over everything that does. Steps of
         # format 1 have an expiry, and are found once that has passed.
         is_kept = sa.or_(record.expires_at.is_(None), record.expires_at <= self._now)
-        is_old = record.written_at <= self._now - _big(self.resume_ms)
+        is_old = record.written_at <= self._now - _big(self._resume_ms)
         is_abandoned = (record.state == State.STEPS.value) & is_old
         if tasks is not None:
             is_abandoned &= ~sa.exists().where(tasks.c.id == record.id, tasks.c.due_at.is_not(None))

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -90,7 +90,10 @@ class Database:
         self.is_behind_pooler = False
         self._deadlines = deadlines
         self._pools: dict[int, OwnPool | SharedConnection] = {}
-        self._setting = None if self.dialect.is_remote else self._setting_with(None)
+        self._setting: Setting | None = None
+        if not self.dialect.is_remote:
+            self.dialect.refuse_an_old_server(engine.dialect)
+            self._setting = self._setting_with(None)
         self._needs_survey = self._setting is None
         self._crowded_until = 0.0
         # What invalidates one of the app's connections, such as a failover, affects ours too.
@@ -280,6 +283,7 @@ class Database:
 
     def _survey(self, pooled: PoolProxiedConnection) -> Setting:
         raw, records = pooled.dbapi_connection, self.tables.records
+        self.dialect.refuse_an_old_server(self.engine.dialect)
         schema, self.is_behind_pooler = self.dialect.survey(raw, records.name)
         setting = self._setting_with(schema)
         if not (records.schema or None in setting.schemas):
@@ -297,6 +301,13 @@ class Database:
         if schema:
             schemas.setdefault(None, schema)
         return Setting(engine.dialect, self.dialect.driver, schemas, self.is_behind_pooler)
+
+    @property
+    def location(self) -> Hashable:
+        """A value that is equal for apps that share our tables, once each has run a statement."""
+        schemas = self._setting.schemas.items() if self._setting else ()
+        database = self.engine.pool if self.in_memory else self.engine.url
+        return database, self.tables.records.schema, *schemas
 
     @cached_property
     def payload_limit(self) -> int | None:

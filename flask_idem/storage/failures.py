@@ -114,12 +114,14 @@ SQLITE = {
 #: A failed connect may have no code. These words show that it is a wrong setting and not an outage.
 MISCONFIGURATION = re.compile(
     "authentication failed|no password|pg_hba|not permitted to log in|permission denied"
-    "|does not exist|does not support SSL|SSL is required|certificate verify failed"
-    "|certificate file|server certificate for"
+    "|does not exist|no such database|does not support SSL|SSL is required"
+    "|certificate verify failed|certificate file|server certificate for"
 )
 
 #: The words with which a server refuses a connection because it has too many.
-NO_ROOM = re.compile("too many (connections|clients)|connection slots|max_user_connections", re.I)
+NO_ROOM = re.compile(
+    "too many (connections|clients)|connection slots|max_user_connections|max_client_conn", re.I
+)
 
 
 def first_line(error: BaseException) -> str:

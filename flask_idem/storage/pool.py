@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
+from ..threads import start_thread
 from .dialects import Dialect
 from .failures import NO_ROOM
 from .link import Link, PendingReply, Work
@@ -76,7 +77,7 @@ class OwnPool:
         self._driver_error = engine.dialect.loaded_dbapi.Error
         self._lock_seconds = lock_seconds
         self._isolated = isolated
-        self._source = engine.pool.recreate()
+        self._source = _copy_of(engine.pool)
         self._keeps_idle = not isinstance(engine.pool, sa.NullPool)
         self._capacity = _capacity(engine.pool)
         #: Nothing that may block or yield is done under it, so no timeout strikes while taking it.
@@ -220,8 +221,7 @@ class OwnPool:
                 raise waiter.error
             if monotonic() >= waiter.deadline:
                 if waiter in self._connecting:
-                    # A pool's first connect keeps all others out of it, for as long as it hangs.
-                    self._source = self.model.recreate()
+                    self._source = _copy_of(self.model)  # A connect that hangs keeps its place.
                 raise NoConnection(f"No connection could be had within {seconds:g} s.")
             if self._claim_connect(waiter):
                 self._start_connect(waiter)
@@ -265,7 +265,7 @@ class OwnPool:
         _own_pools[os.getpid(), id(self.model)] = self
         try:
             if self._dialect.is_remote:
-                threading.Thread(target=self._connect_for, args=(waiter,), daemon=True).start()
+                start_thread(partial(self._connect_for, waiter), "connect")
             else:
                 self._connect_for(waiter)
         except BaseException:
@@ -303,6 +303,17 @@ class OwnPool:
     def _open(self) -> Link:
         pooled = self._isolated(self._source.connect)
         return Link(pooled, self._dialect, self._driver_error, self._lock_seconds)
+
+
+def _copy_of(pool: sa.Pool) -> sa.Pool:
+    """Return a pool that connects as ``pool`` does, and shares its listeners and their lock.
+
+    The first connection initialises the dialect under that lock. With a lock of its own, either
+    pool could skip ahead of the other, and compile statements for a server that it does not know.
+    """
+    copy = pool.recreate()
+    vars(copy)["dispatch"] = pool.dispatch
+    return copy
 
 
 def _capacity(pool: sa.Pool) -> int:

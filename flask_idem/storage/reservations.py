@@ -16,6 +16,7 @@ from .failures import Failure
 from .fingerprints import Fingerprints
 from .identity import binding_id
 from .link import Work
+from .markers import Markers
 from .payloads import is_known_format
 from .records import Finding, Operation, Record, State
 from .senders import Values
@@ -73,7 +74,10 @@ class _KeyRows(Struct):
 class Reservations:
     """Reserves, renews and releases keys."""
 
-    def __init__(self, database: Database, fingerprints: Fingerprints) -> None:
+    def __init__(
+        self, database: Database, fingerprints: Fingerprints, markers: Markers | None
+    ) -> None:
+        self._markers = markers
         self._database = database
         self._fingerprints = fingerprints
         records, reservations, _ = database.tables
@@ -135,7 +139,18 @@ class Reservations:
 
     def reserving(self, operation: Operation, lease_ms: int) -> Work[Finding]:
         """Return work that reserves the key, or finds what prevents that."""
-        return partial(self._reserve, operation, self._values(operation, lease_ms))
+        reserve = partial(self._reserve, operation, self._values(operation, lease_ms))
+        if (markers := self._markers) is None:
+            return reserve
+
+        def reserve_after_markers(pooled: PoolProxiedConnection) -> Finding:
+            finding = reserve(pooled)
+            if finding.verdict != "reserved" or not markers.restore(pooled, operation.id):
+                return finding
+            self.releasing(operation)(pooled)
+            return reserve(pooled)
+
+        return reserve_after_markers
 
     def _reserve(
         self, operation: Operation, values: Values, pooled: PoolProxiedConnection

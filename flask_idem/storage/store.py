@@ -13,6 +13,7 @@ from .fence import Fence
 from .fingerprints import Fingerprints
 from .history import History
 from .inventory import Inventory
+from .markers import Markers
 from .payloads import Payloads
 from .pool import Isolated
 from .reservations import Reservations
@@ -38,9 +39,11 @@ class Store:
         self.payloads = Payloads(settings.encryption_keys)
         self.fingerprints = Fingerprints(settings.encryption_keys)
         self.fence = Fence(database, self.payloads, self.fingerprints)
-        self.reservations = Reservations(database, self.fingerprints)
+        is_file = database.dialect.single_writer and not database.in_memory
+        self.markers = Markers(database, self.fence) if is_file else None
+        self.reservations = Reservations(database, self.fingerprints, self.markers)
         self.expiry = Expiry(database)
-        self.inventory = Inventory(database)
+        self._inventory = Inventory(database)
         self.history = History(database)
         #: How long steps wait for a retry, before a worker or an operator takes them over.
         self.resume_ms = int(settings.resume_seconds * 1000)
@@ -53,6 +56,13 @@ class Store:
             table = find_table(self.database.tables.records.metadata, "tasks")
             self._tasks = None if table is None else TaskQueue(self.database, table)
         return self._tasks
+
+    @property
+    def inventory(self) -> Inventory:
+        """The records as an operator sees them, with any that a dead worker has left as markers."""
+        if self.markers:
+            self.markers.restore_abandoned()
+        return self._inventory
 
     @property
     def cases(self) -> CaseIndex:

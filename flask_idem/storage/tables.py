@@ -58,7 +58,6 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
         sa.Column("fingerprint", _HASH, nullable=False),
         sa.Column("expires_at", sa.BigInteger, nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_idempotency_reservations"),
-        sqlite_with_rowid=False,
     )
     history = _declare(
         metadata,
@@ -74,6 +73,7 @@ def declare_tables(metadata: sa.MetaData) -> Tables:
         sa.Column("caller_hash", sa.String(2 * CALLER_BYTES)),
         sa.PrimaryKeyConstraint("number", name="pk_idempotency_history"),
         sa.Index("ix_idempotency_history_record_id", "record_id"),
+        with_rowid=True,
     )
     return Tables(records, reservations, history)
 
@@ -99,9 +99,16 @@ def declare_task_table(metadata: sa.MetaData) -> None:
     )
 
 
-def _declare(metadata: sa.MetaData, name: str, *parts: SchemaItem, **options: Any) -> sa.Table:
-    """Declare a table, unless another extension object or the app's reflection has."""
+def _declare(
+    metadata: sa.MetaData, name: str, *parts: SchemaItem, with_rowid: bool = False
+) -> sa.Table:
+    """Declare a table, unless another extension object or the app's reflection has.
+
+    On SQLite, an insert into a table ``with_rowid`` changes the app's ``last_insert_rowid()``.
+    """
     if (table := find_table(metadata, name)) is not None:
         return table
-    engines: dict[str, Any] = {"mysql_engine": "InnoDB", "mariadb_engine": "InnoDB"}
-    return sa.Table(f"idempotency_{name}", metadata, *parts, **engines, **options)
+    options: dict[str, Any] = {"mysql_engine": "InnoDB", "mariadb_engine": "InnoDB"}
+    return sa.Table(
+        f"idempotency_{name}", metadata, *parts, sqlite_with_rowid=with_rowid, **options
+    )

@@ -12,6 +12,8 @@ from typing import TypeVar
 from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
+from ..threads import start_thread
+
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.05
@@ -31,7 +33,7 @@ class Watchdog:
     def __init__(self) -> None:
         self._watched: set[_Countdown] = set()
         self._lock = threading.Lock()
-        threading.Thread(target=self._count_down, name="flask_idem.watchdog", daemon=True).start()
+        start_thread(self._count_down, "watchdog")
 
     @staticmethod
     def of_process() -> "Watchdog":

@@ -15,14 +15,14 @@ def defer(runtime: Runtime, name: str, task_id: bytes, call: Call, delay_ms: int
     """Add the task's row, unless its key is known."""
     session, connection = runtime.sessions.current(), runtime.main_connection()
     queue, payload = runtime.store.task_queue(), runtime.store.payloads.pack(task_id, call)
-    written = {*session.info.get(WRITTEN_DATABASES, ())}
+    written = {*vars(session).get(WRITTEN_DATABASES, ())}
     if call.key is None:
         queue.add(connection, task_id, name, payload, delay_ms)
     elif not _add_with_key(runtime, connection, name, task_id, call.key, payload, delay_ms):
         return
     # The row does not count as a write, or a transaction that writes only to another bind would
     # seem to write to the main database too.
-    session.info.setdefault(WRITTEN_DATABASES, set()).intersection_update(written)
+    vars(session).setdefault(WRITTEN_DATABASES, set()).intersection_update(written)
     expect_commit(session, runtime.store.database, connection, name)
 
 

@@ -8,7 +8,6 @@ from functools import cache, partial
 from time import monotonic
 from typing import TypeVar
 
-import click
 import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context, request_started
 from sqlalchemy.orm import Session
@@ -31,12 +30,17 @@ _REPORT_SECONDS = 60
 class Outbox:
     """Holds an app's tasks and its background worker. It does not keep the app alive."""
 
+    #: The id of the process, once it has served a request.
+    _served_in: int | None = None
+
     def __init__(self, app: Flask, registry: Registry) -> None:
         self.tasks = AppTasks(registry)
         self._app = weakref.ref(app)
         #: By process id, since threads do not survive a fork.
         self._background: dict[int, tuple[BackgroundWorker, list[Job]]] = {}
         listen()
+        _wake_after_commits()
+        _outboxes.add(self)
         self.await_first_request()
 
     def worker(self, threads: int = 1, names: Collection[str] | None = None) -> Worker:
@@ -66,15 +70,20 @@ class Outbox:
     def await_first_request(self) -> None:
         """Start the background worker at the app's next request, if the app has tasks."""
         if self.tasks.names and (app := self._app()):
-            _wake_after_commits()
             request_started.connect(self._start_once, app)
 
     def _start_once(self, _app: Flask, **_: object) -> None:
         request_started.disconnect(self._start_once)
+        self._served_in = os.getpid()
         self.start()
 
     def start(self) -> BackgroundWorker | None:
-        """Start and return this process's background worker, unless tasks are left to others."""
+        """Start and return this process's background worker, unless tasks are left to others.
+
+        A process that has served no request gets none. It may be a script that is about to exit.
+        """
+        if self._served_in != os.getpid():
+            return None
         runtime, pid = current_runtime(), os.getpid()
         if pid in self._background and self._background[pid][0].queue is not runtime.store.tasks:
             self.close()  # The app has replaced its engine.
@@ -102,6 +111,19 @@ class Outbox:
             self.await_first_request()
 
 
+_outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+
+
+def await_first_requests() -> None:
+    """Have each app start its worker at its next request, as a new task or a fork calls for."""
+    for outbox in list(_outboxes):
+        outbox.await_first_request()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=await_first_requests)
+
+
 def outbox_of(app: Flask) -> Outbox:
     runtime_of(app)  # If the app is not set up, this raises and says how.
     outbox: Outbox = app.extensions[OUTBOX]
@@ -114,10 +136,9 @@ def _wake_after_commits() -> None:
 
     @sa.event.listens_for(Session, "after_commit")
     def wake(session: Session) -> None:
-        if COMMITTED_SINCE not in session.info or session.in_nested_transaction():
+        if COMMITTED_SINCE not in vars(session) or session.in_nested_transaction():
             return
-        since = session.info.pop(COMMITTED_SINCE)
-        # A command would exit in the middle of the task, or wait for it.
-        is_command = click.get_current_context(silent=True) is not None
-        if has_app_context() and not is_command and (worker := outbox_of(current_app).start()):
+        since = vars(session).pop(COMMITTED_SINCE)
+        outbox = current_app.extensions.get(OUTBOX) if has_app_context() else None
+        if outbox and (worker := outbox.start()):
             worker.wake(due_since_seconds=monotonic() - since)

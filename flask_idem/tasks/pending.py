@@ -20,7 +20,7 @@ from ..errors import UsageError
 from ..signals import log
 from ..storage.database import Database
 
-#: In a session's ``info``, from just before a commit of tasks until it is real. It is the time at
+#: In a session's ``vars``, from just before a commit of tasks until it is real. It is the time at
 #: which the first of them was deferred.
 COMMITTED_SINCE = "flask_idem.tasks_committed_since"
 
@@ -62,7 +62,7 @@ def expect_commit(
 ) -> None:
     """Note that ``connection`` has written a task's row, or with no ``task`` a decision."""
     pending = _Pending(task, innermost(session), database, connection.connection, monotonic())
-    session.info.setdefault(AWAITING_COMMIT, []).append(pending)
+    vars(session).setdefault(AWAITING_COMMIT, []).append(pending)
 
 
 @cache
@@ -74,23 +74,23 @@ def listen() -> None:
 
 
 def _check_commit(session: Session) -> None:
-    if not session.info.get(AWAITING_COMMIT) or session.in_nested_transaction():
+    if not vars(session).get(AWAITING_COMMIT) or session.in_nested_transaction():
         return
     session.flush()
-    pending: list[_Pending] = session.info[AWAITING_COMMIT]
+    pending: list[_Pending] = vars(session)[AWAITING_COMMIT]
     if pending[0].is_aborted():
         return  # They stay on the list, and are reported when the transaction ends.
     if first := next((each for each in pending if each.task is not None), None):
-        written = session.info.get(WRITTEN_DATABASES)
+        written = vars(session).get(WRITTEN_DATABASES)
         if written and first.database.engine.dialect not in written:
             raise UsageError(_OTHER_BIND.format(first.task))
-        session.info.setdefault(COMMITTED_SINCE, first.written_at)
-    del session.info[AWAITING_COMMIT]
+        vars(session).setdefault(COMMITTED_SINCE, first.written_at)
+    del vars(session)[AWAITING_COMMIT]
 
 
 def _forget_rolled_back(session: Session) -> None:
     """Forget what was written in the innermost transaction or savepoint, which is rolling back."""
-    pending = session.info.get(AWAITING_COMMIT)
+    pending = vars(session).get(AWAITING_COMMIT)
     while pending and _is_within(pending[-1].transaction, innermost(session)):
         pending.pop()
 
@@ -102,9 +102,9 @@ def _is_within(inner: SessionTransaction | None, outer: SessionTransaction | Non
 
 
 def _report_dropped(session: Session, transaction: SessionTransaction) -> None:
-    if AWAITING_COMMIT not in session.info or transaction.parent is not None:
+    if AWAITING_COMMIT not in vars(session) or transaction.parent is not None:
         return
-    tasks = dict.fromkeys(each.task for each in session.info.pop(AWAITING_COMMIT))
+    tasks = dict.fromkeys(each.task for each in vars(session).pop(AWAITING_COMMIT))
     messages = [_DROPPED_DECISION if task is None else _DROPPED_TASK.format(task) for task in tasks]
     for message in messages:
         log.error("%s", message)

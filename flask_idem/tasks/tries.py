@@ -22,6 +22,8 @@ from . import runs
 from .definition import Definition
 
 _LONGEST_BACKOFF = timedelta(hours=1)
+#: The module's own generator is the app's, which may have seeded it.
+_jitter = random.SystemRandom()
 
 #: Runs a try. It is given the task's name, and the ``traceparent`` of whatever deferred it.
 Observer = Callable[[str, str | None, Callable[[], Result]], Result]
@@ -153,7 +155,7 @@ class Try:
         # The pause doubles with each try. Jitter keeps tasks that failed together from staying so.
         longest = max(task.backoff, _LONGEST_BACKOFF).total_seconds()
         seconds = min(task.backoff.total_seconds() * 2 ** min(tries - 1, 40), longest)
-        delay_ms = int(seconds * random.uniform(750, 1000))
+        delay_ms = int(seconds * _jitter.uniform(750, 1000))
         self._queue.put_back([self._row], delay_ms, was_tried=True, error=error)
         return Result(Ending.FAILED)
 

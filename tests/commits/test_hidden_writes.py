@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from flask import abort, request
 
 from flask_idem import UsageError, attempt
+from flask_idem.storage.dialects import MySQL, PostgreSQL
 from tests.support.bank import SERVERS, THREE, UNKNOWN, is_replay, problem
 
 INSERT = "INSERT INTO payment (amount) VALUES (5)"
@@ -139,6 +140,11 @@ def test_on_the_drivers_own_connection(bank):
         return bank.session.commit() or ("", 409)
 
     assert_once(bank, view, 409)
+
+
+def committing(bank, statement):
+    """Build a view that commits the statement and then fails."""
+    return lambda: bank.run(statement) and (bank.session.commit() or ("", 500))
 
 
 def assert_once(bank, view, status, rows=(5,)):
@@ -319,6 +325,51 @@ def test_a_notification_counts(bank):
     notify = sa.select(sa.func.pg_notify("orders", "1"))
     view = lambda: bank.session.execute(notify) and (bank.session.commit() or ("", 500))  # noqa: E731
     assert_once(bank, view, 500, rows=[])
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("before", ["nothing", "a row lock", "a hook's write"])
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT lo_create(0)",
+        'SELECT "lo_create" /* a */ (0)',
+        r"SELECT E'\'', lo_create(0), ''",
+        """SELECT 1 AS "it's", lo_create(0) AS "it's too\"""",
+        "SELECT pg_logical_emit_message(true, 'outbox', 'ship')",
+        "VALUES (PG_NOTIFY('orders', '1'))",
+        "DO $$ BEGIN NOTIFY orders; END $$",
+    ],
+)
+def test_a_write_that_locks_no_table(bank, before, query):
+    bank.sql(INSERT)
+    if before == "a hook's write":
+        bank.app.before_request(lambda: bank.run("UPDATE payment SET amount = 5") and None)
+
+    def view():
+        if before == "a row lock":
+            bank.run("SELECT id FROM payment FOR UPDATE")
+        bank.run(query)
+        bank.session.commit()
+        return "", 500
+
+    assert_once(bank, view, 500)
+
+
+@pytest.mark.databases("mariadb")
+@pytest.mark.parametrize("reply", ["WHERE 0", "WHERE Variable_name = 'Handler_delete'"])
+def test_a_server_that_does_not_count_written_rows(bank, monkeypatch, reply):
+    monkeypatch.setattr(MySQL, "_ROWS_WRITTEN", f"SHOW SESSION STATUS {reply}")
+    bank.sql(DISGUISES["mariadb"]["function"][0])
+    assert_once(bank, committing(bank, "SELECT debit()"), 500)
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("reply", ["SELECT NULL::bool", "SELECT false WHERE false"])
+def test_a_server_that_does_not_say_whether_it_has_written(bank, monkeypatch, reply):
+    monkeypatch.setattr(PostgreSQL, "_HAS_WRITTEN", reply)
+    bank.sql(DISGUISES["postgresql"]["function"][0])
+    assert_once(bank, committing(bank, "SELECT debit()"), 500)
 
 
 @pytest.mark.databases(*SERVERS)

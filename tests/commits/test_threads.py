@@ -209,7 +209,7 @@ def test_a_thread_does_not_wait_for_the_views_lock_on_sqlite(bank, pool, tmp_pat
         bank.session.flush()
         pool.submit(with_request(bank, create)).result()
         bank.session.rollback()
-        return [bank.count("records")], 500
+        return [len(bank.markers())], 500
 
     assert (bank.post().json, problem(bank.post()), caplog.text) == ([1], UNKNOWN, "")
 

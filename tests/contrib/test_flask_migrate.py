@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,10 +6,12 @@ import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from flask_sqlalchemy_lite import SQLAlchemy
 
 from flask_idem import Idempotency
 from tests.support.bank import is_replay
+from tests.support.servers import PROJECT
 
 APP = """
 from flask import Flask
@@ -115,3 +118,23 @@ def test_an_app_that_has_reflected_the_older_tables_gets_the_new_one():
     metadata.reflect(engine)
     Idempotency(SQLAlchemy(), metadata=metadata, scope=str)
     assert pending_changes(engine, metadata)[0][1].name == "idempotency_history"
+
+
+@pytest.mark.databases("sqlite")
+def test_the_changelogs_way_to_rebuild_an_old_table_on_sqlite(make_bank):
+    bank = make_bank(create_tables=False)
+    records = bank.db.metadata.tables["idempotency_records"]
+    records.dialect_options["sqlite"]["with_rowid"] = True
+    bank.db.metadata.create_all(bank.engine)
+    bank.route()(bank.pay)
+    bank.post()
+
+    changelog = (PROJECT / "CHANGELOG.md").read_text()
+    (migration,) = re.findall(r"```python\n(without_rowid.*?)```", changelog, re.S)
+    with bank.engine.begin() as connection:
+        exec(migration, {"op": Operations(MigrationContext.configure(connection))})
+
+    schema = dict(bank.sql("SELECT name, sql FROM sqlite_master"))
+    assert "WITHOUT ROWID" in schema["idempotency_records"]
+    assert "ix_idempotency_records_expires_at" in schema
+    assert (is_replay(bank.post()), bank.amounts()) == (True, [5])

@@ -65,8 +65,6 @@ class Killer:
         return self._stage.marks() or find_prepared(self._stage)
 
     def _reach(self, kind):
-        if self._stage.sqlite_limit.is_reached:
-            return
         self.moments[kind] += 1
         if Kill(kind, self.moments[kind]) == self._kill:
             os.kill(os.getpid(), signal.SIGKILL)

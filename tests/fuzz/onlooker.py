@@ -24,3 +24,21 @@ class Onlooker:
 
     def close(self):
         self._connection.close()
+
+
+class Listener(Onlooker):
+    """Sees the marks that PostgreSQL keeps in no table of the app's."""
+
+    def __init__(self, url):
+        super().__init__(url.set(drivername="postgresql+psycopg"))
+        self._heard = []
+        self._connection.add_notify_handler(lambda notice: self._heard.append(notice.payload))
+        self.run("LISTEN marks")
+
+    def marks(self):
+        large_objects = self.values("SELECT data FROM pg_largeobject")
+        return [*map(int, large_objects + self._heard)]
+
+    def reset(self):
+        self.run("SELECT lo_unlink(oid) FROM pg_largeobject_metadata")
+        self._heard.clear()

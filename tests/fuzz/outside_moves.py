@@ -121,6 +121,11 @@ def thread_with_request(stage, n):
     in_thread(copy_current_request_context(stage.commit_entry), n)
 
 
+@unusual_move(atomic=NOT_HELD)
+def thread_with_request_elsewhere(stage, n):
+    in_thread(copy_current_request_context(write_through), stage.other_engine, n)
+
+
 @move()
 def thread_with_request_reads(stage, n):
     return in_thread(copy_current_request_context(lambda: stage.bank.run(READ).scalar()))

@@ -7,9 +7,8 @@ import sqlalchemy as sa
 from flask import abort, request
 
 from flask_idem import idempotent
-from tests.fuzz.moves import BASE, INSERT, MOVES
-from tests.fuzz.onlooker import Onlooker
-from tests.fuzz.sqlite_limit import SQLiteLimit
+from tests.fuzz.moves import BASE, INSERT, MOVES, POSTGRESQL
+from tests.fuzz.onlooker import Listener, Onlooker
 from tests.fuzz.views import MODES
 
 ROUTINES = {
@@ -62,7 +61,6 @@ class Stage:
         self.session, self.driver = bank.session, bank.engine.driver
         self.engines = [*bank.engines.values()]
         self.engines.append(self.other_engine)
-        self.sqlite_limit = SQLiteLimit(bank.engine, [bank.engines["other"], self.other_engine])
         #: A test can replace this, to act between two moves.
         self.after_move = lambda: None
         self._create_tables()
@@ -91,7 +89,7 @@ class Stage:
             db.create_all()
         for statement in ROUTINES[self.bank.engine.name]:
             self.bank.sql(statement)
-        self.bank.sql("INSERT INTO account (id, balance) VALUES (1, 0), (2, 0)")
+        self.bank.sql("INSERT INTO account (id, balance) VALUES (1, 0), (2, 0), (3, 0)")
 
     def _add_routes(self):
         for mode, options in MODES.items():
@@ -114,10 +112,13 @@ class Stage:
     def connect_onlookers(self):
         self.onlooker = Onlooker(self.bank.engine.url)
         self.other_onlooker = Onlooker(self.other_engine.url)
+        self.listener = Listener(self.bank.engine.url) if self.driver in POSTGRESQL else None
 
     def close(self):
         self.onlooker.close()
         self.other_onlooker.close()
+        if self.listener:
+            self.listener.close()
         self.other_engine.dispose()
 
     def marks(self):
@@ -128,7 +129,7 @@ class Stage:
         for balance in map(int, self.onlooker.values("SELECT balance FROM account")):
             for n in range(balance.bit_length()):
                 marks += [n] * (balance // BASE**n % BASE)
-        return sorted(marks)
+        return sorted(marks + (self.listener.marks() if self.listener else []))
 
     def fees(self):
         (balance,) = self.onlooker.values("SELECT balance FROM account WHERE id = 1")
@@ -136,6 +137,7 @@ class Stage:
 
     def has_record(self):
         routes = self.onlooker.values("SELECT route FROM idempotency_records")
+        routes += [path.read_bytes().decode(errors="replace") for path in self.bank.markers()]
         return any(self.view.mode in route for route in routes)
 
     def reset(self, view):
@@ -143,6 +145,10 @@ class Stage:
         self.view, self._key = view, str(uuid.uuid4())
         self.onlooker.run("DELETE FROM idempotency_records")
         self.onlooker.run("DELETE FROM idempotency_reservations")
+        for path in self.bank.markers():
+            path.unlink()
+        if self.listener:
+            self.listener.reset()
         self.onlooker.run("DELETE FROM payment")
         self.onlooker.run("UPDATE account SET balance = 0")
         for onlooker in (self.onlooker, self.other_onlooker):
@@ -150,7 +156,6 @@ class Stage:
 
     def send(self, *, guarded=True):
         self._play = play = Play()
-        self.sqlite_limit.is_reached = False
         path = f"/{self.view.mode}" if guarded else "/plain"
         with self.bank.post(path, key=self._key) as response:
             play.response, play.status, play.body = response, response.status_code, response.data
@@ -172,7 +177,7 @@ class Stage:
                 self.session.rollback()
             self.after_move()
             play.shown.append(self.marks())
-            if play.shown[-1] and not (self.has_record() or self.sqlite_limit.is_reached):
+            if play.shown[-1] and not self.has_record():
                 play.unrecorded.append(name)
         match self.view.ending:
             case "raise":

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from tests.fuzz.hooks import HOOKS, no_hook
+from tests.fuzz.moves import MOVES
 from tests.fuzz.retries import CASE, RAN, REPLAYED, check_retry, expected_marks
 from tests.fuzz.views import View, named_on_failure, random_views
 
@@ -39,6 +40,13 @@ EXAMPLES = [
     View(["insert", "other_database", "rollback"], 500),
     View(["own_engine", "thread_with_request", "add", "commit"], 500, "atomic"),
     View(["nested_request_in_own_context", "add", "commit"], 201, "atomic"),
+    View(["insert", "other_database", "rollback", "other_database"], 500),
+    View(["replace_behind_with"], 500),
+    *(
+        View([f"{lock}{write}", "commit"], 500)
+        for lock in ("", "locked_")
+        for write in ("large_object", "notification", "notification_in_a_block", "function")
+    ),
 ]
 
 
@@ -77,6 +85,7 @@ def check(stage, view):
 @pytest.mark.parametrize("count", [12, pytest.param(120, marks=pytest.mark.thorough)])
 def test_the_guard_changes_nothing(stage, count):
     for view in EXAMPLES:
-        check(stage, view)
+        if all(stage.driver in MOVES[name].drivers for name in view.moves):
+            check(stage, view)
     for view, _ in random_views(stage, "differential", count):
         check(stage, view)

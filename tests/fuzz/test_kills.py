@@ -80,3 +80,14 @@ def test_kills_fall_on_both_sides_of_a_commit(stage, view, endings):
     kills = [Kill("commit", n + 1) for n in range(count_moments(stage, view)["commit"])]
     results = {check_kill(stage, view, unprotected, kill) for kill in kills}
     assert results >= {(True, ending) for ending in endings}
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize("elsewhere", ["other_database", "thread_with_request_elsewhere"])
+def test_a_write_elsewhere_while_sqlites_lock_is_held(stage, elsewhere):
+    view = View(["insert", elsewhere, "commit"])
+    unprotected = stage.play(view, guarded=False)
+    assert check_kill(stage, view, unprotected, Kill("write")) == (True, CASE)
+    for kind, most in count_moments(stage, view).items():
+        for number in range(1, most + 1, 1 + most // 15):
+            check_kill(stage, view, unprotected, Kill(kind, number))

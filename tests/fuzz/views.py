@@ -5,7 +5,7 @@ import random
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tests.fuzz import driver_moves, outside_moves  # noqa: F401 (They register their moves.)
+from tests.fuzz import driver_moves, outside_moves, quiet_moves  # noqa: F401 (They add moves.)
 from tests.fuzz.hooks import FEE_HOOKS
 from tests.fuzz.moves import HELD, MOVES, NOT_HELD
 

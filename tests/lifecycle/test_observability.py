@@ -187,3 +187,25 @@ def test_each_case_that_a_process_sees_open_is_signalled_once(bank):
         ("task give_up", *["failed task"] * 2),
         ("task spent", *["failed task"] * 2),
     ]
+
+
+@pytest.mark.databases("sqlite")
+def test_the_gauges_count_every_apps_cases_and_each_database_once(bank, make_bank, tmp_path):
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader])
+    second, third = (
+        make_bank(SQLALCHEMY_DATABASE_URI=f"sqlite:///{tmp_path}/second.db") for _ in range(2)
+    )
+    for each in (bank, second, third):
+        each.route()(lambda each=each: each.pay() and ("", 500))
+        instrument(each.app, provider)
+
+    def open_cases():
+        (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        (gauge,) = (metric for metric in scope.metrics if metric.name == "idempotency.cases")
+        return sum(point.value for point in gauge.data.data_points)
+
+    second.post()
+    assert open_cases() == 1
+    bank.post()
+    assert open_cases() == 2

@@ -238,6 +238,7 @@ def slow(seconds):
     ((lease_end,),) = bank.sql("SELECT expires_at FROM idempotency_reservations")
     bank.add(5 if lease_end > exit_began * 1000 + 400 else 0)  # It has been renewed since.
 
+bank.serve_a_request()
 with bank.app.app_context():
     slow.defer(float(sys.argv[2]))
     bank.session.commit()

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import sqlalchemy as sa
 from flask import Flask, request
@@ -92,6 +93,10 @@ class Bank:
         self.db.metadata.create_all(self.engine)
         return task
 
+    def serve_a_request(self):
+        """Serve any request, after which this process runs tasks in the background."""
+        self.app.test_client().get("/")
+
     def work(self):
         """Run the tasks that are due, and return how many finished and how many failed."""
         result = self.cli("work", "--once", "--json", catch_exceptions=False)
@@ -132,6 +137,10 @@ class Bank:
     def count(self, table):
         """Count the rows of one of our tables, such as "records" or "reservations"."""
         return self.sql(f"SELECT count(*) FROM idempotency_{table}")[0][0]
+
+    def markers(self):
+        """List the files that stand for records beside a SQLite database."""
+        return list(Path(f"{self.engine.url.database}-idempotency").glob("*"))
 
     def cases(self):
         return json.loads(self.cli("cases", "--json").stdout)

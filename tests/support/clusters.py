@@ -16,7 +16,7 @@ class PgBouncer(Server):
     programs = ("pgbouncer",)
     refuses_root = True
 
-    def __init__(self, postgresql, *, pool_size):
+    def __init__(self, postgresql, *, pool_size, most_clients=MAX_CONNECTIONS):
         super().__init__()
         self._postgresql = postgresql
         self._config = self.directory / "pgbouncer.ini"
@@ -30,7 +30,7 @@ class PgBouncer(Server):
             f"auth_type = any\n"
             f"pool_mode = transaction\n"
             f"default_pool_size = {pool_size}\n"
-            f"max_client_conn = {MAX_CONNECTIONS}\n"
+            f"max_client_conn = {most_clients}\n"
             f"server_login_retry = 1\n"
         )
         self._config.chmod(0o644)

@@ -291,6 +291,7 @@ import threading
 from tests.support.bank import Bank
 bank, has_run = Bank({database_url!r}, IDEMPOTENCY_POLL_SECONDS=0.01), threading.Event()
 again = bank.task(lambda: has_run.set() or again.defer())
+bank.serve_a_request()
 with bank.app.app_context():
     again.defer()
     bank.session.commit()

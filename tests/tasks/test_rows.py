@@ -94,6 +94,7 @@ def test_tasks_run_again_once_threads_can_be_started(make_bank, monkeypatch):
     book = booking(bank)
     with monkeypatch.context() as patch:
         patch.setattr(worker, "spawn", refuse)
+        bank.serve_a_request()
         for amount in range(6):
             in_context(bank, book.defer, amount)
         time.sleep(0.1)

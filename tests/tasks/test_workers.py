@@ -29,6 +29,7 @@ def test_any_exception_is_a_failed_try(make_bank, error):
             raise error
         bank.add(amount)
 
+    bank.serve_a_request()
     defer(bank, credit, 5)
     wait_until(lambda: bank.amounts() == [5], 30)
     assert len(tries) == 7
@@ -67,6 +68,7 @@ def test_a_provider_that_hangs_leaves_a_thread_for_other_tasks(make_bank):
     bank = make_bank(IDEMPOTENCY_POLL_SECONDS=0.02)
     credit = crediting(bank)
     with hanging(bank) as (hang, runs):
+        bank.serve_a_request()
         defer(bank, hang, *range(8))
         wait_until(lambda: len(runs) == 3, 30)
         defer(bank, credit, 1, 2, 3)
@@ -99,6 +101,7 @@ def test_quick_tasks_do_not_wait_behind_a_slow_one_of_their_batch(make_bank, res
     def are_done():
         return (rescuer == "another thread" or bank.work()) and len(bank.amounts()) == 59
 
+    bank.serve_a_request()
     defer_in_order()
     if rescuer == "another thread":
         wait_until(are_done, 20)
@@ -162,6 +165,7 @@ def test_a_task_that_commits_long_after_it_was_deferred_is_found(make_bank, poll
     bank = make_bank(IDEMPOTENCY_POLL_SECONDS=poll)
     deferrer = bank if poll > 1 else make_bank()
     credit, theirs = crediting(bank), crediting(deferrer)
+    bank.serve_a_request()
     with deferrer.app.app_context():
         theirs.defer(2)
         time.sleep(0.4)

@@ -5,12 +5,12 @@ from weakref import WeakKeyDictionary
 import sqlalchemy as sa
 
 from ..drivers import DRIVERS, Driver
-from .base import Detector, Dialect
+from .base import Detector, Dialect, assume_a_write
 from .mysql import MySQL
 from .postgresql import PostgreSQL
 from .sqlite import SQLite
 
-__all__ = ["UNKNOWN_DIALECT", "Detector", "Dialect", "dialect_of"]
+__all__ = ["UNKNOWN_DIALECT", "Detector", "Dialect", "assume_a_write", "dialect_of"]
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "postgresql": PostgreSQL,

@@ -6,17 +6,26 @@ from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
+from ...errors import UsageError
 from ..drivers import Driver
 from ..failures import MISCONFIGURATION, Failure
 
-#: Tells whether a connection has written since the detector was made.
-Detector = Callable[[], bool]
+#: Tells whether a connection has written since the detector was made. It is told whether each
+#: statement since then has been a SELECT that calls no function. Only a clear "no" gives false.
+Detector = Callable[[bool], bool]
 
 
-def changes_in(read: Callable[[], object]) -> Detector:
-    """Return a detector that tells whether the result of ``read`` has changed since now."""
+def assume_a_write(only_read_rows: bool) -> bool:
+    """Stand in for a detector, where the database cannot be asked."""
+    return True
+
+
+def changes_in(read: Callable[[], Sequence[Sequence[Any]]], rows: int = 1) -> Detector:
+    """Return a detector that tells whether the ``rows`` counters of ``read`` change from now on."""
     before = read()
-    return lambda: read() != before
+    if len(before or ()) != rows or not all(str(row[-1]).isdecimal() for row in before):
+        return assume_a_write
+    return lambda _: read() != before
 
 
 def clock(sql: str) -> sa.ColumnElement[int]:
@@ -48,6 +57,8 @@ class Dialect:
     #: Whether a row that has just blocked our insert can be missing from a plain read.
     stale_reads = False
     is_remote = True
+    #: By the server's name, its oldest version that takes all of our statements.
+    _oldest_versions: ClassVar[Mapping[str, tuple[int, ...]]] = {}
     _failures: ClassVar[Mapping[Any, Failure]] = {}
 
     def __init__(self, driver: Driver) -> None:
@@ -59,6 +70,16 @@ class Dialect:
         with closing(raw.cursor()) as cursor, self.driver.unprepared(raw):
             cursor.execute(sql)
             return self.driver.last_rows(cursor)
+
+    def refuse_an_old_server(self, connected: sa.Dialect) -> None:
+        """Raise a ``UsageError`` if the server is older than our statements need."""
+        name, version = self._name_and_version(connected)
+        if version and version < (oldest := self._oldest_versions[name]):
+            needed, found = (".".join(map(str, each)) for each in (oldest, version))
+            raise UsageError(f"flask_idem needs {name} {needed} or later, and this is {found}.")
+
+    def _name_and_version(self, connected: sa.Dialect) -> tuple[str, tuple[Any, ...] | None]:
+        return type(self).__name__, connected.server_version_info
 
     def tune(self, raw: Any, lock_seconds: float) -> bool:
         """Set up one of our own connections, and return whether it has a session to itself.
@@ -89,7 +110,7 @@ class Dialect:
 
     def detector(self, raw: Any, has_other_writes: bool) -> Detector:
         """Return a function that tells whether ``raw`` has written since now."""
-        return lambda: True
+        return assume_a_write
 
     def tables_without_transactions(self, raw: Any) -> frozenset[str]:
         """Return the names of the tables that ignore a rollback."""

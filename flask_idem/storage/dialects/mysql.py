@@ -1,6 +1,6 @@
 """Describes MySQL and MariaDB."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
@@ -16,6 +16,7 @@ class MySQL(Dialect):
     # Escaping can double a payload on its way to the server.
     payload_limit = sa.text("SELECT @@max_allowed_packet DIV 2 - 4096")
     _failures = failures.MYSQL
+    _oldest_versions: ClassVar = {"MySQL": (8, 0, 1), "MariaDB": (10, 6)}  # For SKIP LOCKED.
     _TABLES_WITHOUT_TRANSACTIONS = (
         "SELECT table_name FROM information_schema.tables"
         " JOIN information_schema.engines USING (engine)"
@@ -31,6 +32,9 @@ class MySQL(Dialect):
     # These are the errors of contention, except NOWAIT's, and that of a savepoint lost to it.
     _ABORTS = frozenset({1020, 1205, 1213, 3101, 1305})
 
+    def _name_and_version(self, connected: Any) -> tuple[str, tuple[Any, ...] | None]:
+        return "MariaDB" if connected.is_mariadb else "MySQL", connected.server_version_info
+
     def tune(self, raw: Any, lock_seconds: float) -> bool:
         # At REPEATABLE READ, gap locks make even different keys deadlock, and we have to try again.
         # But that is the only level at which InnoDB can write to a binary log of statements.
@@ -45,7 +49,7 @@ class MySQL(Dialect):
         return self.send(raw, "SELECT DATABASE()")[0][0], False
 
     def detector(self, raw: Any, has_other_writes: bool) -> Detector:
-        return changes_in(lambda: self.send(raw, self._ROWS_WRITTEN))
+        return changes_in(lambda: self.send(raw, self._ROWS_WRITTEN), rows=3)
 
     def tables_without_transactions(self, raw: Any) -> frozenset[str]:
         if self._tables_without_transactions is None:

@@ -1,7 +1,8 @@
 """Describes PostgreSQL."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
@@ -20,6 +21,7 @@ class PostgreSQL(Dialect):
     # Local to the statement: behind PgBouncer, a plain SET would reach other people's commits.
     skip_flush = sa.literal_column("set_config('synchronous_commit', 'off', true)")
     _failures = failures.POSTGRESQL
+    _oldest_versions: ClassVar = {"PostgreSQL": (10,)}  # For txid_current_if_assigned().
     try_lock = sa.select(
         sa.func.pg_try_advisory_xact_lock(sa.bindparam("lock", None, sa.BigInteger))
     )
@@ -35,8 +37,11 @@ class PostgreSQL(Dialect):
         " AND relation IN (SELECT ftrelid FROM pg_foreign_table)) ELSE false END"
     )
     _HAS_WRITTEN = (
-        f"SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN {_HAS_FOREIGN_WRITES} ELSE ("
-        f"SELECT max(mode) IS DISTINCT FROM 'RowShareLock' OR min(mode) <> max(mode) {_LOCKS}) END"
+        f"SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN {_HAS_FOREIGN_WRITES}"
+        " ELSE {} END"
+    )
+    _IS_MORE_THAN_A_ROW_LOCK = (
+        f"(SELECT max(mode) IS DISTINCT FROM 'RowShareLock' OR min(mode) <> max(mode) {_LOCKS})"
     )
     _ROWS_WRITTEN = (
         "SELECT CASE WHEN current_setting('track_counts')::bool"
@@ -68,8 +73,16 @@ class PostgreSQL(Dialect):
             return changes_in(lambda: self.send(raw, self._LAST_WRITER))
         if has_other_writes:
             before = self._ask(raw, self._ROWS_WRITTEN)
-            return lambda: before[1] or self._ask(raw, self._ROWS_WRITTEN) != before
-        return lambda: self.driver.in_transaction(raw) and self._ask(raw, self._HAS_WRITTEN)[0]
+            is_clear = before[0] is not None and before[1] is False
+            return lambda _: not is_clear or self._ask(raw, self._ROWS_WRITTEN) != before
+        return partial(self._has_written, raw)
+
+    def _has_written(self, raw: Any, only_read_rows: bool) -> bool:
+        # A function can write with no lock on a table, so beside one a row lock explains nothing.
+        query = self._HAS_WRITTEN.format(
+            self._IS_MORE_THAN_A_ROW_LOCK if only_read_rows else "true"
+        )
+        return self.driver.in_transaction(raw) and self._ask(raw, query)[0] is not False
 
     def _ask(self, raw: Any, query: str) -> tuple[Any, ...]:
         """Run a query so that its failure does not abort the app's transaction.

@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
@@ -13,6 +13,19 @@ from .. import failures
 from ..failures import Failure
 from .base import Detector, Dialect, changes_in, clock
 
+#: We wait in a loop of our own, which notices when a duplicate has taken the key.
+_WAIT_BRIEFLY = "PRAGMA busy_timeout = 50"
+
+
+@contextmanager
+def without_waiting(raw: Any) -> Iterator[None]:
+    """Have one of our own connections fail at once where it would wait for a lock."""
+    raw.execute("PRAGMA busy_timeout = 0")
+    try:
+        yield
+    finally:
+        raw.execute(_WAIT_BRIEFLY)
+
 
 class SQLite(Dialect):
     """Describes SQLite, which runs in the process and lets one connection write at a time."""
@@ -20,12 +33,15 @@ class SQLite(Dialect):
     now = clock("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
     single_writer = True
     is_remote = False
+    _oldest_versions: ClassVar = {"SQLite": (3, 24)}  # For ON CONFLICT.
     _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
+
+    def _name_and_version(self, connected: sa.Dialect) -> tuple[str, tuple[Any, ...] | None]:
+        return "SQLite", connected.loaded_dbapi.sqlite_version_info  # This needs no connection.
 
     def tune(self, raw: sqlite3.Connection, lock_seconds: float) -> bool:
         self._skip_flushes(raw)
-        # We wait in a loop of our own, which notices when a duplicate has taken the key.
-        raw.execute("PRAGMA busy_timeout = 50")
+        raw.execute(_WAIT_BRIEFLY)
         return True
 
     @contextmanager
@@ -55,7 +71,7 @@ class SQLite(Dialect):
         return self.driver.autocommits(raw) or verb not in self._BEGIN_BY_THEMSELVES
 
     def detector(self, raw: Any, has_other_writes: bool) -> Detector:
-        return changes_in(lambda: raw.total_changes)
+        return changes_in(lambda: [[raw.total_changes]])
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
