@@ -9,13 +9,13 @@ INSTALL = .venv/bin/uv pip install --quiet --python
 INSTALL_LOWEST = $(INSTALL) .venv-lowest --resolution lowest-direct
 # Paths under tests/. These need no more than the test-core extra.
 CORE_TESTS = cli commits config formats jobs lifecycle operations tasks \
-	routing/test_guarded_routes.py storage/test_drivers.py storage/test_encryption.py \
+	routing/test_guarded_routes.py database/test_drivers.py storage/test_encryption.py \
 	testing/test_helpers.py testing/test_rollback_fixtures.py wire/test_cookies_and_session.py \
 	wire/test_fingerprint.py wire/test_redaction.py wire/test_replay.py
 EXTRA_TESTS = contrib/test_smorest.py contrib/test_sqlalchemy_lite.py
 SAMPLE = commits/test_driver_commits.py lifecycle/test_callbacks_and_derived_keys.py \
-	storage/test_drivers.py wire/test_replay.py
-MYSQL_SAMPLE = commits or lifecycle or storage
+	database/test_drivers.py wire/test_replay.py
+MYSQL_SAMPLE = commits or lifecycle or storage or tests/database
 # These are slow, but for the last, which needs Flask-SQLAlchemy 3.1 to pick a Core insert's bind.
 LEFT_OUT = leaks_neither or memory_does_not_grow or a_deadlock_never or kills_its_workers \
 	or sigterm_finishes or another_bind_is_an_escape

@@ -9,13 +9,13 @@ from weakref import WeakKeyDictionary
 from flask import Flask
 from sqlalchemy.exc import DBAPIError
 
+from .database.database import Deadlines
+from .database.failures import first_line
 from .errors import UsageError
 from .jobs.worker import Ending, Result
 from .lifecycle.runtime import runtime_of
 from .operations.stats import Census, Group, census
 from .signals import Outcome, log, outcome_reached
-from .storage.database import Deadlines
-from .storage.failures import first_line
 from .tasks.runs import route_of
 from .tasks.tries import OBSERVER
 

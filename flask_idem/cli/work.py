@@ -12,9 +12,9 @@ from time import monotonic
 import click
 from flask import current_app
 
+from ..database.failures import Unavailable
 from ..jobs.worker import Ending, Worker
 from ..lifecycle.runtime import Runtime
-from ..storage.failures import Unavailable
 from ..tasks.outbox import outbox_of
 from .common import command, print_fields
 

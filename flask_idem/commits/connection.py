@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.dialects import Detector, Dialect, assume_a_write
+from ..database.dialects import Detector, Dialect, assume_a_write
 from ..storage.records import Written
 from .statements import Kind, Statement
 from .transaction import Transaction

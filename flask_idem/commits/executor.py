@@ -8,8 +8,8 @@ from typing import TypeVar
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.database import Via
-from ..storage.link import Work
+from ..database.database import Via
+from ..database.link import Work
 from ..storage.markers import Marker
 from ..storage.store import Store
 from .authors import Authors

@@ -6,8 +6,8 @@ from typing import NoReturn
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
+from ..database.failures import ConnectionLost, Failure
 from ..errors import UsageError
-from ..storage.failures import ConnectionLost, Failure
 from ..storage.records import Written
 from .connection import Connection
 from .fatal import FatalError

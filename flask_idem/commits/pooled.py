@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.drivers import Driver
+from ..database.drivers import Driver
 from . import forks
 from .statements import text_of
 

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 from functools import cached_property, lru_cache, wraps
 from typing import Any, TypeVar, cast
 
-from ..storage.dialects import Dialect
+from ..database.dialects import Dialect
 
 Reader = TypeVar("Reader", bound=Callable[..., object])
 

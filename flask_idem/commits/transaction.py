@@ -4,7 +4,7 @@ import weakref
 
 from sqlalchemy.engine.default import DefaultExecutionContext
 
-from ..storage.dialects import Detector, assume_a_write
+from ..database.dialects import Detector, assume_a_write
 from ..storage.records import Written
 from .statements import Kind, Statement
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.dialects import Dialect
+from ..database.dialects import Dialect
 from ..storage.records import Written
 from .authors import Author
 from .statements import USE_OF_THE_DRIVER, Kind, calls_a_function, may_write, read_statement

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.dialects import UNKNOWN_DIALECT, dialect_of
+from ..database.dialects import UNKNOWN_DIALECT, dialect_of
 from ..storage.records import Written
 from ..storage.store import Store
 from .authors import Author

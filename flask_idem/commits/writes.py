@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from enum import IntEnum
 
+from ..database.failures import ConnectionLost, Failure
 from ..errors import UsageError
-from ..storage.failures import ConnectionLost, Failure
 from ..storage.records import Written
 from .authors import Author, Authors
 from .connection import Connection

@@ -6,10 +6,10 @@ from flask import Blueprint, Response, request
 from flask.blueprints import BlueprintSetupState
 from sqlalchemy import exc
 
+from ..database.failures import first_line
 from ..errors import UsageError
 from ..routing.marks import mark_exempt
 from ..signals import log
-from ..storage.failures import first_line
 from .access import Authorize, check_access, operator
 from .pages import Operations, Pages
 from .refusal import Refusal

@@ -10,11 +10,11 @@ from msgspec import Struct
 from sqlalchemy.exc import DBAPIError
 
 from ..config.settings import Settings
+from ..database.database import Via
+from ..database.failures import first_line
+from ..database.link import Work
 from ..signals import log
-from ..storage.database import Via
-from ..storage.failures import first_line
 from ..storage.fence import Overtaken
-from ..storage.link import Work
 from ..storage.records import Finding, Operation
 from ..storage.store import Store
 from .scheduler import later, spawn

@@ -22,8 +22,8 @@ from apscheduler.executors.debug import DebugExecutor
 from apscheduler.jobstores.memory import MemoryJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
 
+from ..database.failures import first_line
 from ..signals import log
-from ..storage.failures import first_line
 from ..threads import start_thread
 
 #: A worker may be recycled before one whole interval has passed.

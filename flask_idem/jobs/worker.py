@@ -10,10 +10,10 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
+from ..database.compiled import Row
+from ..database.failures import first_line
 from ..errors import UsageError
 from ..signals import log
-from ..storage.compiled import Row
-from ..storage.failures import first_line
 from ..storage.task_queue import TaskQueue
 from .scheduler import exiting, later, spawn
 

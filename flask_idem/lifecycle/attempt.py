@@ -16,11 +16,11 @@ from ..commits.sessions import current_context_id, has_uncommitted_changes
 from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
+from ..database.link import Work
 from ..errors import UsageError
 from ..signals import OpenedCase, announce_case, case_opened
 from ..storage import identity
 from ..storage.fence import Overtaken
-from ..storage.link import Work
 from ..storage.records import NO_FACTS, CaseKind, Facts, Finding, Operation, StoredResponse
 from . import facts
 from .callbacks import Callbacks

@@ -2,11 +2,11 @@
 
 from ..commits.executor import Executor
 from ..config.terms import Terms
+from ..database.failures import first_line
+from ..database.pool import Collect
 from ..errors import UsageError
 from ..signals import log
-from ..storage.failures import first_line
 from ..storage.fence import Overtaken
-from ..storage.pool import Collect
 from ..storage.records import StoredResponse
 from ..storage.reservations import JUST_COMMITTED_MS
 from ..wire.redaction import redact

@@ -19,7 +19,7 @@ from ..commits.pooled import listener_of
 from ..commits.sessions import WRITTEN_DATABASES
 from ..commits.statements import may_write, text_of
 from ..commits.watch import Watch, open_watches
-from ..storage.pool import make_room
+from ..database.pool import make_room
 from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
 from .context import current, current_watch
 from .domain_keys import refuse_write_elsewhere, running_functions

@@ -11,14 +11,14 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.executor import Executor
 from ..commits.written import merged
+from ..database.failures import first_line
+from ..database.link import Work
+from ..database.pool import Collect
 from ..signals import log
-from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id
-from ..storage.link import Work
 from ..storage.markers import Marker
 from ..storage.payloads import seal
-from ..storage.pool import Collect
 from ..storage.records import (
     Case,
     CaseKind,

@@ -6,11 +6,11 @@ from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.executor import Executor
-from ..storage.failures import Failure
+from ..database.failures import Failure
+from ..database.link import Work
+from ..database.pool import Collect
 from ..storage.fence import Overtaken
-from ..storage.link import Work
 from ..storage.markers import Marker
-from ..storage.pool import Collect
 from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
 

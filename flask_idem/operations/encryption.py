@@ -3,8 +3,8 @@
 from itertools import chain
 from typing import NamedTuple
 
+from ..database.compiled import Row
 from ..errors import UsageError
-from ..storage.compiled import Row
 from ..storage.fingerprints import encrypted_redirect_id
 from ..storage.store import Store
 

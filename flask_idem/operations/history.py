@@ -11,8 +11,8 @@ from sqlalchemy.orm import SessionTransactionOrigin
 
 from ..commits.pin import pin_of
 from ..commits.sessions import has_uncommitted_changes
+from ..database.compiled import Row
 from ..lifecycle.runtime import Runtime
-from ..storage.compiled import Row
 from ..storage.history import Entry
 from ..storage.identity import caller_prefix
 from ..storage.tables import BY_LENGTH, REASON_LENGTH

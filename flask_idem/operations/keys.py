@@ -7,6 +7,7 @@ from typing import Any, Literal
 from flask import Flask
 from werkzeug.wrappers import Response
 
+from ..database.compiled import Row
 from ..errors import UsageError
 from ..lifecycle import values
 from ..lifecycle.runtime import Runtime, current_runtime
@@ -15,7 +16,6 @@ from ..policies import BUILT_IN
 from ..routing.admission import KEY_PREFIX_BYTES
 from ..routing.routes import routes_of, write_routes
 from ..storage import identity
-from ..storage.compiled import Row
 from ..storage.inventory import as_record
 from ..storage.records import UNSETTLED, Case, State, StoredResponse
 from .arguments import caller_of

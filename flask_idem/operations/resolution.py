@@ -8,11 +8,11 @@ import flask
 from msgspec.structs import replace
 from werkzeug.wrappers import Response
 
+from ..database.compiled import Row
 from ..errors import UsageError
 from ..lifecycle.runtime import Runtime
 from ..lifecycle.task_results import progress_state
 from ..storage.case_index import Stored
-from ..storage.compiled import Row
 from ..storage.fence import Overtaken
 from ..storage.identity import caller_prefix
 from ..storage.records import UNSETTLED, Call, Case, State, StoredResponse

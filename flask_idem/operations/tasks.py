@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from ..database.compiled import Row
 from ..errors import UsageError
 from ..lifecycle import values
 from ..lifecycle.runtime import Runtime
 from ..storage.case_index import Position
-from ..storage.compiled import Row
 from ..storage.records import Call
 from ..storage.store import Store
 from ..storage.tables import ROUTE_LENGTH

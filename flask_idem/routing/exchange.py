@@ -13,13 +13,13 @@ from werkzeug.exceptions import HTTPException
 from ..commits.authors import Author
 from ..config.options import Options
 from ..config.terms import Mode, Terms
+from ..database.failures import first_line
 from ..errors import IdempotencyError, UsageError
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import ATTEMPT, acting_for, current, find_attempt
 from ..lifecycle.runtime import current_runtime
 from ..policies import FormField, Header
 from ..signals import log
-from ..storage.failures import first_line
 from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation
 from ..wire.body import Body

@@ -1,1 +1,1 @@
-"""The tables, the statements and the dialects. Nothing here imports Flask."""
+"""Our tables, the statements on them and the formats of what they hold. It knows no Flask."""

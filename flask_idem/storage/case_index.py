@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from .compiled import Row
-from .database import Database
-from .dialects import Dialect
+from ..database.compiled import Row
+from ..database.dialects import Dialect
 from .identity import last_with
 from .records import TASK_ROUTE, UNSETTLED, CaseKind, State
+from .tables import MainDatabase
 
 
 class Position(NamedTuple):
@@ -60,7 +60,11 @@ class CaseIndex:
     """Queries the cases. ``entries`` selects every record, with its ``expired`` and ``running``."""
 
     def __init__(
-        self, database: Database, entries: sa.Select[Row], tasks: sa.Table | None, resume_ms: int
+        self,
+        database: MainDatabase,
+        entries: sa.Select[Row],
+        tasks: sa.Table | None,
+        resume_ms: int,
     ) -> None:
         self._database = database
         self._records = database.tables.records

@@ -4,8 +4,8 @@ from time import monotonic
 
 import sqlalchemy as sa
 
-from .compiled import Compiled
-from .database import Database
+from ..database.compiled import Compiled
+from ..database.database import Database
 
 #: How long before its commit a task's row is usually written, at most.
 _COMMIT_MS = 250

@@ -8,14 +8,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .database import Database
+from ..database.unflushed import Unflushed
 from .records import State
-from .unflushed import Unflushed
+from .tables import MainDatabase
 
 BATCH = 250
 
 
-def has_expired(database: Database) -> sa.ColumnElement[bool]:
+def has_expired(database: MainDatabase) -> sa.ColumnElement[bool]:
     """Build the test for an expired record. Unfinished steps never pass it, even in format 1."""
     records = database.tables.records.c
     steps = sa.literal_column(f"'{State.STEPS}'", sa.String)
@@ -23,7 +23,7 @@ def has_expired(database: Database) -> sa.ColumnElement[bool]:
 
 
 def purge_statements(
-    database: Database, chosen: Callable[[sa.Column[bytes]], sa.ColumnElement[bool]]
+    database: MainDatabase, chosen: Callable[[sa.Column[bytes]], sa.ColumnElement[bool]]
 ) -> tuple[sa.Delete, sa.Delete]:
     """Build two statements that, run in order, delete the chosen records if they have expired.
 
@@ -42,7 +42,7 @@ def purge_statements(
 class Expiry:
     """Deletes expired records and lapsed reservations, in batches."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: MainDatabase) -> None:
         self._database = database
         records, self._reservations, _ = database.tables
         now = database.dialect.now

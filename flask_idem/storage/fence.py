@@ -6,15 +6,14 @@ import sqlalchemy as sa
 from msgspec.structs import asdict
 from sqlalchemy.pool import PoolProxiedConnection
 
-from .database import Database
-from .failures import Failure, Unavailable
+from ..database.failures import Failure, Unavailable
+from ..database.pool import Collect
+from ..database.senders import Values
 from .fingerprints import Fingerprints
 from .identity import random_number
 from .payloads import Payloads
-from .pool import Collect
 from .records import Record, State
-from .senders import Values
-from .tables import ROUTE_LENGTH
+from .tables import ROUTE_LENGTH, MainDatabase
 
 
 class Overtaken(BaseException):
@@ -31,7 +30,9 @@ class Fence:
     ``seen`` is always the revision that the writer last saw, or ``None`` for no record.
     """
 
-    def __init__(self, database: Database, payloads: Payloads, fingerprints: Fingerprints) -> None:
+    def __init__(
+        self, database: MainDatabase, payloads: Payloads, fingerprints: Fingerprints
+    ) -> None:
         self._database = database
         self._payloads = payloads
         self._fingerprints = fingerprints

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from .compiled import Row
-from .database import Database
+from ..database.compiled import Row
 from .expiry import BATCH
-from .tables import ROUTE_LENGTH
+from .tables import ROUTE_LENGTH, MainDatabase
 
 
 class Entry(NamedTuple):
@@ -26,7 +25,7 @@ class Entry(NamedTuple):
 class History:
     """Adds, reads and deletes the entries of the history."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: MainDatabase) -> None:
         self._database = database
         self._table = table = database.tables.history
         row = {name: sa.bindparam(name, None, table.c[name].type) for name in Entry._fields}

@@ -5,11 +5,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .compiled import Row
-from .database import Database
+from ..database.compiled import Row
 from .expiry import BATCH, has_expired
 from .identity import ID_BYTES, last_with, random_number
 from .records import UNSETTLED, Record, State
+from .tables import MainDatabase
 
 
 def as_record(entry: Row) -> Record:
@@ -19,7 +19,7 @@ def as_record(entry: Row) -> Record:
 class Inventory:
     """Holds the statements on records that are not on the path of a request."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: MainDatabase) -> None:
         self._database = database
         self._records, self._reservations, _ = database.tables
         self._now = now = database.dialect.now

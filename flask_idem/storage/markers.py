@@ -19,14 +19,14 @@ import sqlalchemy as sa
 from msgspec import Struct, msgpack
 from sqlalchemy.pool import PoolProxiedConnection
 
-from .compiled import OWN_SESSION
-from .database import Database
-from .dialects.sqlite import without_waiting
-from .failures import Failure, Unavailable
+from ..database.compiled import OWN_SESSION
+from ..database.dialects.sqlite import without_waiting
+from ..database.failures import Failure, Unavailable
+from ..database.link import Work
 from .fence import Fence, Overtaken
 from .identity import ID_BYTES, binding_id
-from .link import Work
 from .records import Record, State
+from .tables import MainDatabase
 
 #: The folder has the name of the database's file, and then this.
 _SUFFIX = "-idempotency"
@@ -45,7 +45,7 @@ class Markers:
     #: It is known once we have had a connection, which every attempt has at its gate.
     _folder: str | None = None
 
-    def __init__(self, database: Database, fence: Fence) -> None:
+    def __init__(self, database: MainDatabase, fence: Fence) -> None:
         self._database = database
         self._fence = fence
         records, reservations, _ = database.tables

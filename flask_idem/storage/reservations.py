@@ -10,17 +10,17 @@ import sqlalchemy as sa
 from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
-from .database import Database
+from ..database.failures import Failure
+from ..database.link import Work
+from ..database.senders import Values
+from ..database.unflushed import Unflushed
 from .expiry import has_expired, purge_statements
-from .failures import Failure
 from .fingerprints import Fingerprints
 from .identity import binding_id
-from .link import Work
 from .markers import Markers
 from .payloads import is_known_format
 from .records import Finding, Operation, Record, State
-from .senders import Values
-from .unflushed import Unflushed
+from .tables import MainDatabase
 
 #: Each try ends in an answer unless another request got in between two of our statements.
 _TRIES = 6
@@ -75,7 +75,7 @@ class Reservations:
     """Reserves, renews and releases keys."""
 
     def __init__(
-        self, database: Database, fingerprints: Fingerprints, markers: Markers | None
+        self, database: MainDatabase, fingerprints: Fingerprints, markers: Markers | None
     ) -> None:
         self._markers = markers
         self._database = database

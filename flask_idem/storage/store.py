@@ -5,9 +5,10 @@ from collections.abc import Callable
 import sqlalchemy as sa
 
 from ..config.settings import Settings
+from ..database.database import Deadlines
+from ..database.pool import Isolated
 from ..errors import UsageError
 from .case_index import CaseIndex
-from .database import Database, Deadlines
 from .expiry import Expiry
 from .fence import Fence
 from .fingerprints import Fingerprints
@@ -15,9 +16,8 @@ from .history import History
 from .inventory import Inventory
 from .markers import Markers
 from .payloads import Payloads
-from .pool import Isolated
 from .reservations import Reservations
-from .tables import Tables, find_table
+from .tables import MainDatabase, Tables, find_table
 from .task_queue import TaskQueue
 
 _SLOWEST_BYTES_A_SECOND = 1_000_000
@@ -34,7 +34,7 @@ class Store:
         enclosing: Callable[[], sa.Connection | None],
         isolated: Isolated,
     ) -> None:
-        database = Database(engine, tables, _deadlines(settings), enclosing, isolated)
+        database = MainDatabase(engine, tables, _deadlines(settings), enclosing, isolated)
         self.database = database
         self.payloads = Payloads(settings.encryption_keys)
         self.fingerprints = Fingerprints(settings.encryption_keys)

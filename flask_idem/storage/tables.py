@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.mysql import LONGBLOB
 from sqlalchemy.schema import SchemaItem
 
+from ..database.database import Database
 from .identity import CALLER_BYTES, ID_BYTES
 
 ROUTE_LENGTH = BY_LENGTH = 255
@@ -22,6 +23,22 @@ class Tables(NamedTuple):
     records: sa.Table
     reservations: sa.Table
     history: sa.Table
+
+
+class MainDatabase(Database):
+    """The database that has our tables."""
+
+    missing_table_advice = (
+        "flask_idem's tables are missing or incomplete. Every app needs idempotency_records,"
+        " idempotency_reservations and idempotency_history, and an app's first task adds"
+        " idempotency_tasks. Run `flask db migrate` and `flask db upgrade`, or db.create_all() or"
+        " its metadata's create_all(). Those see the tables only after Idempotency(db, ...) has"
+        " been created and the tasks have been declared."
+    )
+
+    def __init__(self, engine: sa.Engine, tables: Tables, *rest: Any) -> None:
+        super().__init__(engine, tables.records, *rest)
+        self.tables = tables
 
 
 def find_table(metadata: sa.MetaData, name: str) -> sa.Table | None:

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
+from ..database.compiled import Row
 from .case_index import Position, comes_after
-from .compiled import Row
-from .database import Database
 from .due_tasks import DueTasks
 from .identity import random_number
 from .records import State
-from .tables import ROUTE_LENGTH
+from .tables import ROUTE_LENGTH, MainDatabase
 
 #: The ``owner`` of the row that a keyed call adds in case it does not finish. No worker uses it.
 _CALL = -1
@@ -37,7 +36,7 @@ class ExistingRow(NamedTuple):
 class TaskQueue:
     """Holds the statements on the table of tasks."""
 
-    def __init__(self, database: Database, table: sa.Table) -> None:
+    def __init__(self, database: MainDatabase, table: sa.Table) -> None:
         self.table = table
         self._database = database
         self._now = now = database.dialect.now

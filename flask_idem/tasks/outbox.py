@@ -12,11 +12,11 @@ import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context, request_started
 from sqlalchemy.orm import Session
 
+from ..database.compiled import Row
 from ..errors import UsageError
 from ..jobs.scheduler import Job
 from ..jobs.worker import BackgroundWorker, Result, Worker
 from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
-from ..storage.compiled import Row
 from .pending import COMMITTED_SINCE, listen
 from .registry import AppTasks, Registry
 from .tries import Try, postpone

@@ -16,9 +16,9 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.sessions import AWAITING_COMMIT, WRITTEN_DATABASES, innermost
+from ..database.database import Database
 from ..errors import UsageError
 from ..signals import log
-from ..storage.database import Database
 
 #: In a session's ``vars``, from just before a commit of tasks until it is real. It is the time at
 #: which the first of them was deferred.

@@ -9,12 +9,12 @@ from functools import cached_property
 
 from flask import Flask
 
+from ..database.compiled import Row
 from ..errors import GiveUp, UsageError
 from ..jobs.worker import Ending, Result
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.runtime import Runtime
 from ..signals import OpenedCase, announce_case, log
-from ..storage.compiled import Row
 from ..storage.fence import Overtaken
 from ..storage.payloads import is_known_format
 from ..storage.records import Call, CaseKind, Finding, Operation

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 
 from ..commits.authors import Author
 from ..commits.statements import WRITES, Kind, read_statement
+from ..database.dialects import dialect_of
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import current_watch, running_attempt
-from ..storage.dialects import dialect_of
 
 _current: ContextVar["WriteLog | None"] = ContextVar("writes", default=None)
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from flask import abort, request
 
 from flask_idem import UsageError, attempt
-from flask_idem.storage.dialects import MySQL, PostgreSQL
+from flask_idem.database.dialects import MySQL, PostgreSQL
 from tests.support.bank import SERVERS, THREE, UNKNOWN, is_replay, problem
 
 INSERT = "INSERT INTO payment (amount) VALUES (5)"

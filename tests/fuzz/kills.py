@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tests.fuzz.prepared import find_prepared
 from tests.support.processes import wait_until
 
-DRIVERS = ("sqlite3", "psycopg", "pg8000", "pymysql", "MySQLdb", "flask_idem.storage.libpq")
+DRIVERS = ("sqlite3", "psycopg", "pg8000", "pymysql", "MySQLdb", "flask_idem.database.libpq")
 #: On psycopg a record and its COMMIT can go together.
 COMMITS = {"commit", "run_and_commit", "tpc_prepare", "tpc_commit"}
 #: psycopg sends through `wait`, also for a statement that uses no cursor.

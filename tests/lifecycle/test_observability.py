@@ -12,8 +12,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from flask_idem import GiveUp, attempt, case_opened, otel, outcome_reached
+from flask_idem.database.database import Deadlines
 from flask_idem.otel import instrument
-from flask_idem.storage.database import Deadlines
 from tests.support.bank import KEY, THREE, Bank, is_replay
 from tests.support.proxy import Proxy
 

@@ -251,7 +251,7 @@ def test_a_commit_that_is_wrongly_taken_for_failed_keeps_its_key(
     lose_the_commits_answer, monkeypatch
 ):
     """As would happen with a proxy whose error codes we do not know."""
-    monkeypatch.setattr("flask_idem.storage.dialects.PostgreSQL.proves_rollback", lambda *_: True)
+    monkeypatch.setattr("flask_idem.database.dialects.PostgreSQL.proves_rollback", lambda *_: True)
     bank = lose_the_commits_answer
     bank.route()(bank.pay)
     assert bank.post().status_code >= 500

@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 from flask import request
 
-from flask_idem.storage.database import Deadlines
+from flask_idem.database.database import Deadlines
 from tests.support.bank import IN_PROGRESS, UNAVAILABLE, Gate, is_replay, problem
 from tests.support.processes import wait_until
 from tests.support.proxy import BlackHole
@@ -105,7 +105,7 @@ def test_a_renewal_that_cannot_reach_the_database_is_logged(make_bank_beyond, pr
 @pytest.mark.databases("postgresql")
 def test_what_we_give_up_on_does_not_go_on_waiting_in_the_server(make_bank, monkeypatch):
     """As behind a migration's lock. It would use up a connection, and commit after its 503."""
-    monkeypatch.setattr("flask_idem.storage.database._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("flask_idem.database.database._PATIENCE_SECONDS", 0)
     bank = make_bank(IDEMPOTENCY_LEASE_SECONDS=6)
     bank.route(atomic=False)(bank.pay)
 
@@ -172,7 +172,7 @@ def test_a_partition_is_a_503_until_it_ends(make_bank_beyond, proxy):
 @pytest.mark.databases("psycopg2")
 def test_connects_that_hang_do_not_take_ever_more_threads(make_bank_beyond, proxy, monkeypatch):
     monkeypatch.setattr("flask_idem.storage.store._deadlines", lambda _: Deadlines(0.01, 0.01))
-    monkeypatch.setattr("flask_idem.storage.pool._MOST_OVERDUE_CONNECTS", 3)
+    monkeypatch.setattr("flask_idem.database.pool._MOST_OVERDUE_CONNECTS", 3)
     bank = make_bank_beyond()
     bank.route()(bank.pay)
     with proxy.partitioned():
@@ -181,7 +181,7 @@ def test_connects_that_hang_do_not_take_ever_more_threads(make_bank_beyond, prox
         proxy.black_hole()
 
     # Those three will never end, so in a while we try again.
-    monkeypatch.setattr("flask_idem.storage.pool.monotonic", lambda: time.monotonic() + 5)
+    monkeypatch.setattr("flask_idem.database.pool.monotonic", lambda: time.monotonic() + 5)
     with proxy.partitioned():
         assert [problem(bank.post()) for _ in range(2)] == [UNAVAILABLE] * 2
         wait_until(lambda: proxy.connections == 1 + 4, 10)
@@ -189,7 +189,7 @@ def test_connects_that_hang_do_not_take_ever_more_threads(make_bank_beyond, prox
 
 EXITING = """
 import sys, threading
-from flask_idem.storage.database import Deadlines
+from flask_idem.database.database import Deadlines
 from tests.support.bank import Bank
 
 # Responses of this size put the second deadline minutes away.
@@ -222,7 +222,7 @@ def test_a_process_exits_although_its_renewal_is_stuck(proxy):
 EXITING_IN_A_TASK = """
 import sys, threading, time
 from flask_idem.jobs import scheduler
-from flask_idem.storage.database import Deadlines
+from flask_idem.database.database import Deadlines
 from tests.support.bank import Bank
 
 scheduler._EXIT_SECONDS = 3

@@ -20,7 +20,6 @@ from .failures import ConnectionLost, Failure, Unavailable
 from .link import PendingReply, Work
 from .pool import Collect, Isolated, NoConnection, OwnPool, SharedConnection
 from .senders import Values
-from .tables import Tables
 from .watchdog import Watchdog
 
 T = TypeVar("T")
@@ -32,14 +31,6 @@ Via = PoolProxiedConnection | None
 _PATIENCE_SECONDS = 5.0
 #: How long a pooler is given to spare a second session, and how long its refusal is remembered.
 _SECOND_SESSION_SECONDS, _CROWDED_SECONDS = 0.25, 5.0
-
-_MISSING_TABLES = (
-    "flask_idem's tables are missing or incomplete. Every app needs idempotency_records,"
-    " idempotency_reservations and idempotency_history, and an app's first task adds"
-    " idempotency_tasks. Run `flask db migrate` and `flask db upgrade`, or db.create_all() or its"
-    " metadata's create_all(). Those see the tables only after Idempotency(db, ...) has been"
-    " created and the tasks have been declared."
-)
 
 #: A parent process's pools. Closing or collecting them would end its connections.
 _inherited: list[object] = []
@@ -64,13 +55,17 @@ _together: ContextVar[tuple["Database", PoolProxiedConnection] | None] = Context
 class Database:
     """Runs our statements on our own pool, or on one of the app's connections.
 
+    Every statement is for the schema in which our own connections find the table ``landmark``.
     ``enclosing`` finds the connection of a test's transaction, which must see and undo what we do.
     """
+
+    #: What to tell the app if a statement's table or column does not exist.
+    missing_table_advice: str
 
     def __init__(
         self,
         engine: sa.Engine,
-        tables: Tables,
+        landmark: sa.Table,
         deadlines: Deadlines,
         enclosing: Callable[[], sa.Connection | None],
         isolated: Isolated,
@@ -82,7 +77,7 @@ class Database:
                 f" MariaDB or SQLite, with one of these drivers: {', '.join(DRIVERS)}."
             )
         self.engine = engine
-        self.tables = tables
+        self._landmark = landmark
         self._enclosing = enclosing
         self._isolated = isolated
         self.in_memory = self.dialect.is_in_memory(engine)
@@ -282,12 +277,12 @@ class Database:
         return self._setting or self._survey(pooled)
 
     def _survey(self, pooled: PoolProxiedConnection) -> Setting:
-        raw, records = pooled.dbapi_connection, self.tables.records
+        raw, landmark = pooled.dbapi_connection, self._landmark
         self.dialect.refuse_an_old_server(self.engine.dialect)
-        schema, self.is_behind_pooler = self.dialect.survey(raw, records.name)
+        schema, self.is_behind_pooler = self.dialect.survey(raw, landmark.name)
         setting = self._setting_with(schema)
-        if not (records.schema or None in setting.schemas):
-            raise UsageError(_MISSING_TABLES)
+        if not (landmark.schema or None in setting.schemas):
+            raise UsageError(self.missing_table_advice)
         self._setting = setting
         return setting
 
@@ -307,7 +302,7 @@ class Database:
         """A value that is equal for apps that share our tables, once each has run a statement."""
         schemas = self._setting.schemas.items() if self._setting else ()
         database = self.engine.pool if self.in_memory else self.engine.url
-        return database, self.tables.records.schema, *schemas
+        return database, self._landmark.schema, *schemas
 
     @cached_property
     def payload_limit(self) -> int | None:
@@ -346,7 +341,7 @@ class Database:
 
     def _translated(self, error: Exception, failure: Failure | None) -> Exception:
         if failure is Failure.MISSING_TABLE:
-            return UsageError(_MISSING_TABLES)
+            return UsageError(self.missing_table_advice)
         if failure in (Failure.CONTENTION, Failure.OUTAGE, Failure.REFUSAL):
             return Unavailable(error)
         wrapped: Exception = sa.exc.DBAPIError.instance(
@@ -357,7 +352,7 @@ class Database:
     def explain_missing_table(self, error: BaseException) -> None:
         """Raise a ``UsageError`` that says what to do, if our table or column is missing."""
         if self.dialect.failure(getattr(error, "orig", error)) is Failure.MISSING_TABLE:
-            raise UsageError(_MISSING_TABLES) from error
+            raise UsageError(self.missing_table_advice) from error
 
     def is_transient(self, error: BaseException | None) -> bool:
         """Tell whether a request that failed with ``error`` may well succeed in a moment."""

@@ -46,7 +46,7 @@ def test_it_grows_as_far_as_the_apps_pool_can(make_bank):
 
 @pytest.mark.databases("postgresql")
 def test_it_closes_idle_connections_with_no_further_request(make_bank_beyond, proxy, monkeypatch):
-    monkeypatch.setattr("flask_idem.storage.pool._SPARE_SECONDS", 1)
+    monkeypatch.setattr("flask_idem.database.pool._SPARE_SECONDS", 1)
     monkeypatch.setattr("flask_idem.lifecycle.runtime._POOL_CHECK_SECONDS", 0.1)
     bank = make_bank_beyond()
     bank.route()(bank.pay)
