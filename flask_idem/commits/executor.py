@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..database.database import Via
-from ..database.link import Work
+from ..database.pool import Work
 from ..storage.markers import Marker
 from ..storage.store import Store
 from .authors import Authors

@@ -17,8 +17,7 @@ from .compiled import OWN_SESSION, Compiled, Row, Setting
 from .dialects import UNKNOWN_DIALECT, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
-from .link import PendingReply, Work
-from .pool import Collect, Isolated, NoConnection, OwnPool, SharedConnection
+from .pool import Collect, Isolated, NoConnection, OwnPool, PendingReply, SharedConnection, Work
 from .senders import Values
 from .watchdog import Watchdog
 

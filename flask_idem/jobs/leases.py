@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from ..config.settings import Settings
 from ..database.database import Via
 from ..database.failures import first_line
-from ..database.link import Work
+from ..database.pool import Work
 from ..signals import log
 from ..storage.fence import Overtaken
 from ..storage.records import Finding, Operation

@@ -16,7 +16,7 @@ from ..commits.sessions import current_context_id, has_uncommitted_changes
 from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
-from ..database.link import Work
+from ..database.pool import Work
 from ..errors import UsageError
 from ..signals import OpenedCase, announce_case, case_opened
 from ..storage import identity

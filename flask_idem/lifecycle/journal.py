@@ -12,8 +12,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..commits.executor import Executor
 from ..commits.written import merged
 from ..database.failures import first_line
-from ..database.link import Work
-from ..database.pool import Collect
+from ..database.pool import Collect, Work
 from ..signals import log
 from ..storage.fence import Overtaken
 from ..storage.identity import binding_id

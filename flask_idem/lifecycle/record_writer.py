@@ -7,8 +7,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits.executor import Executor
 from ..database.failures import Failure
-from ..database.link import Work
-from ..database.pool import Collect
+from ..database.pool import Collect, Work
 from ..storage.fence import Overtaken
 from ..storage.markers import Marker
 from ..storage.records import UNSETTLED, Record

@@ -22,7 +22,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..database.compiled import OWN_SESSION
 from ..database.dialects.sqlite import without_waiting
 from ..database.failures import Failure, Unavailable
-from ..database.link import Work
+from ..database.pool import Work
 from .fence import Fence, Overtaken
 from .identity import ID_BYTES, binding_id
 from .records import Record, State

@@ -11,7 +11,7 @@ from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..database.failures import Failure
-from ..database.link import Work
+from ..database.pool import Work
 from ..database.senders import Values
 from ..database.unflushed import Unflushed
 from .expiry import has_expired, purge_statements
