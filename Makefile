@@ -9,7 +9,7 @@ INSTALL = .venv/bin/uv pip install --quiet --python
 INSTALL_LOWEST = $(INSTALL) .venv-lowest --resolution lowest-direct
 # Paths under tests/. These need no more than the test-core extra.
 CORE_TESTS = cli commits config formats jobs lifecycle operations tasks \
-	routing/test_guarded_routes.py database/test_drivers.py storage/test_encryption.py \
+	routing/test_guarded_routes.py database/test_drivers.py storage/test_encryption.py storage/test_values.py \
 	testing/test_helpers.py testing/test_rollback_fixtures.py wire/test_cookies_and_session.py \
 	wire/test_fingerprint.py wire/test_redaction.py wire/test_replay.py
 EXTRA_TESTS = contrib/test_smorest.py contrib/test_sqlalchemy_lite.py

@@ -16,10 +16,9 @@ from ..commits.sessions import innermost
 from ..commits.watch import IGNORE
 from ..config.options import OnceOptions, Scope, check_against
 from ..errors import UsageError
-from ..storage import identity
+from ..storage import identity, values
 from ..storage.records import State
 from ..wire import exact_json
-from . import values
 from .callbacks import CALLBACKS
 from .context import current_watch, running_attempt
 from .results import Results

@@ -12,8 +12,8 @@ from flask import has_request_context, request
 from msgspec.structs import replace
 
 from ..errors import UsageError
+from ..storage import values
 from ..storage.records import ErrorPlace, Facts
-from . import values
 from .results import Results
 
 #: The most that one attempt's notes may take, as JSON.

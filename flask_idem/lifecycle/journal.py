@@ -30,8 +30,8 @@ from ..storage.records import (
     Written,
 )
 from ..storage.store import Store
+from ..storage.task_results import progress_state
 from .record_writer import RecordWriter, Revision
-from .task_results import progress_state
 
 #: A case lists this many commits one by one, and the rest as one.
 _LISTED_COMMITS = 20

@@ -8,8 +8,8 @@ from typing import Any
 import flask
 
 from ..errors import UsageError
+from ..storage import values
 from ..wire.redaction import refuse_secrets
-from . import values
 
 
 class Results:

@@ -12,13 +12,13 @@ from ..commits.watch import Watch
 from ..config.terms import Mode
 from ..errors import UsageError
 from ..signals import log
+from ..storage import values
 from ..storage.fence import Overtaken
-from . import values
+from ..storage.task_results import TaskResult, task_step
 from .callbacks import Callbacks
 from .journal import Journal
 from .results import Results
 from .state import AttemptState, Phase
-from .task_results import TaskResult, task_step
 
 
 class Diverged(Overtaken):

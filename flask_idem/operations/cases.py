@@ -6,15 +6,15 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 from ..errors import CaseKindName, GiveUp, UsageError
-from ..lifecycle import values
 from ..lifecycle.runtime import Runtime
-from ..lifecycle.task_results import step_results
+from ..storage import values
 from ..storage.case_index import Position, Selection, Stored
 from ..storage.identity import caller_prefix
 from ..storage.inventory import as_record
 from ..storage.records import NO_FACTS, Call, Case, CaseKind, State, Written
 from ..storage.store import Store
 from ..storage.tables import ROUTE_LENGTH
+from ..storage.task_results import step_results
 from ..tasks.runs import route_of
 from .arguments import PAGE, caller_of, checked_text, cursor_of, id_of, position_of
 from .times import from_milliseconds, to_milliseconds

@@ -9,15 +9,14 @@ from werkzeug.wrappers import Response
 
 from ..database.compiled import Row
 from ..errors import UsageError
-from ..lifecycle import values
 from ..lifecycle.runtime import Runtime, current_runtime
-from ..lifecycle.task_results import task_results
 from ..policies import BUILT_IN
 from ..routing.admission import KEY_PREFIX_BYTES
 from ..routing.routes import routes_of, write_routes
-from ..storage import identity
+from ..storage import identity, values
 from ..storage.inventory import as_record
 from ..storage.records import UNSETTLED, Case, State, StoredResponse
+from ..storage.task_results import task_results
 from .arguments import caller_of
 from .times import from_milliseconds
 

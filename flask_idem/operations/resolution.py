@@ -11,12 +11,12 @@ from werkzeug.wrappers import Response
 from ..database.compiled import Row
 from ..errors import UsageError
 from ..lifecycle.runtime import Runtime
-from ..lifecycle.task_results import progress_state
 from ..storage.case_index import Stored
 from ..storage.fence import Overtaken
 from ..storage.identity import caller_prefix
 from ..storage.records import UNSETTLED, Call, Case, State, StoredResponse
 from ..storage.store import Store
+from ..storage.task_results import progress_state
 from ..tasks import runs
 from ..wire.responses import completed, copy_head
 from . import cases

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from ..database.compiled import Row
 from ..errors import UsageError
-from ..lifecycle import values
 from ..lifecycle.runtime import Runtime
+from ..storage import values
 from ..storage.case_index import Position
 from ..storage.records import Call
 from ..storage.store import Store

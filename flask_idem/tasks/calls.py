@@ -10,12 +10,12 @@ from sqlalchemy.exc import DBAPIError
 from ..commits.sessions import has_uncommitted_changes
 from ..database.failures import first_line
 from ..errors import GiveUp, IdempotencyError, Reason, UsageError
-from ..lifecycle import values
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import acting_for, running_attempt
 from ..lifecycle.runtime import Runtime
 from ..lifecycle.steps import TaskHandoff
 from ..signals import log
+from ..storage import values
 from ..storage.fence import Overtaken
 from ..storage.identity import ID_BYTES
 from ..storage.records import Call, Finding, Operation, Resumption

@@ -9,8 +9,7 @@ from flask import current_app
 
 from ..config.options import Options, TaskOptions, check_against
 from ..errors import UsageError
-from ..lifecycle import values
-from ..storage import identity
+from ..storage import identity, values
 
 MAX_ARGUMENT_BYTES = 1024 * 1024
 

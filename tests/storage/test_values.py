@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flask_idem import UsageError, attempt
-from flask_idem.lifecycle import values
+from flask_idem.storage import values
 from tests.support.bank import KEY
 from tests.tasks.test_keys import in_context
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from ..storage.records import State
 from . import values
+from .records import State
 
 _PREFIX = "@idem.task "
 
