@@ -12,7 +12,7 @@ from benchmarks.guards import decorator
 from benchmarks.ledger import create_app, pay
 from benchmarks.report import ms, print_table
 from benchmarks.timing import interleave
-from flask_idem.lifecycle import journal
+from flask_idem.commits import journal
 from flask_idem.storage import identity
 from tests.support.databases import PostgreSQL
 

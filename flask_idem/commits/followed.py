@@ -10,7 +10,7 @@ from ..storage.records import Record, Written
 from .authors import Author
 from .connection import Connection
 from .executor import Executor
-from .recorder import Recorder
+from .journal import Journal
 from .sessions import RequestSession
 from .statements import (
     ENDINGS,
@@ -98,8 +98,8 @@ class Followed:
         writes, connection = self.writes, self.connection
         if is_plain and (writes.are_committed or (writes.hold and self._autocommits("SELECT"))):
             return  # Tracking it could only add a line to a case, or open one for a mere read.
-        if (is_autocommit := self._autocommits("SELECT")) and writes.recorder:
-            writes.recorder.open_case({})
+        if (is_autocommit := self._autocommits("SELECT")) and writes.journal:
+            writes.journal.open_case({})
         connection.note_query(statement, is_autocommit=is_autocommit)
 
     def _before_write_by_view(
@@ -162,9 +162,9 @@ class Followed:
 
     def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
         writes, connection = self.writes, self.connection
-        recorder, hold = writes.recorder, writes.hold
+        journal, hold = writes.journal, writes.hold
         has_statements = connection.transaction.has_statements
-        if recorder and recorder.has_written and not (hold or recorder.outcome):
+        if journal and journal.has_written and not (hold or journal.outcome):
             connection.drop_doubt()  # A complete list in the case is not worth a round trip.
         # Inside a test's transaction a session's commit is reported even if it has no connection.
         elif (
@@ -191,46 +191,46 @@ class Followed:
         self, pooled: PoolProxiedConnection, written: Written, commit: Callable[[], None]
     ) -> None:
         """Commit the view's writes and the key's record together, or neither."""
-        connection, recorder = self.connection, self.writes.recorder
-        assert recorder is not None
+        connection, journal = self.connection, self.writes.journal
+        assert journal is not None
         written = connection.named(written)
-        with recorder.lock:
+        with journal.lock:
             try:
-                record = self._choose_record(pooled, recorder, written)
-                in_one_trip = record is not None and recorder.can_send_with_commit(pooled, commit)
+                record = self._choose_record(pooled, journal, written)
+                in_one_trip = record is not None and journal.can_send_with_commit(pooled, commit)
                 if record and not in_one_trip:
-                    recorder.join(pooled, record, and_commit=False)
+                    journal.join(pooled, record, and_commit=False)
             except BaseException:
                 self._after_refused_record(pooled)
                 raise
             try:
                 if record and in_one_trip:
-                    recorder.join(pooled, record, and_commit=True)
+                    journal.join(pooled, record, and_commit=True)
                 commit()  # If it has gone with the record, the driver sends nothing more.
             except BaseException as error:
-                self._after_failed_commit(pooled, recorder, record, error)
+                self._after_failed_commit(pooled, journal, record, error)
                 raise
-            recorder.committed(written, record)
+            journal.committed(written, record)
         self._end_transaction(pooled)
 
     def _choose_record(
-        self, pooled: PoolProxiedConnection, recorder: Recorder, written: Written
+        self, pooled: PoolProxiedConnection, journal: Journal, written: Written
     ) -> Record | None:
         """Return the record to join. Where none can, commit a case first and return ``None``."""
         writes = self.writes
         writes.fatal.check()
         self._executor.before_commit(pooled)
         writes.count_for_outer(written)
-        if not self.connection.can_see_record(recorder.version):
-            recorder.open_case(written)
+        if not self.connection.can_see_record(journal.version):
+            journal.open_case(written)
             return None
-        is_last = recorder.outcome is not None and not writes.are_uncommitted(self.connection)
-        return recorder.record_to_carry(written, is_last=is_last)
+        is_last = journal.outcome is not None and not writes.are_uncommitted(self.connection)
+        return journal.record_to_carry(written, is_last=is_last)
 
     def _after_failed_commit(
         self,
         pooled: PoolProxiedConnection,
-        recorder: Recorder,
+        journal: Journal,
         record: Record | None,
         error: BaseException,
     ) -> None:
@@ -240,7 +240,7 @@ class Followed:
             self._after_refused_record(pooled)
             return
         if not dialect.proves_rollback(error):
-            recorder.may_have_committed(record)
+            journal.may_have_committed(record)
         self.statement_failed(error)
         if not dialect.single_writer:  # SQLite alone leaves it open.
             self._end_transaction(pooled)

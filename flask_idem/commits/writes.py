@@ -10,7 +10,7 @@ from .authors import Author, Authors
 from .connection import Connection
 from .fatal import FatalError
 from .hold import Hold
-from .recorder import Recorder
+from .journal import Journal
 from .transaction import Transaction
 from .written import merged
 
@@ -35,7 +35,7 @@ class Writes:
     loss = Loss.NONE
     hold: Hold | None = None
     #: ``None`` until the key is reserved. Until then nothing is the view's.
-    recorder: Recorder | None = None
+    journal: Journal | None = None
     #: The calling request's writes, if this request is inside another.
     outer: "Writes | None" = None
     #: Whether a test's transaction, with writes of its own, encloses the request.
@@ -55,7 +55,7 @@ class Writes:
     def close(self) -> None:
         self.connections.clear()
         self.open_doubts.clear()
-        self.recorder = self._is_keyed = None  # They would keep the request's body alive.
+        self.journal = self._is_keyed = None  # They would keep the request's body alive.
 
     # Questions. These send nothing and change nothing, so call ``catch_up`` first.
 
@@ -74,7 +74,7 @@ class Writes:
     @property
     def are_committed(self) -> bool:
         """Whether the view has committed a write, be that commit real or held."""
-        return (self.recorder is not None and self.recorder.has_written) or self.are_held
+        return (self.journal is not None and self.journal.has_written) or self.are_held
 
     # Going ahead
 
@@ -83,21 +83,21 @@ class Writes:
 
         Without ``may_rewrite``, a case that is already on record does not get to list the write.
         """
-        recorder, is_for_thread = self.recorder, author is Author.THREAD
-        if recorder is None or not (is_for_thread or author is Author.VIEW):
+        journal, is_for_thread = self.journal, author is Author.THREAD
+        if journal is None or not (is_for_thread or author is Author.VIEW):
             return
-        with recorder.lock:
+        with journal.lock:
             if self.counts_threads or not is_for_thread:
                 self.count_for_outer(written)
-                recorder.record_ahead(written, may_rewrite=may_rewrite, is_for_thread=is_for_thread)
+                journal.record_ahead(written, may_rewrite=may_rewrite, is_for_thread=is_for_thread)
 
     def stop_counting_threads(self) -> None:
         """Ignore what threads start from now on, and count what they may be about to commit."""
-        if (recorder := self.recorder) and self.counts_threads:
-            with recorder.lock:  # A thread that is going ahead gets to finish that.
+        if (journal := self.journal) and self.counts_threads:
+            with journal.lock:  # A thread that is going ahead gets to finish that.
                 self.counts_threads = False
                 for written in list(self.open_doubts.values()):
-                    recorder.committed(written)
+                    journal.committed(written)
 
     def count_for_outer(self, written: Written | None = None) -> None:
         """Count what this request is about to leave as a write of the request that made it."""
@@ -135,14 +135,14 @@ class Writes:
 
     def count_unseen_commit(self, connection: Connection, written: Written) -> None:
         """Count ``written`` as committed, although we saw no commit."""
-        assert self.recorder is not None
-        self.recorder.committed(written := connection.named(written))
+        assert self.journal is not None
+        self.journal.committed(written := connection.named(written))
         self.restart(connection)
         self.count_for_outer(written)
 
     def restart(self, connection: Connection) -> None:
         """Start to track the connection's next transaction."""
-        version = self.recorder.version if self.recorder else 0
+        version = self.journal.version if self.journal else 0
         connection.transaction = Transaction(version, self.is_enclosed)
         if self.authors.running is Author.VIEW and not self.are_committed:
             connection.expect_unseen_writes()

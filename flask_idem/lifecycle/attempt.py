@@ -12,6 +12,7 @@ from ..commits import forks
 from ..commits.authors import Author
 from ..commits.deferred import commit_lone_tasks
 from ..commits.hold import ROLLED_BACK
+from ..commits.journal import Journal
 from ..commits.sessions import current_context_id, has_uncommitted_changes
 from ..commits.watch import Watch
 from ..commits.writes import Loss
@@ -26,7 +27,6 @@ from . import facts
 from .callbacks import Callbacks
 from .conclusion import Conclusion
 from .fate import Fate
-from .journal import Journal
 from .results import Results
 from .runtime import Runtime
 from .state import AWAITING_CONCLUSION, AttemptState, Phase
@@ -145,7 +145,7 @@ class Attempt:
 
     def _prepare_for_view(self, journal: Journal) -> None:
         watch, executor, leases = self.watch, self.watch.executor, self.runtime.leases
-        self.writes.recorder = journal
+        self.writes.journal = journal
         if executor.database.is_behind_pooler:
             leases.pause_while(journal.operation, executor.has_uncommitted_reservation)
             executor.renew_lease_with(partial(leases.renew_now, journal.operation))

@@ -1,6 +1,7 @@
 """Stores an attempt's outcome, leaves its case or frees its key."""
 
 from ..commits.executor import Executor
+from ..commits.journal import Journal
 from ..config.terms import Terms
 from ..database.failures import first_line
 from ..database.pool import Collect
@@ -12,7 +13,6 @@ from ..storage.reservations import JUST_COMMITTED_MS
 from ..wire.redaction import redact
 from ..wire.responses import without_body, without_browser_state, without_header
 from .fate import SEND_AGAIN, Fate, decide
-from .journal import Journal
 from .results import Results
 from .runtime import Runtime
 from .state import AttemptState

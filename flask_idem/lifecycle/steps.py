@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from werkzeug.exceptions import HTTPException
 
+from ..commits.journal import Journal
 from ..commits.sessions import current_context_id
 from ..commits.watch import Watch
 from ..config.terms import Mode
@@ -16,7 +17,6 @@ from ..storage import values
 from ..storage.fence import Overtaken
 from ..storage.task_results import TaskResult, task_step
 from .callbacks import Callbacks
-from .journal import Journal
 from .results import Results
 from .state import AttemptState, Phase
 

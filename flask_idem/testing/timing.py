@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 from unittest.mock import patch
 
-from ..lifecycle.record_writer import RecordWriter
+from ..commits.record_writer import RecordWriter
 from ..storage.records import Record
 
 

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..commits.executor import Executor
-from ..commits.written import merged
 from ..database.failures import first_line
 from ..database.pool import Collect, Work
 from ..signals import log
@@ -31,7 +29,9 @@ from ..storage.records import (
 )
 from ..storage.store import Store
 from ..storage.task_results import progress_state
+from .executor import Executor
 from .record_writer import RecordWriter, Revision
+from .written import merged
 
 #: A case lists this many commits one by one, and the rest as one.
 _LISTED_COMMITS = 20
@@ -60,7 +60,7 @@ class _CommittingStep(NamedTuple):
 
 
 class Journal:
-    """Keeps the record in step with the view's commits. It is the watch's ``Recorder``.
+    """Keeps the record in step with the view's commits.
 
     The first commit of a write carries a *case*, which says "outcome unknown" and keeps the key if
     the worker dies. A step's commit carries the steps so far. The *outcome* replaces either.
@@ -93,6 +93,7 @@ class Journal:
         operation, finding = reserved
         earlier = store.payloads.case(finding.record) if finding.record else None
         self.operation = operation
+        #: Held while a record is written and committed, since another thread may go ahead.
         self.lock = RLock()
         #: By name, the text of each finished step's result.
         self.steps = earlier.steps if earlier else {}
@@ -113,6 +114,7 @@ class Journal:
 
     @property
     def version(self) -> int:
+        """How many of this attempt's records have committed."""
         return self._writer.version
 
     @property
@@ -140,6 +142,7 @@ class Journal:
     # Writes that go ahead
 
     def record_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
+        """Open a case, and count ``written`` as committed, whether or not it then is."""
         with self.lock:
             is_new = not self._commits or any(self._is_unlisted(*each) for each in written.items())
             if is_for_thread:
@@ -166,6 +169,7 @@ class Journal:
     def open_case(self, written: Written | None, *, must_list: bool = True) -> None:
         """Commit a case by itself, unless the record already keeps a retry from running.
 
+        The case is withdrawn at the end, unless a write has been counted by then.
         With ``must_list``, an existing case is rewritten so that it lists ``written``.
         """
         with self.lock:
@@ -186,6 +190,7 @@ class Journal:
     # Writes that the record joins
 
     def record_to_carry(self, written: Written, *, is_last: bool) -> Record | None:
+        """Return what has to commit with ``written``. ``is_last`` says that no write is to come."""
         self.stop_if_overtaken()
         if self._step:
             steps, has_other_writes = self._step
@@ -196,15 +201,18 @@ class Journal:
         return None if self._is_at_most_once and not self.facts.notes else self._case(written)
 
     def can_send_with_commit(self, pooled: PoolProxiedConnection, commit: object) -> bool:
+        """Tell whether ``join`` could send the record and the COMMIT in one round trip."""
         # Only a first record's insert fails with an error, which stops the COMMIT behind it.
         is_first = self._writer.confirmed.number is None and not self._writer.unconfirmed
         return is_first and self._store.database.can_share_a_trip(pooled.dbapi_connection, commit)
 
     def join(self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool) -> None:
+        """Put ``record`` in the connection's transaction."""
         self._joined.add(record.revision)
         self._writer.join(pooled, record, and_commit=and_commit)
 
     def committed(self, written: Written, carried: Record | None = None) -> None:
+        """Count ``written`` as committed, together with the record that it ``carried``."""
         if carried:
             self._writer.confirm(carried)
         if self._step is None or self._step.has_other_writes:
@@ -212,6 +220,7 @@ class Journal:
             self._commits = _with_commit(self._commits, written)
 
     def may_have_committed(self, carried: Record | None) -> None:
+        """Note that a commit has failed in a way that does not prove a rollback."""
         # An outcome or a step has committed with its writes, or neither has. A retry will find out.
         is_step = self._step is not None and not self._step.has_other_writes
         self.may_have_written |= not is_step and not (carried and carried is self.outcome)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from msgspec import Struct
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..commits.executor import Executor
 from ..database.failures import Failure
 from ..database.pool import Collect, Work
 from ..storage.fence import Overtaken
 from ..storage.markers import Marker
 from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
+from .executor import Executor
 
 
 class Revision(Struct, frozen=True):
