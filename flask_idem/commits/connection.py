@@ -1,7 +1,9 @@
-"""Tracks the view's writes on one connection that we follow."""
+"""Tracks what the view has written on one connection, and in its open transaction."""
 
 import re
 import weakref
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,8 +13,80 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..database.dialects import Detector, Dialect, assume_a_write
 from ..storage.records import Written
 from .statements import Kind, Statement
-from .transaction import Transaction
-from .written import in_database, inserted_keys, merged
+
+_KEYS_FOR_EACH_TABLE = 20
+
+
+def merged(*summaries: Written | None) -> Written:
+    """Combine summaries into one, which keeps only the first few keys of each table."""
+    total: Written = {}
+    for summary in filter(None, summaries):
+        for table, keys in summary.items():
+            total[table] = [*total.get(table, ()), *keys][:_KEYS_FOR_EACH_TABLE]
+    return total
+
+
+def in_database(written: Written, engine: sa.Engine | None) -> Written:
+    """Add the engine's database to the name of each table. Its credentials are left out."""
+    name = "an unknown database"
+    if engine is not None:
+        url = engine.url
+        name = str(sa.URL.create(engine.name, host=url.host, port=url.port, database=url.database))
+    return {f"{table} in {name}": keys for table, keys in (written or {"(query)": []}).items()}
+
+
+def inserted_keys(context: DefaultExecutionContext) -> list[str]:
+    """Return the first primary keys that an insert has made, as far as SQLAlchemy knows them."""
+    if not context.isinsert:
+        return []
+    # Asking for the attribute would compute it, perhaps before the database has supplied it.
+    rows: Iterable[Any] | None = vars(context).get("inserted_primary_key_rows")
+    if rows is None:
+        columns = context.compiled.statement.table.primary_key  # type: ignore[union-attr]
+        rows = ([values.get(c.key) for c in columns] for values in context.compiled_parameters)
+    first = islice(rows, _KEYS_FOR_EACH_TABLE)
+    return [", ".join(map(str, row)) for row in first if row and None not in row]
+
+
+class Transaction:
+    """Holds what the view has written in one transaction, or may have.
+
+    A write is *known* from its statement and row count. Anything else that the view runs may have
+    written too, such as a SELECT that calls a function. The transaction is then *in doubt*, and has
+    a detector by which the database can be asked.
+    """
+
+    #: ``None`` until a write is known. It is empty for a write whose table is not known.
+    written: Written | None = None
+    detector: Detector | None = None
+    #: Whether each statement of the view's has been a SELECT that calls no function.
+    has_only_read_rows = True
+    #: The view's last statement, if it is a write whose row count we have yet to read.
+    last_write: tuple[Statement, weakref.ref[DefaultExecutionContext]] | None = None
+    #: Whether there is no transaction after all, and each statement commits as it ends.
+    is_autocommit = False
+    #: Whether SQLAlchemy or a raw cursor has sent anything, for whichever author.
+    has_statements = False
+    has_erred = False
+    #: On SQLite, a savepoint with no BEGIN before it. Its release is a commit.
+    outermost_savepoint: str | None = None
+
+    def __init__(self, record_version: int, has_other_writes: bool) -> None:
+        #: The version of the key's record at the start. A newer one may be hidden from it.
+        self.record_version = record_version
+        #: Whether it holds writes that are not the view's, or that are already accounted for.
+        self.has_other_writes = has_other_writes
+        self._written_at_savepoint: dict[str, Written | None] = {}
+
+    def follow_savepoint(self, statement: Statement) -> None:
+        if statement.kind is Kind.SAVEPOINT:
+            self._written_at_savepoint[statement.savepoint] = self.written
+        elif statement.kind is Kind.RELEASE:
+            self._written_at_savepoint.pop(statement.savepoint, None)
+        elif statement.kind is Kind.ROLLBACK_TO and self.written is not None:
+            self.written = self._written_at_savepoint.get(statement.savepoint, self.written)
+            self.detector = self.detector or assume_a_write
+
 
 #: In ``vars`` of SQLAlchemy's connection, the context of a write whose rows we have yet to count.
 _LAST_WRITE = "flask_idem.last_write"

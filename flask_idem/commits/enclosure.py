@@ -13,12 +13,11 @@ from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.records import Written
-from .connection import Connection
+from .connection import Connection, merged
 from .fatal import FatalError
 from .hold import Hold, RealCommit
 from .pin import DeferredListeners
 from .sessions import RequestSession, Sessions
-from .written import merged
 
 
 class Enclosure:

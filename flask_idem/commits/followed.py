@@ -8,7 +8,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.records import Record, Written
 from .authors import Author
-from .connection import Connection
+from .connection import Connection, merged
 from .executor import Executor
 from .journal import Journal
 from .sessions import RequestSession
@@ -21,7 +21,6 @@ from .statements import (
     read_statement,
 )
 from .writes import Loss, Writes
-from .written import merged
 
 
 class Followed:

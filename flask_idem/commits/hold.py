@@ -9,12 +9,11 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..database.failures import ConnectionLost, Failure
 from ..errors import UsageError
 from ..storage.records import Written
-from .connection import Connection
+from .connection import Connection, merged
 from .fatal import FatalError
 from .pin import Pin
 from .sessions import RequestSession, has_unflushed_changes
 from .statements import ENDINGS, WRITES, Kind, Statement
-from .written import merged
 
 #: Commits the main connection's writes with the record, by calling the function that it is given.
 RealCommit = Callable[[Written, Callable[[], None]], None]

@@ -29,9 +29,9 @@ from ..storage.records import (
 )
 from ..storage.store import Store
 from ..storage.task_results import progress_state
+from .connection import merged
 from .executor import Executor
 from .record_writer import RecordWriter, Revision
-from .written import merged
 
 #: A case lists this many commits one by one, and the rest as one.
 _LISTED_COMMITS = 20

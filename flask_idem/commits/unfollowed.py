@@ -9,9 +9,9 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..database.dialects import Dialect
 from ..storage.records import Written
 from .authors import Author
+from .connection import in_database
 from .statements import USE_OF_THE_DRIVER, Kind, calls_a_function, may_write, read_statement
 from .writes import Writes
-from .written import in_database
 
 
 class Unfollowed:

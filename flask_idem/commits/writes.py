@@ -7,12 +7,10 @@ from ..database.failures import ConnectionLost, Failure
 from ..errors import UsageError
 from ..storage.records import Written
 from .authors import Author, Authors
-from .connection import Connection
+from .connection import Connection, Transaction, merged
 from .fatal import FatalError
 from .hold import Hold
 from .journal import Journal
-from .transaction import Transaction
-from .written import merged
 
 _DECORATOR_WROTE = (
     "A decorator of this view writes to the database. Under protect() decorators run on replays"
