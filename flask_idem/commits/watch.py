@@ -15,12 +15,11 @@ from .authors import Author
 from .connection import Connection
 from .enclosure import EnclosedHold
 from .executor import Executor
-from .followed import Followed
 from .hold import Hold
+from .listeners import AheadListener, JoiningListener
 from .pin import pin_of
 from .pooled import Listener, can_report, listener_of, report_to, tell_cursors_apart
 from .sessions import WRITTEN_DATABASES, RequestSession, Sessions, current_context_id
-from .unfollowed import Unfollowed
 from .writes import Loss, Writes
 
 #: The execution option by which an app leaves an engine out.
@@ -40,8 +39,8 @@ class Watch:
     - **Ahead,** if it is anything else that might write. The record commits first, and the write
       counts as made whether or not it then succeeds.
 
-    Each connection that the request uses gets a listener, ``Followed`` or ``Unfollowed``, which
-    chooses the path for its statements. They all report to ``writes``.
+    Each connection that the request uses gets a listener, ``JoiningListener`` or ``AheadListener``,
+    which chooses the path for its statements. They all report to ``writes``.
     """
 
     is_open = has_server_side_cursor = False
@@ -122,7 +121,7 @@ class Watch:
         """Give a connection its listener, unless the app has left its engine out."""
         writes, main = self.writes, self._database.engine
         if engine is None:
-            return report_to(pooled, Unfollowed(writes, None, UNKNOWN_DIALECT, is_owned=True))
+            return report_to(pooled, AheadListener(writes, None, UNKNOWN_DIALECT, is_owned=True))
         if engine is main:
             dialect, is_owned = self._database.dialect, True
         elif engine.get_execution_options().get(IGNORE):
@@ -132,7 +131,7 @@ class Watch:
         tell_cursors_apart(engine.dialect.execution_ctx_cls)  # type: ignore[arg-type]
         if is_owned and dialect is not UNKNOWN_DIALECT and writes.authors.is_on_own_thread():
             return self._start_following(pooled, engine)
-        return report_to(pooled, Unfollowed(writes, engine, dialect, is_owned=is_owned))
+        return report_to(pooled, AheadListener(writes, engine, dialect, is_owned=is_owned))
 
     def before_statement(self, connection: sa.Connection, sql: str, context: Any) -> bool:
         """Pass on a statement that SQLAlchemy announces, and return whether to skip it."""
@@ -145,7 +144,7 @@ class Watch:
             self.has_server_side_cursor = True
         return listener is not None and listener.before_statement(pooled, sql, context)
 
-    def _start_following(self, pooled: PoolProxiedConnection, engine: sa.Engine) -> Followed:
+    def _start_following(self, pooled: PoolProxiedConnection, engine: sa.Engine) -> JoiningListener:
         writes, raw = self.writes, pooled.dbapi_connection
         connection = writes.connections.get(id(raw))
         if connection is None:
@@ -157,13 +156,15 @@ class Watch:
             writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
         if connection.check_out(pooled):
             writes.restart(connection)
-        report_to(pooled, followed := Followed(writes, connection, self.session, self.executor))
-        return followed
+        report_to(
+            pooled, listener := JoiningListener(writes, connection, self.session, self.executor)
+        )
+        return listener
 
-    def _follow(self, connection: sa.Connection) -> Followed:
+    def _follow(self, connection: sa.Connection) -> JoiningListener:
         """Follow one of the request's own connections, whichever thread has checked it out."""
         listener = listener_of(connection.connection)
-        if isinstance(listener, Followed) and listener.writes is self.writes:
+        if isinstance(listener, JoiningListener) and listener.writes is self.writes:
             return listener
         tell_cursors_apart(connection.dialect.execution_ctx_cls)  # type: ignore[arg-type]
         return self._start_following(connection.connection, connection.engine)
@@ -251,13 +252,13 @@ class Watch:
         is_connected = hold.is_holding or (session.pooled and session.pooled.is_valid)
         main = session.connection if is_connected else None
         main = self.executor.enclosing or main or self._connect(session.get())
-        followed, pooled = self._follow(main), main.connection
+        listener, pooled = self._follow(main), main.connection
 
         def commit(written: Written, send_commit: Callable[[], None]) -> None:
             with self._database.translating(pooled):
-                followed.commit_with_record(pooled, written, send_commit)
+                listener.commit_with_record(pooled, written, send_commit)
 
-        hold.commit(followed.connection, commit)
+        hold.commit(listener.connection, commit)
 
     def end_hold(self) -> None:
         if hold := self.writes.hold:

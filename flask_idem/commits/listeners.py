@@ -1,14 +1,20 @@
-"""Watches a connection whose commits we see coming, so that the record can join them."""
+"""Chooses for each write whether the key's record joins its transaction or goes ahead of it.
+
+Each connection that an attempt uses has one of these two listeners. They report to ``Writes``, and
+have the ``Journal`` write the record.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
 
+import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
+from ..database.dialects import Dialect
 from ..storage.records import Record, Written
 from .authors import Author
-from .connection import Connection, merged
+from .connection import Connection, in_database, merged
 from .executor import Executor
 from .journal import Journal
 from .sessions import RequestSession
@@ -18,12 +24,14 @@ from .statements import (
     WRITES,
     Kind,
     Statement,
+    calls_a_function,
+    may_write,
     read_statement,
 )
 from .writes import Loss, Writes
 
 
-class Followed:
+class JoiningListener:
     """Joins the record to the connection's ordinary transactions, and sends the rest ahead.
 
     A statement is ordinary if SQLAlchemy sends it, inside a transaction, and it cannot commit by
@@ -275,3 +283,80 @@ class Followed:
     def _end_transaction(self, pooled: PoolProxiedConnection) -> None:
         self.writes.restart(self.connection)
         self._executor.transaction_ended(pooled, reserve_again=False)
+
+
+class AheadListener:
+    """Judges a connection's statements by their text alone.
+
+    The connection belongs to an engine that ``db`` does not own, to an async engine, to a driver
+    that we do not know, or to another thread. ``engine`` is ``None`` if it came straight from a
+    pool. On an engine that ``db`` does own, a query that calls a function goes ahead too, unless it
+    is rolled back before the view answers.
+    """
+
+    #: Whether a write of the open transaction has gone ahead.
+    _has_gone_ahead = False
+
+    def __init__(
+        self, writes: Writes, engine: sa.Engine | None, dialect: Dialect, *, is_owned: bool
+    ) -> None:
+        self.writes = writes
+        self.driver = dialect.driver
+        self._engine = engine
+        self._dialect = dialect
+        self._is_owned = is_owned
+        # SQLite has no stored functions.
+        self._may_call_the_apps_functions = is_owned and not (engine and engine.name == "sqlite")
+
+    def before_statement(
+        self,
+        pooled: PoolProxiedConnection,
+        sql: str | None,
+        context: DefaultExecutionContext | None,
+    ) -> bool:
+        writes = self.writes
+        if (author := writes.authors.of_statement()) is Author.APP:
+            return False
+        if sql is None:
+            self._record_ahead(author, {USE_OF_THE_DRIVER.table: []})
+        elif may_write(sql):
+            if self._is_owned and self._engine:
+                writes.refuse_if_decorator(author)
+                if writes.hold and author is Author.VIEW:
+                    writes.hold.before_write_elsewhere()
+            self._record_ahead(author, {read_statement(sql, self._dialect).table: []})
+        elif self._may_call_the_apps_functions and calls_a_function(sql):
+            writes.open_doubts[self] = in_database({}, self._engine)
+            if self.driver.autocommits(pooled.dbapi_connection):
+                self._before_commit()
+        elif self in writes.open_doubts and read_statement(sql, self._dialect).kind is Kind.COMMIT:
+            self._before_commit()
+        return False
+
+    def commit(self, pooled: PoolProxiedConnection, commit: Callable[[], None]) -> None:
+        self._before_commit()
+        commit()
+
+    def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
+        self._end_transaction()
+        rollback()
+
+    def _before_commit(self) -> None:
+        if self in self.writes.open_doubts:
+            self._record_ahead(self.writes.authors.of_statement(), {})
+        self._end_transaction()
+
+    def _end_transaction(self) -> None:
+        self.writes.open_doubts.pop(self, None)
+        self._has_gone_ahead = False
+
+    def statement_failed(self, error: BaseException) -> None:
+        self.writes.statement_failed()
+
+    def _record_ahead(self, author: Author, written: Written) -> None:
+        # After its first write it may hold SQLite's lock, which would block an update of the case.
+        may_rewrite = not self._has_gone_ahead
+        self.writes.record_ahead(
+            author, in_database(written, self._engine), may_rewrite=may_rewrite
+        )
+        self._has_gone_ahead = True
