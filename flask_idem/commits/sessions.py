@@ -128,3 +128,12 @@ def has_uncommitted_changes(session: Session) -> bool:
     info = vars(session)
     has_sent = info.get(WRITTEN_DATABASES) or info.get(AWAITING_COMMIT)
     return bool(has_sent) or has_unflushed_changes(session)
+
+
+def commit_lone_tasks(session: Session | None) -> None:
+    """Commit the session if tasks are all that it has uncommitted."""
+    if session is None or not vars(session).get(AWAITING_COMMIT):
+        return
+    has_other_writes = vars(session).get(WRITTEN_DATABASES) or has_unflushed_changes(session)
+    if session.is_active and not (has_other_writes or session.in_nested_transaction()):
+        session.commit()

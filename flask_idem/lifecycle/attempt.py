@@ -10,10 +10,9 @@ from sqlalchemy.exc import DBAPIError
 
 from ..commits import forks
 from ..commits.authors import Author
-from ..commits.deferred import commit_lone_tasks
 from ..commits.hold import ROLLED_BACK
 from ..commits.journal import Journal
-from ..commits.sessions import current_context_id, has_uncommitted_changes
+from ..commits.sessions import commit_lone_tasks, current_context_id, has_uncommitted_changes
 from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms

@@ -8,8 +8,13 @@ from weakref import ref
 from flask import current_app, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from ..commits.deferred import commit_lone_tasks
-from ..commits.sessions import RequestSession, Sessions, has_uncommitted_changes, innermost
+from ..commits.sessions import (
+    RequestSession,
+    Sessions,
+    commit_lone_tasks,
+    has_uncommitted_changes,
+    innermost,
+)
 from ..signals import log
 
 #: These keys in a session's ``vars`` serve functions that are registered outside any attempt.
