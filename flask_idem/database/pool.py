@@ -24,6 +24,28 @@ from .watchdog import Watchdog
 
 T = TypeVar("T")
 Work = Callable[[PoolProxiedConnection], T]
+#: Makes a connection out of sight of the request. So no listener of the app's can pick a tenant for
+#: it, and no attempt takes it for the view's.
+Isolated = Callable[[Callable[[], PoolProxiedConnection]], PoolProxiedConnection]
+#: Waits for a write's reply and returns its row count, or ``None`` if another thread has taken it.
+Collect = Callable[[], int | None]
+
+#: A connect that outlasts its deadline keeps a thread for as long as it hangs. With this many of
+#: them we connect only now and then, in case they never end.
+_MOST_OVERDUE_CONNECTS, _PROBING_SECONDS = 32, 5
+#: How long a thread waits for a connection to come free, before it opens another.
+_SHARING_SECONDS = 0.005
+#: How long the pool stays small once the server has refused a connection.
+_REFUSAL_SECONDS = 5
+#: How long a refused connect of the app's waits for our connections to close, and how it polls.
+_GIVING_WAY_SECONDS, _GIVING_WAY_PAUSE_SECONDS = 1, 0.02
+#: An idle connection is closed after this long, unless it is the last.
+_SPARE_SECONDS = 10
+#: A firewall forgets a quiet connection, and an old one may lead to a replaced server.
+_LONGEST_REST_SECONDS, _LONGEST_LIFE_SECONDS = 60, 300
+
+#: By process id and the id of the app's pool.
+_own_pools: WeakValueDictionary[tuple[int, int], "OwnPool"] = WeakValueDictionary()
 
 
 class PendingReply(NamedTuple):
@@ -86,30 +108,6 @@ class Link:
             self._raw.close()
         if self.pending:
             self.pending.tell_sender(0)
-
-
-#: Makes a connection out of sight of the request. So no listener of the app's can pick a tenant for
-#: it, and no attempt takes it for the view's.
-Isolated = Callable[[Callable[[], PoolProxiedConnection]], PoolProxiedConnection]
-#: Waits for a write's reply and returns its row count, or ``None`` if another thread has taken it.
-Collect = Callable[[], int | None]
-
-#: A connect that outlasts its deadline keeps a thread for as long as it hangs. With this many of
-#: them we connect only now and then, in case they never end.
-_MOST_OVERDUE_CONNECTS, _PROBING_SECONDS = 32, 5
-#: How long a thread waits for a connection to come free, before it opens another.
-_SHARING_SECONDS = 0.005
-#: How long the pool stays small once the server has refused a connection.
-_REFUSAL_SECONDS = 5
-#: How long a refused connect of the app's waits for our connections to close, and how it polls.
-_GIVING_WAY_SECONDS, _GIVING_WAY_PAUSE_SECONDS = 1, 0.02
-#: An idle connection is closed after this long, unless it is the last.
-_SPARE_SECONDS = 10
-#: A firewall forgets a quiet connection, and an old one may lead to a replaced server.
-_LONGEST_REST_SECONDS, _LONGEST_LIFE_SECONDS = 60, 300
-
-#: By process id and the id of the app's pool.
-_own_pools: WeakValueDictionary[tuple[int, int], "OwnPool"] = WeakValueDictionary()
 
 
 class NoConnection(TimeoutError):
