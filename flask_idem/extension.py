@@ -25,7 +25,7 @@ from .operations.history import Audit, HistoryEntry
 from .operations.keys import KeyRecord, OnceRecord
 from .operations.removal import Erased
 from .operations.tasks import PendingTask, TaskState
-from .routing import hooks
+from .patches.flask import Added, after_each_route, check_routes, install_hooks, protect
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
 from .storage.tables import Tables, declare_tables, declare_task_table
@@ -113,8 +113,8 @@ class Idempotency:
         events.listen()
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
         app.extensions[OUTBOX] = Outbox(app, self._tasks)
-        hooks.install_hooks(app)
-        hooks.after_each_route(app, partial(_check_and_document_routes, app))
+        install_hooks(app)
+        after_each_route(app, partial(_check_and_document_routes, app))
         _check_and_document_routes(app)
         app.context_processor(offer_field_to_templates)
         app.cli.add_command(commands)
@@ -131,7 +131,7 @@ class Idempotency:
         """
         if not isinstance(target, Flask | Blueprint):
             raise UsageError("protect() takes an app or a blueprint. For a view, use @idempotent.")
-        hooks.protect(target, Protection(self._defaults, check_options(options)))
+        protect(target, Protection(self._defaults, check_options(options)))
         return target
 
     def once(
@@ -427,6 +427,6 @@ def _new_runtime(app: Flask, db: SQLAlchemy, tables: Tables, settings: Settings)
         ) from None
 
 
-def _check_and_document_routes(app: Flask, added: hooks.Added | None = None) -> None:
-    hooks.check_routes(app, added)
+def _check_and_document_routes(app: Flask, added: Added | None = None) -> None:
+    check_routes(app, added)
     document_apis(app)

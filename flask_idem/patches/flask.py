@@ -3,19 +3,19 @@
 Flask has no hook that is sure to run first, or last, or around the view, so we wrap its methods.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial, wraps
 from typing import Any
 
 from flask import Blueprint, Flask, has_request_context
 from flask.blueprints import BlueprintSetupState
 
-from ..lifecycle.context import current, find_attempt
-from .async_views import run_async
-from .delivery import Delivery
-from .exchange import EXCHANGE
-from .gate import IS_DISPATCHING, TURNED_BACK, current_request, open_exchange
-from .routes import (
+from ..commits.authors import current_thread
+from ..lifecycle.context import current, find_attempt, standing_in_for
+from ..routing.delivery import Delivery
+from ..routing.exchange import EXCHANGE
+from ..routing.gate import IS_DISPATCHING, TURNED_BACK, current_request, open_exchange
+from ..routing.routes import (
     GUARDED_METHODS,
     PROTECTED,
     REGISTERED,
@@ -24,7 +24,7 @@ from .routes import (
     routes_of,
     write_routes,
 )
-from .stand_in import StandIn
+from ..routing.stand_in import StandIn
 
 Method = Callable[..., Any]
 #: A new route's endpoint, with each of its write methods.
@@ -179,6 +179,28 @@ def _wrap_teardown(do_teardown_request: Method) -> Method:
 
 def _wrap_async_to_sync(async_to_sync: Method) -> Method:
     def follow(function: Method) -> Method:
-        return wraps(function)(partial(run_async, async_to_sync, function))
+        return wraps(function)(partial(_run_async, async_to_sync, function))
 
     return follow
+
+
+def _run_async(
+    async_to_sync: Callable[[Any], Callable[..., Any]],
+    function: Callable[..., Awaitable[Any]],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Run an async view or hook, and count its event loop's thread as the request's own."""
+    caller, attempt = current_thread(), find_attempt()
+
+    async def on_event_loop() -> Any:
+        with standing_in_for(caller, attempt):
+            return await function(*args, **kwargs)
+
+    try:
+        return async_to_sync(on_event_loop)()
+    finally:
+        # A hidden @idempotent creates its attempt on the event loop's thread, which is now done.
+        if (made := current.get()) and made is not attempt:
+            made.writes.authors.move_to_this_thread()
