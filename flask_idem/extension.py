@@ -15,7 +15,6 @@ from .config.settings import Settings, load_settings
 from .console.blueprint import build_console
 from .contrib.smorest import document_apis
 from .errors import UsageError
-from .lifecycle import events
 from .lifecycle.domain_keys import Once, run_once
 from .lifecycle.runtime import EXTENSION, Runtime, current_runtime, in_new_context, runtime_of
 from .operations import cases, history, keys, removal, resolution, stats, tasks
@@ -26,6 +25,7 @@ from .operations.keys import KeyRecord, OnceRecord
 from .operations.removal import Erased
 from .operations.tasks import PendingTask, TaskState
 from .patches.flask import Added, after_each_route, check_routes, install_hooks, protect
+from .patches.sqlalchemy import listen
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
 from .storage.tables import Tables, declare_tables, declare_task_table
@@ -110,7 +110,7 @@ class Idempotency:
             raise UsageError("idem.init_app(app) has already been called for this app.")
         settings = load_settings(app.config)
         app.extensions[EXTENSION] = _new_runtime(app, self._db, self._tables, settings)
-        events.listen()
+        listen()
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
         app.extensions[OUTBOX] = Outbox(app, self._tasks)
         install_hooks(app)

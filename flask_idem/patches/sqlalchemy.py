@@ -20,9 +20,9 @@ from ..commits.sessions import WRITTEN_DATABASES
 from ..commits.statements import may_write, text_of
 from ..commits.watch import Watch, open_watches
 from ..database.pool import make_room
-from .callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
-from .context import current, current_watch
-from .domain_keys import refuse_write_elsewhere, running_functions
+from ..lifecycle.callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
+from ..lifecycle.context import current, current_watch
+from ..lifecycle.domain_keys import refuse_write_elsewhere, running_functions
 
 
 @cache
