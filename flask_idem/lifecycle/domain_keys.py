@@ -182,8 +182,8 @@ def _ended_error(running: _Running) -> UsageError:
     )
 
 
-@sa.event.listens_for(Session, "before_commit")
-def _refuse_the_functions_commit(session: Session) -> None:
-    running = running_functions.get(threading.get_ident()) if running_functions else None
+def refuse_the_functions_commit(session: Session) -> None:
+    """Raise if a running function is about to commit the transaction that has its key."""
+    running = running_functions.get(threading.get_ident())
     if running and innermost(session) is running.transaction:
         raise _ended_error(running)

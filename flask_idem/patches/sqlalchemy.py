@@ -16,13 +16,19 @@ from ..commits import forks
 from ..commits.authors import current_thread
 from ..commits.pin import pin_of, pins
 from ..commits.pooled import listener_of
-from ..commits.sessions import WRITTEN_DATABASES
+from ..commits.sessions import AWAITING_COMMIT, WRITTEN_DATABASES
 from ..commits.statements import may_write, text_of
 from ..commits.watch import Watch, open_watches
 from ..database.pool import make_room
 from ..lifecycle.callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
 from ..lifecycle.context import current, current_watch
-from ..lifecycle.domain_keys import refuse_write_elsewhere, running_functions
+from ..lifecycle.domain_keys import (
+    refuse_the_functions_commit,
+    refuse_write_elsewhere,
+    running_functions,
+)
+from ..tasks.outbox import wake_worker
+from ..tasks.pending import COMMITTED_SINCE, check_commit, forget_rolled_back, report_dropped
 
 
 @cache
@@ -36,7 +42,9 @@ def listen() -> None:
     sa.event.listen(Session, "after_transaction_create", _transaction_created)
     sa.event.listen(Session, "after_begin", _session_began)
     sa.event.listen(Session, "before_flush", _flush_announced)
+    sa.event.listen(Session, "before_commit", _commit_announced)
     sa.event.listen(Session, "after_commit", _session_committed)
+    sa.event.listen(Session, "after_rollback", forget_rolled_back)
     sa.event.listen(Session, "after_soft_rollback", _session_rolled_back)
     sa.event.listen(Session, "after_transaction_end", _transaction_ended)
 
@@ -139,6 +147,12 @@ def _flush_announced(session: Session, _context: object, _instances: object) -> 
         watch.writes.authors.flush_announced(session)
 
 
+def _commit_announced(session: Session) -> None:
+    if running_functions:
+        refuse_the_functions_commit(session)
+    check_commit(session)
+
+
 def _session_committed(session: Session) -> None:
     if not session.in_nested_transaction():
         vars(session)[HAS_COMMITTED] = True
@@ -146,6 +160,8 @@ def _session_committed(session: Session) -> None:
             watch.session_committed(session)
     if (callbacks := _callbacks_of(session)) is not None:
         callbacks.committed(session)
+    if COMMITTED_SINCE in vars(session) and not session.in_nested_transaction():
+        wake_worker(session)
 
 
 def _session_rolled_back(session: Session, transaction: SessionTransaction) -> None:
@@ -165,3 +181,5 @@ def _transaction_ended(session: Session, transaction: SessionTransaction) -> Non
         return
     if (callbacks := _callbacks_of(session)) is not None:
         callbacks.ended(session, transaction)
+    if transaction.parent is None and AWAITING_COMMIT in vars(session):
+        report_dropped(session)

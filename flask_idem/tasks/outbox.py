@@ -4,11 +4,10 @@ import os
 import weakref
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from time import monotonic
 from typing import TypeVar
 
-import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context, request_started
 from sqlalchemy.orm import Session
 
@@ -17,7 +16,7 @@ from ..errors import UsageError
 from ..jobs.scheduler import Job
 from ..jobs.worker import BackgroundWorker, Result, Worker
 from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
-from .pending import COMMITTED_SINCE, listen
+from .pending import COMMITTED_SINCE
 from .registry import AppTasks, Registry
 from .tries import Try, postpone
 
@@ -38,8 +37,6 @@ class Outbox:
         self._app = weakref.ref(app)
         #: By process id, since threads do not survive a fork.
         self._background: dict[int, tuple[BackgroundWorker, list[Job]]] = {}
-        listen()
-        _wake_after_commits()
         _outboxes.add(self)
         self.await_first_request()
 
@@ -130,15 +127,9 @@ def outbox_of(app: Flask) -> Outbox:
     return outbox
 
 
-@cache
-def _wake_after_commits() -> None:
-    """Wake the background worker after each commit of tasks, so that they need not await a poll."""
-
-    @sa.event.listens_for(Session, "after_commit")
-    def wake(session: Session) -> None:
-        if COMMITTED_SINCE not in vars(session) or session.in_nested_transaction():
-            return
-        since = vars(session).pop(COMMITTED_SINCE)
-        outbox = current_app.extensions.get(OUTBOX) if has_app_context() else None
-        if outbox and (worker := outbox.start()):
-            worker.wake(due_since_seconds=monotonic() - since)
+def wake_worker(session: Session) -> None:
+    """Wake the background worker after a commit of tasks, so that they need not await a poll."""
+    since = vars(session).pop(COMMITTED_SINCE)
+    outbox = current_app.extensions.get(OUTBOX) if has_app_context() else None
+    if outbox and (worker := outbox.start()):
+        worker.wake(due_since_seconds=monotonic() - since)

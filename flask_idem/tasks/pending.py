@@ -1,12 +1,10 @@
 """Reports a deferred task or an operator's decision that the app's session never commits.
 
 Both are written in the app's transaction, and whoever asked for them has been told of no error. So
-only a rollback may drop them quietly. For a session with neither, each listener here costs one
-dictionary lookup.
+only a rollback may drop them quietly.
 """
 
 import sys
-from functools import cache
 from time import monotonic
 from typing import NamedTuple
 
@@ -65,15 +63,8 @@ def expect_commit(
     vars(session).setdefault(AWAITING_COMMIT, []).append(pending)
 
 
-@cache
-def listen() -> None:
-    """Listen to every session. Do so at set-up, since no thread may be calling the listeners."""
-    sa.event.listen(Session, "before_commit", _check_commit)
-    sa.event.listen(Session, "after_rollback", _forget_rolled_back)
-    sa.event.listen(Session, "after_transaction_end", _report_dropped)
-
-
-def _check_commit(session: Session) -> None:
+def check_commit(session: Session) -> None:
+    """Raise if the coming commit would part a task from the write that it follows."""
     if not vars(session).get(AWAITING_COMMIT) or session.in_nested_transaction():
         return
     session.flush()
@@ -88,7 +79,7 @@ def _check_commit(session: Session) -> None:
     del vars(session)[AWAITING_COMMIT]
 
 
-def _forget_rolled_back(session: Session) -> None:
+def forget_rolled_back(session: Session) -> None:
     """Forget what was written in the innermost transaction or savepoint, which is rolling back."""
     pending = vars(session).get(AWAITING_COMMIT)
     while pending and _is_within(pending[-1].transaction, innermost(session)):
@@ -101,9 +92,8 @@ def _is_within(inner: SessionTransaction | None, outer: SessionTransaction | Non
     return inner is outer
 
 
-def _report_dropped(session: Session, transaction: SessionTransaction) -> None:
-    if AWAITING_COMMIT not in vars(session) or transaction.parent is not None:
-        return
+def report_dropped(session: Session) -> None:
+    """Report what the session's transaction has left uncommitted, now that it has ended."""
     tasks = dict.fromkeys(each.task for each in vars(session).pop(AWAITING_COMMIT))
     messages = [_DROPPED_DECISION if task is None else _DROPPED_TASK.format(task) for task in tasks]
     for message in messages:
