@@ -30,8 +30,8 @@ from ..storage.records import (
 from ..storage.store import Store
 from ..storage.task_results import progress_state
 from .connection import merged
-from .executor import Executor
 from .record_writer import RecordWriter, Revision
+from .router import StatementRouter
 
 #: A case lists this many commits one by one, and the rest as one.
 _LISTED_COMMITS = 20
@@ -85,7 +85,7 @@ class Journal:
     def __init__(
         self,
         store: Store,
-        executor: Executor,
+        router: StatementRouter,
         reserved: tuple[Operation, Finding],
         retention_ms: int | None,
         facts: Facts,
@@ -104,9 +104,9 @@ class Journal:
         self.is_resumed = earlier is not None
         self.binding = Binding.BY_AN_EARLIER_ATTEMPT if finding.is_bound else Binding.NONE
         self._store = store
-        self._executor = executor
+        self._router = router
         self._retention_ms = retention_ms
-        self._writer = RecordWriter(store, executor, operation.id, finding.record, retention_ms)
+        self._writer = RecordWriter(store, router, operation.id, finding.record, retention_ms)
         #: What each commit has written, for the operator who has to settle a case.
         self._commits: list[Written] = []
         #: The revisions that have joined a transaction with other writes.
@@ -364,7 +364,7 @@ class Journal:
         """Store a 307 or 308 beside the freed key, for a retry that comes to the old address."""
         operation, fence = self.operation, self._store.fence
         record = self._outcome(response, self._store.fingerprints.redirect_ids(operation)[0])
-        self._executor.run(lambda pooled: fence.put(pooled, record, self._retention_ms))
+        self._router.run(lambda pooled: fence.put(pooled, record, self._retention_ms))
 
     # Building records
 
@@ -409,7 +409,7 @@ class Journal:
             self._store.fence,
             self._build(binding_id(self.operation.id), State.BOUND, None),
         )
-        is_committed = self._executor.write_ahead(
+        is_committed = self._router.write_ahead(
             lambda pooled: fence.put(pooled, row, self._retention_ms),
             Marker(row, self._retention_ms),
         )
@@ -419,7 +419,7 @@ class Journal:
 
     def _unbind(self) -> None:
         fence, row_id = self._store.fence, binding_id(self.operation.id)
-        self._executor.run(lambda pooled: fence.remove(pooled, row_id))
+        self._router.run(lambda pooled: fence.remove(pooled, row_id))
         self._remove_bindings_marker()
 
     def _remove_bindings_marker(self) -> None:

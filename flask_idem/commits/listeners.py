@@ -15,8 +15,8 @@ from ..database.dialects import Dialect
 from ..storage.records import Record, Written
 from .authors import Author
 from .connection import Connection, in_database, merged
-from .executor import Executor
 from .journal import Journal
+from .router import StatementRouter
 from .sessions import RequestSession
 from .statements import (
     ENDINGS,
@@ -40,13 +40,17 @@ class JoiningListener:
     """
 
     def __init__(
-        self, writes: Writes, connection: Connection, session: RequestSession, executor: Executor
+        self,
+        writes: Writes,
+        connection: Connection,
+        session: RequestSession,
+        router: StatementRouter,
     ) -> None:
         self.writes = writes
         self.connection = connection
         self.driver = connection.driver
         self._session = session
-        self._executor = executor
+        self._router = router
 
     # Statements
 
@@ -190,7 +194,7 @@ class JoiningListener:
             self.commit_with_record(pooled, written or {}, commit)
             return
         else:
-            self._executor.before_commit(pooled)
+            self._router.before_commit(pooled)
         commit()
         self._end_transaction(pooled)
 
@@ -226,7 +230,7 @@ class JoiningListener:
         """Return the record to join. Where none can, commit a case first and return ``None``."""
         writes = self.writes
         writes.fatal.check()
-        self._executor.before_commit(pooled)
+        self._router.before_commit(pooled)
         writes.count_for_outer(written)
         if not self.connection.can_see_record(journal.version):
             journal.open_case(written)
@@ -261,7 +265,7 @@ class JoiningListener:
 
     def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
         writes, connection = self.writes, self.connection
-        if connection.is_untouched and not (writes.hold or self._executor.reserved_in):
+        if connection.is_untouched and not (writes.hold or self._router.reserved_in):
             rollback()  # As the pool does with each connection that it takes back.
             return
         # The rollback will not undo what has autocommitted, so find out about that first.
@@ -278,11 +282,11 @@ class JoiningListener:
                 writes.lose(Loss.ROLLED_BACK)
             writes.restart(connection)
         reserve_again = writes.authors.running is Author.VIEW
-        self._executor.transaction_ended(pooled, reserve_again=reserve_again)
+        self._router.transaction_ended(pooled, reserve_again=reserve_again)
 
     def _end_transaction(self, pooled: PoolProxiedConnection) -> None:
         self.writes.restart(self.connection)
-        self._executor.transaction_ended(pooled, reserve_again=False)
+        self._router.transaction_ended(pooled, reserve_again=False)
 
 
 class AheadListener:

@@ -11,7 +11,7 @@ from ..storage.fence import Overtaken
 from ..storage.markers import Marker
 from ..storage.records import UNSETTLED, Record
 from ..storage.store import Store
-from .executor import Executor
+from .router import StatementRouter
 
 
 class Revision(Struct, frozen=True):
@@ -40,7 +40,7 @@ class RecordWriter:
     def __init__(
         self,
         store: Store,
-        executor: Executor,
+        router: StatementRouter,
         record_id: bytes,
         found: Record | None,
         retention_ms: int | None,
@@ -52,7 +52,7 @@ class RecordWriter:
         self._fence = store.fence
         self._database = store.database
         self._markers = store.markers
-        self._executor = executor
+        self._router = router
         self._id = record_id
         self._retention_ms = retention_ms
 
@@ -72,7 +72,7 @@ class RecordWriter:
                 self._write(pooled, record, must_flush)
                 beside(pooled)
 
-        if self._executor.write(write, flush=flush or self.has_marker):
+        if self._router.write(write, flush=flush or self.has_marker):
             self.confirm(record)
 
     def write_ahead(self, case: Record) -> None:
@@ -82,9 +82,9 @@ class RecordWriter:
             self._write(pooled, case, True)
             self._stop_at_anothers_marker()
 
-        if self._executor.write_ahead(write, Marker(case, None)):
+        if self._router.write_ahead(write, Marker(case, None)):
             self.confirm(case)
-        elif self._markers and not self._executor.enclosing:
+        elif self._markers and not self._router.enclosing:
             self._marked, self.unconfirmed[case.revision] = case.revision, case.state
 
     @property
@@ -113,7 +113,7 @@ class RecordWriter:
             self._read(pooled)
             work(pooled)
 
-        self._executor.write(check_and_run, flush=True)
+        self._router.write(check_and_run, flush=True)
 
     def join(self, pooled: PoolProxiedConnection, record: Record, *, and_commit: bool) -> None:
         """Put ``record`` in the connection's transaction."""
@@ -123,7 +123,7 @@ class RecordWriter:
             self._stop_at_anothers_marker()
         except database.driver_error as error:
             is_contention = database.dialect.failure(error) is Failure.CONTENTION
-            if is_contention and not self._executor.joins_the_app:
+            if is_contention and not self._router.joins_the_app:
                 self.read()  # At REPEATABLE READ, this is how the fence's refusal looks.
             raise
 
@@ -135,10 +135,10 @@ class RecordWriter:
 
     def read(self) -> Revision:
         """Return the stored revision. That takes a statement if a write is unconfirmed."""
-        return self._executor.run(self._read) if self.unconfirmed else self.confirmed
+        return self._router.run(self._read) if self.unconfirmed else self.confirmed
 
     def delete(self, revision: Revision) -> None:
-        self._executor.run(lambda p: self._fence.delete(p, self._id, revision.number or 0))
+        self._router.run(lambda p: self._fence.delete(p, self._id, revision.number or 0))
         self.confirmed = NO_RECORD
 
     def _write(

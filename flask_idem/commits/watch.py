@@ -14,11 +14,11 @@ from ..storage.store import Store
 from .authors import Author
 from .connection import Connection
 from .enclosure import EnclosedHold
-from .executor import Executor
 from .hold import Hold
 from .listeners import AheadListener, JoiningListener
 from .pin import pin_of
 from .pooled import Listener, can_report, listener_of, report_to, tell_cursors_apart
+from .router import StatementRouter
 from .sessions import WRITTEN_DATABASES, RequestSession, Sessions, current_context_id
 from .writes import Loss, Writes
 
@@ -53,7 +53,7 @@ class Watch:
     ) -> None:
         self.session = RequestSession(sessions)
         self.writes = writes = Writes()
-        self.executor = Executor(store, writes.authors, writes.connections)
+        self.router = StatementRouter(store, writes.authors, writes.connections)
         self._database = store.database
         self._is_owned = is_owned
 
@@ -66,7 +66,7 @@ class Watch:
         open_watches.add(id(self))
         if enclosing:
             self.writes.is_enclosed = True
-            self.executor.enclose_in(enclosing)
+            self.router.enclose_in(enclosing)
         if outer:
             self._nest_in(outer)
         self._follow_open_session(has_only_other_writes=True)
@@ -82,7 +82,7 @@ class Watch:
 
     def _nest_in(self, outer: "Watch") -> None:
         self.writes.outer = outer.writes
-        outer.executor.include(self.writes.connections)
+        outer.router.include(self.writes.connections)
         if outer.session.context_id == self.session.context_id:
             # The two share a session, so this request may commit what the other has pending.
             self._count_uncommitted_for_outer(outer.writes)
@@ -108,7 +108,7 @@ class Watch:
                     if outer and outer.is_open:
                         outer.adopt(pooled, connection.engine)
             if outer:
-                outer.executor.exclude(writes.connections)
+                outer.router.exclude(writes.connections)
             writes.close()
             # The connection's listener leads back here, and that cycle would keep the session.
             self.session.connection = self.session.pooled = None
@@ -157,7 +157,7 @@ class Watch:
         if connection.check_out(pooled):
             writes.restart(connection)
         report_to(
-            pooled, listener := JoiningListener(writes, connection, self.session, self.executor)
+            pooled, listener := JoiningListener(writes, connection, self.session, self.router)
         )
         return listener
 
@@ -171,7 +171,7 @@ class Watch:
 
     def _connect(self, session: Session) -> sa.Connection:
         return session.connection(
-            bind_arguments={"bind": self.executor.enclosing or self._database.engine}
+            bind_arguments={"bind": self.router.enclosing or self._database.engine}
         )
 
     # Sessions
@@ -185,12 +185,12 @@ class Watch:
 
     def session_committed(self, session: Session) -> None:
         """Inside a test's transaction, treat the session's commit as a real one."""
-        if (enclosing := self.executor.enclosing) and not session.in_nested_transaction():
+        if (enclosing := self.router.enclosing) and not session.in_nested_transaction():
             self._follow(enclosing).commit(enclosing.connection, lambda: None)
 
     def session_ended(self, session: Session) -> None:
         writes = self.writes
-        enclosing = self.executor.enclosing if writes.is_enclosed else None
+        enclosing = self.router.enclosing if writes.is_enclosed else None
         if enclosing and self.session.is_this(session):
             self._follow(enclosing).rollback(enclosing.connection, lambda: None)
         if session in writes.authors.left_by_view:
@@ -233,7 +233,7 @@ class Watch:
     def begin_hold(self, on_commit: Callable[[Session], None], *, is_strict: bool) -> None:
         """Hold the view's commits from now on, and call ``on_commit`` for each."""
         session, fatal = self.session, self.writes.fatal
-        if (enclosing := self.executor.enclosing) is None:
+        if (enclosing := self.router.enclosing) is None:
             self.writes.hold = Hold(session, fatal, on_commit, is_strict=is_strict)
             return
 
@@ -251,7 +251,7 @@ class Watch:
         hold.check()
         is_connected = hold.is_holding or (session.pooled and session.pooled.is_valid)
         main = session.connection if is_connected else None
-        main = self.executor.enclosing or main or self._connect(session.get())
+        main = self.router.enclosing or main or self._connect(session.get())
         listener, pooled = self._follow(main), main.connection
 
         def commit(written: Written, send_commit: Callable[[], None]) -> None:

@@ -126,28 +126,26 @@ class Attempt:
         self.steps = Steps(self._mode, state, watch, journal, self.callbacks, self.results)
         state.move_to(Phase.RUNNING)
         if journal:
-            self._conclusion = Conclusion(
-                runtime, terms, state, journal, self.steps, watch.executor
-            )
+            self._conclusion = Conclusion(runtime, terms, state, journal, self.steps, watch.router)
             self._prepare_for_view(journal)
             self.writes.set_author(Author.VIEW)
 
     def _open_journal(self, reserved: tuple[Operation, Finding]) -> Journal:
-        runtime, executor = self.runtime, self.watch.executor
+        runtime, router = self.runtime, self.watch.router
         operation, secrets = reserved[0], self.terms.options.get("secrets", ())
         its_facts = operation.facts if operation.is_task else facts.gather(secrets)
         try:
-            return Journal(runtime.store, executor, reserved, self.terms.retention_ms, its_facts)
+            return Journal(runtime.store, router, reserved, self.terms.retention_ms, its_facts)
         except UsageError:  # Its steps cannot be decrypted.
-            runtime.leases.release(operation, executor.run)
+            runtime.leases.release(operation, router.run)
             raise
 
     def _prepare_for_view(self, journal: Journal) -> None:
-        watch, executor, leases = self.watch, self.watch.executor, self.runtime.leases
+        watch, router, leases = self.watch, self.watch.router, self.runtime.leases
         self.writes.journal = journal
-        if executor.database.is_behind_pooler:
-            leases.pause_while(journal.operation, executor.has_uncommitted_reservation)
-            executor.renew_lease_with(partial(leases.renew_now, journal.operation))
+        if router.database.is_behind_pooler:
+            leases.pause_while(journal.operation, router.has_uncommitted_reservation)
+            router.renew_lease_with(partial(leases.renew_now, journal.operation))
         if self._mode is Mode.AT_MOST_ONCE:
             self.writes.count_for_outer()
             self._commit_the_apps_transaction()
@@ -162,7 +160,7 @@ class Attempt:
 
     def _commit_the_apps_transaction(self) -> None:
         """Commit the app's transaction, if our next write would otherwise have to join it."""
-        if self.watch.executor.joins_the_app:
+        if self.watch.router.joins_the_app:
             self.watch.session.get().commit()
 
     # While the view runs
@@ -253,7 +251,7 @@ class Attempt:
         writes.catch_up(ask=is_needed)
         if writes.loss is Loss.FAILED or writes.hold:
             return False  # The answer's writes have not committed, so ``end`` withdraws it.
-        return not (writes.are_uncommitted() or self.watch.executor.should_wait)
+        return not (writes.are_uncommitted() or self.watch.router.should_wait)
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
         state, writes = self.state, self.writes

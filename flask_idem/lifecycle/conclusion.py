@@ -1,7 +1,7 @@
 """Stores an attempt's outcome, leaves its case or frees its key."""
 
-from ..commits.executor import Executor
 from ..commits.journal import Journal
+from ..commits.router import StatementRouter
 from ..config.terms import Terms
 from ..database.failures import first_line
 from ..database.pool import Collect
@@ -33,14 +33,14 @@ class Conclusion:
         state: AttemptState,
         journal: Journal,
         steps: Steps,
-        executor: Executor,
+        router: StatementRouter,
     ) -> None:
         self._runtime = runtime
         self._terms = terms
         self._state = state
         self._journal = journal
         self._steps = steps
-        self._executor = executor
+        self._router = router
 
     def fate(self, *, assuming_writes: bool = False) -> Fate:
         state, journal = self._state, self._journal
@@ -106,7 +106,7 @@ class Conclusion:
             # A prompt retry looks again only at a young case under a live lease.
             and leases.is_new(self._journal.operation, JUST_COMMITTED_MS / 2000)
             and self.fate() is Fate.STORED
-            and not self._executor.joins_the_app
+            and not self._router.joins_the_app
         )
 
     @property
@@ -138,7 +138,7 @@ class Conclusion:
         try:
             self._carry_out()
         except Overtaken:
-            leases.release(operation, self._executor.run)
+            leases.release(operation, self._router.run)
             # The other attempt's answer stands, unless this one has committed writes too.
             if self.fate() is Fate.STORED and not self._journal.has_written:
                 raise
@@ -172,4 +172,4 @@ class Conclusion:
             journal.withdraw(unbind=is_answer or state.free_was_called)
             if self._redirect and is_answer:
                 journal.keep_redirect(self._redirect)
-        leases.release(journal.operation, self._executor.run)
+        leases.release(journal.operation, self._router.run)

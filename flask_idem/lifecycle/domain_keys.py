@@ -98,7 +98,7 @@ def _is_idle(runtime: Runtime, session: Session) -> bool:
         or (session.identity_map and not session.expire_on_commit)
         or runtime.enclosing()
         or pin_of(session)
-        or (watch and watch.executor.should_wait)
+        or (watch and watch.router.should_wait)
     )
 
 

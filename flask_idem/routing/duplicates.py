@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from werkzeug.datastructures import Headers
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from ..commits.executor import Executor
+from ..commits.router import StatementRouter
 from ..config.terms import Mode, Terms
 from ..errors import IdempotencyError
 from ..lifecycle.runtime import Runtime
@@ -38,13 +38,15 @@ _OUTCOME_WAIT_SECONDS = 0.1
 _LookUp = Callable[[], Finding | None]
 
 
-def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Operation) -> Finding:
+def reserve(
+    runtime: Runtime, router: StatementRouter, terms: Terms, operation: Operation
+) -> Finding:
     """Reserve the key, or return what prevents that. Wait for a running attempt if allowed."""
-    if executor.enclosing is None:
+    if router.enclosing is None:
         runtime.start()
 
     def try_to_reserve() -> Finding:
-        return runtime.leases.reserve(operation, executor.run_at_gate)
+        return runtime.leases.reserve(operation, router.run_at_gate)
 
     finding = try_to_reserve()
     if finding.has_just_committed:
@@ -52,7 +54,7 @@ def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Opera
     if finding.verdict == "reused":
         for redirect_id in runtime.store.fingerprints.redirect_ids(operation):
             redirected = replace(operation, id=redirect_id)
-            if redirect := executor.run_at_gate(runtime.store.reservations.finding(redirected)):
+            if redirect := router.run_at_gate(runtime.store.reservations.finding(redirected)):
                 return redirect
     if finding.verdict != "in_progress" or not terms.wait_seconds:
         return finding
@@ -61,18 +63,18 @@ def reserve(runtime: Runtime, executor: Executor, terms: Terms, operation: Opera
     may_run = runtime.sessions.in_transaction() is None
     finding = _wait_for_attempt(runtime, terms, try_to_reserve) or IN_PROGRESS
     if finding.verdict == "reserved" and not may_run:
-        runtime.leases.release(operation, executor.run)
+        runtime.leases.release(operation, router.run)
         return IN_PROGRESS
     return finding
 
 
 def find(
-    runtime: Runtime, executor: Executor, terms: Terms, operation: Operation
+    runtime: Runtime, router: StatementRouter, terms: Terms, operation: Operation
 ) -> Finding | None:
     """Look the key up without reserving it. Return ``None`` if nothing would stop a request."""
 
     def look() -> Finding | None:
-        return executor.run_at_gate(runtime.store.reservations.finding(operation))
+        return router.run_at_gate(runtime.store.reservations.finding(operation))
 
     finding = look()
     if finding and finding.has_just_committed:

@@ -161,7 +161,7 @@ class Exchange:
             attempt.open_watch()
         if self.route.gate:
             attempt.watch.check_decorators()
-        reserve = partial(duplicates.reserve, runtime, attempt.watch.executor, terms)
+        reserve = partial(duplicates.reserve, runtime, attempt.watch.router, terms)
         operation, finding = self._find_try(operation, reserve)
         if finding.verdict != "reserved":
             raise TurnedBack(self._answer_duplicate(operation, finding))
@@ -355,8 +355,8 @@ class Exchange:
         return self._answer_duplicate(operation, finding)
 
     def _find(self, operation: Operation) -> Finding | None:
-        executor = self.attempt.watch.executor
-        return duplicates.find(self._runtime, executor, self.route.terms, operation)
+        router = self.attempt.watch.router
+        return duplicates.find(self._runtime, router, self.route.terms, operation)
 
     def _answer_duplicate(self, operation: Operation, finding: Finding) -> Response:
         policy = self.route.terms.policy

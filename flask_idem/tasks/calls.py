@@ -128,11 +128,11 @@ def _run_reserved(
     attempt: Attempt, task: Definition, call: Call, reserved: tuple[Operation, Finding]
 ) -> str | None:
     """Run the task, after adding a delayed row so that a worker finishes it if we do not."""
-    runtime, executor, task_id = attempt.runtime, attempt.watch.executor, reserved[0].id
+    runtime, router, task_id = attempt.runtime, attempt.watch.router, reserved[0].id
     queue, payloads = runtime.store.task_queue(), runtime.store.payloads
     payload, delay_ms = payloads.pack(task_id, call), runtime.store.resume_ms
     try:
-        waiting = executor.run_at_gate(
+        waiting = router.run_at_gate(
             lambda pooled: queue.add_for_call(pooled, task_id, task.name, payload, delay_ms)
         )
         if waiting and call.key and (known := payloads.unpack(task_id, waiting.payload, Call).key):
@@ -140,7 +140,7 @@ def _run_reserved(
         if waiting and waiting.is_case:
             raise _refusal(runtime, task, "outcome_unknown")
     except BaseException:
-        runtime.leases.release(reserved[0], executor.run)
+        runtime.leases.release(reserved[0], router.run)
         raise
     runs.start(attempt, task, call, reserved)
     try:
@@ -151,9 +151,9 @@ def _run_reserved(
     except Exception:
         attempt.note_exception()
         if waiting is None and attempt.has_left_nothing:  # The caller decides on a retry.
-            executor.run(lambda pooled: queue.withdraw_call(pooled, task_id))
+            router.run(lambda pooled: queue.withdraw_call(pooled, task_id))
         elif waiting and attempt.will_resume:  # Begun work must not wait for a defer's delay.
-            executor.run(lambda pooled: queue.bring_forward(pooled, task_id, delay_ms))
+            router.run(lambda pooled: queue.bring_forward(pooled, task_id, delay_ms))
         raise
 
 

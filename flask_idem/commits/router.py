@@ -18,7 +18,7 @@ from .connection import Connection
 T = TypeVar("T")
 
 
-class Executor:
+class StatementRouter:
     """Runs our statements on our own pool, or inside the app's transaction where it must.
 
     That is so in three situations. A test's transaction has to see and undo them. On SQLite, the
