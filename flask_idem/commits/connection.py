@@ -92,7 +92,7 @@ class Transaction:
 _LAST_WRITE = "flask_idem.last_write"
 
 
-class Connection:
+class TrackedConnection:
     """Records what the view has written on one of the driver's connections.
 
     It decides nothing. Its listener reports each event to it, and acts on the result. A transaction

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..storage.records import Written
-from .connection import Connection, merged
+from .connection import TrackedConnection, merged
 from .fatal import FatalError
 from .hold import Hold, RealCommit
 from .pin import DeferredListeners
@@ -71,7 +71,7 @@ class EnclosedHold(Hold):
     def is_holding(self) -> bool:
         return self._held is not None
 
-    def takes_commit(self, connection: Connection, pooled: PoolProxiedConnection) -> bool:
+    def takes_commit(self, connection: TrackedConnection, pooled: PoolProxiedConnection) -> bool:
         if pooled is not self._connection.connection:
             return False
         if connection.has_writes:
@@ -79,10 +79,10 @@ class EnclosedHold(Hold):
         connection.forget_writes()
         return True
 
-    def takes_rollback(self, connection: Connection, pooled: PoolProxiedConnection) -> bool:
+    def takes_rollback(self, connection: TrackedConnection, pooled: PoolProxiedConnection) -> bool:
         return False
 
-    def commit(self, main: Connection, real_commit: RealCommit) -> None:
+    def commit(self, main: TrackedConnection, real_commit: RealCommit) -> None:
         self._first_session.rollback()
         real_commit(merged(self._held), lambda: None)
         self.close()

@@ -9,7 +9,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..database.failures import ConnectionLost, Failure
 from ..errors import UsageError
 from ..storage.records import Written
-from .connection import Connection, merged
+from .connection import TrackedConnection, merged
 from .fatal import FatalError
 from .pin import Pin
 from .sessions import RequestSession, has_unflushed_changes
@@ -87,14 +87,14 @@ class Hold:
     def is_holding(self) -> bool:
         return self._pin is not None
 
-    def _holds(self, connection: Connection) -> bool:
+    def _holds(self, connection: TrackedConnection) -> bool:
         return self._pin is not None and self._pin.raw is connection.raw
 
     # What the view does
 
     def before_statement(
         self,
-        connection: Connection,
+        connection: TrackedConnection,
         pooled: PoolProxiedConnection,
         statement: Statement,
         *,
@@ -130,7 +130,7 @@ class Hold:
             self._refuse(_ESCAPED)
 
     def _refuse_what_cannot_be_undone(
-        self, connection: Connection, statement: Statement, is_main: bool
+        self, connection: TrackedConnection, statement: Statement, is_main: bool
     ) -> None:
         if statement.kind in WRITES and not is_main:
             self._refuse(_ESCAPED)
@@ -142,7 +142,7 @@ class Hold:
             if table := connection.table_without_transactions(statement):
                 self._refuse(_NO_ROLLBACK.format(table))
 
-    def _release_savepoint(self, connection: Connection) -> None:
+    def _release_savepoint(self, connection: TrackedConnection) -> None:
         # PostgreSQL keeps a lock for each open savepoint, and has room for only so many.
         if self._has_savepoint:
             self._has_savepoint = False
@@ -151,7 +151,7 @@ class Hold:
             except Exception as error:
                 self._fatal.throw(_lost_transaction_error(connection, error, _ENDED_UNSEEN))
 
-    def takes_commit(self, connection: Connection, pooled: PoolProxiedConnection) -> bool:
+    def takes_commit(self, connection: TrackedConnection, pooled: PoolProxiedConnection) -> bool:
         """Hold this commit if it should be held, and return whether it was."""
         if pooled is not self._session.pooled:
             if self._would_end_our_transaction(connection):
@@ -169,7 +169,7 @@ class Hold:
         connection.forget_writes()
         return True
 
-    def takes_rollback(self, connection: Connection, pooled: PoolProxiedConnection) -> bool:
+    def takes_rollback(self, connection: TrackedConnection, pooled: PoolProxiedConnection) -> bool:
         """Go back to the last held commit if there is one, and return whether there was."""
         if pooled is not self._session.pooled:
             return self._would_end_our_transaction(connection)
@@ -191,22 +191,22 @@ class Hold:
         connection.forget_writes()
         return True
 
-    def _is_main(self, connection: Connection) -> bool:
+    def _is_main(self, connection: TrackedConnection) -> bool:
         main = self._session.pooled
         return main is not None and main.dbapi_connection is connection.raw
 
-    def _would_end_our_transaction(self, connection: Connection) -> bool:
+    def _would_end_our_transaction(self, connection: TrackedConnection) -> bool:
         """Tell whether another checkout shares our transaction, as on SQLite in memory."""
         return self._is_main(connection) and (self.is_holding or connection.has_writes)
 
-    def statement_failed(self, connection: Connection, error: BaseException) -> None:
+    def statement_failed(self, connection: TrackedConnection, error: BaseException) -> None:
         has_work = self.is_holding or connection.transaction.written is not None
         if has_work and self._is_main(connection):
             is_gone = not connection.driver.in_transaction(connection.raw)
             if is_gone or connection.dialect.aborts_transaction(error):
                 self._abort = error
 
-    def check_transaction(self, connection: Connection, has_ended: bool) -> Written | None:
+    def check_transaction(self, connection: TrackedConnection, has_ended: bool) -> Written | None:
         """If the held transaction has ended unseen, return the writes that it held.
 
         ``has_ended`` says that this connection's transaction has ended with writes of the view's
@@ -241,7 +241,7 @@ class Hold:
 
     # What the attempt does
 
-    def commit(self, main: Connection, real_commit: RealCommit) -> None:
+    def commit(self, main: TrackedConnection, real_commit: RealCommit) -> None:
         """Really commit what the view has committed."""
         self._discard_uncommitted(self._pinned(), main)
         self._release_savepoint(main)
@@ -249,7 +249,7 @@ class Hold:
         real_commit(written or {}, main.raw.commit)
         self._take_pin().release(is_committed=True)
 
-    def _discard_uncommitted(self, pin: Pin, connection: Connection) -> None:
+    def _discard_uncommitted(self, pin: Pin, connection: TrackedConnection) -> None:
         session = self._session.get()
         if (root := session.get_transaction()) is not None:
             only_read = not (self._is_marked or has_unflushed_changes(session))
@@ -280,7 +280,7 @@ class Hold:
 
 
 def _lost_transaction_error(
-    connection: Connection, cause: BaseException, message: str
+    connection: TrackedConnection, cause: BaseException, message: str
 ) -> Exception:
     is_outage = connection.dialect.failure(cause) is Failure.OUTAGE
     loss = ConnectionLost() if is_outage else UsageError(message)

@@ -14,7 +14,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..database.dialects import Dialect
 from ..storage.records import Record, Written
 from .authors import Author
-from .connection import Connection, in_database, merged
+from .connection import TrackedConnection, in_database, merged
 from .journal import Journal
 from .router import StatementRouter
 from .sessions import RequestSession
@@ -42,7 +42,7 @@ class JoiningListener:
     def __init__(
         self,
         writes: Writes,
-        connection: Connection,
+        connection: TrackedConnection,
         session: RequestSession,
         router: StatementRouter,
     ) -> None:

@@ -13,7 +13,7 @@ from ..database.pool import Work
 from ..storage.markers import Marker
 from ..storage.store import Store
 from .authors import Authors
-from .connection import Connection
+from .connection import TrackedConnection
 
 T = TypeVar("T")
 
@@ -31,18 +31,20 @@ class StatementRouter:
     reserved_in: PoolProxiedConnection | None = None
     _renew_lease: Callable[[Via], None] | None = None
 
-    def __init__(self, store: Store, authors: Authors, connections: dict[int, Connection]) -> None:
+    def __init__(
+        self, store: Store, authors: Authors, connections: dict[int, TrackedConnection]
+    ) -> None:
         self.database = store.database
         self._markers = store.markers
         self._authors = authors
         #: The connections of this request, after those of any request that it is making.
         self._connections = [connections]
 
-    def include(self, connections: dict[int, Connection]) -> None:
+    def include(self, connections: dict[int, TrackedConnection]) -> None:
         """Take the connections of an inner request into account, since they may hold the lock."""
         self._connections = [connections, *self._connections]
 
-    def exclude(self, connections: dict[int, Connection]) -> None:
+    def exclude(self, connections: dict[int, TrackedConnection]) -> None:
         self._connections = [each for each in self._connections if each is not connections]
 
     def enclose_in(self, connection: sa.Connection) -> None:
@@ -159,7 +161,7 @@ class StatementRouter:
             return connection.pooled if connection else None
         return None
 
-    def _open_transaction(self) -> Connection | None:
+    def _open_transaction(self) -> TrackedConnection | None:
         for connection in self._connections_to_main_database():
             if connection.driver.in_transaction(connection.raw):
                 return connection
@@ -168,7 +170,7 @@ class StatementRouter:
     def _is_reading(self) -> bool:
         return any(connection.cursors for connection in self._connections_to_main_database())
 
-    def _connections_to_main_database(self) -> list[Connection]:
+    def _connections_to_main_database(self) -> list[TrackedConnection]:
         main = self.database.engine.dialect
         every = (each for group in self._connections for each in list(group.values()))
         return [each for each in every if each.engine.dialect is main and each.pooled]

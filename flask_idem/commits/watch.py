@@ -12,7 +12,7 @@ from ..database.dialects import UNKNOWN_DIALECT, dialect_of
 from ..storage.records import Written
 from ..storage.store import Store
 from .authors import Author
-from .connection import Connection
+from .connection import TrackedConnection
 from .enclosure import EnclosedHold
 from .hold import Hold
 from .listeners import AheadListener, JoiningListener
@@ -150,7 +150,7 @@ class Watch:
         if connection is None:
             is_main = engine.dialect is self._database.engine.dialect
             dialect = self._database.dialect if is_main else dialect_of(engine)
-            connection = Connection(engine, dialect, raw, is_on_main_database=is_main)
+            connection = TrackedConnection(engine, dialect, raw, is_on_main_database=is_main)
             writes.connections[id(raw)] = connection
         else:
             writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)

@@ -7,7 +7,7 @@ from ..database.failures import ConnectionLost, Failure
 from ..errors import UsageError
 from ..storage.records import Written
 from .authors import Author, Authors
-from .connection import Connection, Transaction, merged
+from .connection import TrackedConnection, Transaction, merged
 from .fatal import FatalError
 from .hold import Hold
 from .journal import Journal
@@ -46,7 +46,7 @@ class Writes:
         self.authors = Authors()
         self.fatal = FatalError()
         #: The connections that we follow, by the id of the driver's connection.
-        self.connections: dict[int, Connection] = {}
+        self.connections: dict[int, TrackedConnection] = {}
         #: By its listener, what each other connection may have written and has yet to commit.
         self.open_doubts: dict[object, Written] = {}
 
@@ -57,7 +57,7 @@ class Writes:
 
     # Questions. These send nothing and change nothing, so call ``catch_up`` first.
 
-    def are_uncommitted(self, besides: Connection | None = None) -> bool:
+    def are_uncommitted(self, besides: TrackedConnection | None = None) -> bool:
         """Tell whether the view has writes that may yet commit. Doubt counts as a yes."""
         for connection in list(self.connections.values()):
             if connection is not besides and connection.has_writes:
@@ -114,7 +114,7 @@ class Writes:
         for connection in list(self.connections.values()):
             self.catch_up_with(connection, ask=ask or connection.transaction.is_autocommit)
 
-    def catch_up_with(self, connection: Connection, *, ask: bool) -> None:
+    def catch_up_with(self, connection: TrackedConnection, *, ask: bool) -> None:
         """Record what the connection's last statement did, which may have been to commit."""
         transaction, hold = connection.transaction, self.hold
         if transaction.last_write:
@@ -131,14 +131,14 @@ class Writes:
         if has_ended or held is not None:
             self.count_unseen_commit(connection, merged(held, transaction.written))
 
-    def count_unseen_commit(self, connection: Connection, written: Written) -> None:
+    def count_unseen_commit(self, connection: TrackedConnection, written: Written) -> None:
         """Count ``written`` as committed, although we saw no commit."""
         assert self.journal is not None
         self.journal.committed(written := connection.named(written))
         self.restart(connection)
         self.count_for_outer(written)
 
-    def restart(self, connection: Connection) -> None:
+    def restart(self, connection: TrackedConnection) -> None:
         """Start to track the connection's next transaction."""
         version = self.journal.version if self.journal else 0
         connection.transaction = Transaction(version, self.is_enclosed)
