@@ -16,7 +16,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from .drivers import Driver
-from .senders import CursorSender, Form, Result, Sender, Values
+from .senders import CursorSender, DriverStatement, Result, Sender, Values
 
 #: A named tuple.
 Row = Any
@@ -27,7 +27,7 @@ OWN_SESSION = "flask_idem.own_session"
 _numbers = count(1)
 
 
-class Setting(NamedTuple):
+class CompileTarget(NamedTuple):
     """Where statements run, as far as that bears on how they are written and sent."""
 
     dialect: sa.Dialect
@@ -41,15 +41,15 @@ class Setting(NamedTuple):
 class Compiled:
     """One statement, compiled once. Its errors are the driver's own, except from ``execute``."""
 
-    def __init__(self, statement: sa.ClauseElement, setting: Callable[[], Setting]) -> None:
-        self._statement = statement
-        self._find_setting = setting
+    def __init__(self, clause: sa.ClauseElement, target: Callable[[], CompileTarget]) -> None:
+        self._clause = clause
+        self._find_target = target
 
     def run(self, pooled: PoolProxiedConnection, values: Values) -> Result:
         """Run it out of sight of SQLAlchemy's events and of our watch."""
         try:
             sender: Sender = pooled.info.get(self) or self._add_sender(pooled)
-            if not self._setting.is_behind_pooler:
+            if not self._target.is_behind_pooler:
                 return sender.run(values)
             with self._care_for(pooled):
                 return sender.run(values)
@@ -79,8 +79,8 @@ class Compiled:
         try:
             sender: Any = pooled.info.get(key := (self, "commit"))
             if sender is None:
-                driver, raw = self._setting.driver, pooled.dbapi_connection
-                sender = pooled.info[key] = driver.own_sender(raw, self._form, None)
+                driver, raw = self._target.driver, pooled.dbapi_connection
+                sender = pooled.info[key] = driver.own_sender(raw, self._statement, None)
             sender.run_and_commit(values)
         except BaseException as error:
             self._drop_if_interrupted(pooled, error)
@@ -88,10 +88,10 @@ class Compiled:
 
     def fetch(self, values: Values, pooled: PoolProxiedConnection) -> tuple[int, list[Row]]:
         """Return the row count and the named rows. It leaves nothing behind, as suits a one-off."""
-        with closing(self._setting.driver.cursor(pooled.dbapi_connection)) as cursor:
+        with closing(self._target.driver.cursor(pooled.dbapi_connection)) as cursor:
             try:
                 with self._care_for(pooled):
-                    cursor.execute(self._form.sql, self._form.arrange(values))
+                    cursor.execute(self._statement.sql, self._statement.arrange(values))
             except BaseException as error:
                 self._drop_if_interrupted(pooled, error)
                 raise
@@ -102,50 +102,52 @@ class Compiled:
 
     def execute(self, connection: sa.Connection, values: Values) -> int:
         """Run it as the app would, for a statement that counts as one of the view's own."""
-        form = self._form
+        statement = self._statement
         try:
             with self._care_for(connection.connection):
-                return connection.exec_driver_sql(form.sql, form.arrange(values)).rowcount
+                return connection.exec_driver_sql(statement.sql, statement.arrange(values)).rowcount
         except sa.exc.DBAPIError as error:
             error.hide_parameters = True  # They hold a stored result, which is not for the log.
             raise
 
     def _add_sender(self, pooled: PoolProxiedConnection) -> Sender:
-        driver, raw = self._setting.driver, pooled.dbapi_connection
+        driver, raw = self._target.driver, pooled.dbapi_connection
         if pooled.info.get(OWN_SESSION):
-            sender = driver.own_sender(raw, self._form, f"flask_idem_{next(_numbers)}")
+            sender = driver.own_sender(raw, self._statement, f"flask_idem_{next(_numbers)}")
         else:
-            sender = CursorSender(driver.cursor(raw), self._form)
+            sender = CursorSender(driver.cursor(raw), self._statement)
         pooled.info[self] = sender
         return sender
 
     def _drop_if_interrupted(self, pooled: PoolProxiedConnection, error: BaseException) -> None:
         """Drop a connection whose reply may be on its way still, as after a ``gevent.Timeout``."""
-        if not isinstance(error, self._setting.dialect.loaded_dbapi.Error):
+        if not isinstance(error, self._target.dialect.loaded_dbapi.Error):
             pooled.invalidate(error)
 
     def _care_for(self, pooled: PoolProxiedConnection) -> AbstractContextManager[None]:
-        if self._setting.is_behind_pooler:
-            return self._setting.driver.through_a_pooler(pooled.dbapi_connection)
+        if self._target.is_behind_pooler:
+            return self._target.driver.through_a_pooler(pooled.dbapi_connection)
         return nullcontext()
 
     @cached_property
-    def _setting(self) -> Setting:
-        return self._find_setting()
+    def _target(self) -> CompileTarget:
+        return self._find_target()
 
     @cached_property
-    def _form(self) -> Form:
-        schemas = self._setting.schemas
-        compiled = self._statement.compile(
-            dialect=self._setting.dialect,
+    def _statement(self) -> DriverStatement:
+        schemas = self._target.schemas
+        compiled = self._clause.compile(
+            dialect=self._target.dialect,
             schema_translate_map=schemas or None,
             render_schema_translate=bool(schemas),
             compile_kwargs={"render_postcompile": True},
         )
         assert isinstance(compiled, SQLCompiler)
         types = {name: bind.type for name, bind in compiled.binds.items()}
-        returns_rows = bool(getattr(self._statement, "exported_columns", None))
-        return Form(compiled.string, compiled.params, compiled.positiontup, types, returns_rows)
+        returns_rows = bool(getattr(self._clause, "exported_columns", None))
+        return DriverStatement(
+            compiled.string, compiled.params, compiled.positiontup, types, returns_rows
+        )
 
 
 @cache

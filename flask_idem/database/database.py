@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
-from .compiled import OWN_SESSION, Compiled, Row, Setting
+from .compiled import OWN_SESSION, Compiled, CompileTarget, Row
 from .dialects import UNKNOWN_DIALECT, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
@@ -84,11 +84,11 @@ class Database:
         self.is_behind_pooler = False
         self._deadlines = deadlines
         self._pools: dict[int, OwnPool | SharedConnection] = {}
-        self._setting: Setting | None = None
+        self._target: CompileTarget | None = None
         if not self.dialect.is_remote:
             self.dialect.refuse_an_old_server(engine.dialect)
-            self._setting = self._setting_with(None)
-        self._needs_survey = self._setting is None
+            self._target = self._target_with(None)
+        self._needs_survey = self._target is None
         self._crowded_until = 0.0
         # What invalidates one of the app's connections, such as a failover, affects ours too.
         sa.event.listen(engine, "invalidate", lambda *_: self.close())
@@ -96,7 +96,7 @@ class Database:
     # Statements
 
     def compile(self, statement: sa.ClauseElement) -> Compiled:
-        return Compiled(statement, lambda: self._setting or self.run(self._surveyed))
+        return Compiled(statement, lambda: self._target or self.run(self._surveyed))
 
     def run(self, work: Work[T], deadlines: Deadlines | None = None) -> T:
         """Run ``work``, which must be safe to repeat, for code that has no attempt."""
@@ -219,7 +219,7 @@ class Database:
 
         It gets one more try on a new connection, since the first may date from before a failover.
         """
-        if self._setting is None and work != self._survey:
+        if self._target is None and work != self._survey:
             self.run_alone(self._survey, deadlines)  # Now, before ``work`` holds a connection.
         (seconds, on_new_connection), since = deadlines or self._deadlines, time.monotonic()
         while True:
@@ -272,20 +272,20 @@ class Database:
                 self.run(self._surveyed)
             self._needs_survey = False
 
-    def _surveyed(self, pooled: PoolProxiedConnection) -> Setting:
-        return self._setting or self._survey(pooled)
+    def _surveyed(self, pooled: PoolProxiedConnection) -> CompileTarget:
+        return self._target or self._survey(pooled)
 
-    def _survey(self, pooled: PoolProxiedConnection) -> Setting:
+    def _survey(self, pooled: PoolProxiedConnection) -> CompileTarget:
         raw, landmark = pooled.dbapi_connection, self._landmark
         self.dialect.refuse_an_old_server(self.engine.dialect)
         schema, self.is_behind_pooler = self.dialect.survey(raw, landmark.name)
-        setting = self._setting_with(schema)
-        if not (landmark.schema or None in setting.schemas):
+        target = self._target_with(schema)
+        if not (landmark.schema or None in target.schemas):
             raise UsageError(self.missing_table_advice)
-        self._setting = setting
-        return setting
+        self._target = target
+        return target
 
-    def _setting_with(self, schema: str | None) -> Setting:
+    def _target_with(self, schema: str | None) -> CompileTarget:
         """Return how to compile our statements, for tables that our pool finds in ``schema``.
 
         The statements name that schema, because a request's search_path may differ.
@@ -294,12 +294,12 @@ class Database:
         schemas = dict(engine.get_execution_options().get("schema_translate_map") or {})
         if schema:
             schemas.setdefault(None, schema)
-        return Setting(engine.dialect, self.dialect.driver, schemas, self.is_behind_pooler)
+        return CompileTarget(engine.dialect, self.dialect.driver, schemas, self.is_behind_pooler)
 
     @property
     def location(self) -> Hashable:
         """A value that is equal for apps that share our tables, once each has run a statement."""
-        schemas = self._setting.schemas.items() if self._setting else ()
+        schemas = self._target.schemas.items() if self._target else ()
         database = self.engine.pool if self.in_memory else self.engine.url
         return database, self._landmark.schema, *schemas
 

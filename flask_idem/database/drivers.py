@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .senders import CursorSender, Form, Sender
+from .senders import CursorSender, DriverStatement, Sender
 
 
 class Driver:
@@ -50,9 +50,9 @@ class Driver:
         """Return a cursor for our statements."""
         return raw.cursor()
 
-    def own_sender(self, raw: Any, form: Form, name: str | None) -> Sender:
+    def own_sender(self, raw: Any, statement: DriverStatement, name: str | None) -> Sender:
         """Return its fastest sender. Given a ``name``, it may prepare the statement under that."""
-        return CursorSender(self.cursor(raw), form)
+        return CursorSender(self.cursor(raw), statement)
 
     def last_rows(self, cursor: Any) -> Any:
         """Return the rows of the last statement that the cursor has run, if that has any."""
@@ -127,10 +127,10 @@ class Psycopg(Libpq):
         # As text a response would be twice the size, but only the usual cursor has the choice.
         return raw.cursor(binary=raw.cursor_factory is self._psycopg.Cursor)
 
-    def own_sender(self, raw: Any, form: Form, name: str | None) -> Sender:
+    def own_sender(self, raw: Any, statement: DriverStatement, name: str | None) -> Sender:
         from .libpq import LibpqSender  # It needs psycopg, which other apps do not have.
 
-        return LibpqSender(raw, form, None if raw.prepare_threshold is None else name)
+        return LibpqSender(raw, statement, None if raw.prepare_threshold is None else name)
 
     def last_rows(self, cursor: Any) -> Any:
         while cursor.nextset():
@@ -160,9 +160,9 @@ class Psycopg2(Libpq):
     def code(self, error: BaseException) -> Any:
         return getattr(error, "pgcode", None)
 
-    def own_sender(self, raw: Any, form: Form, name: str | None) -> Sender:
+    def own_sender(self, raw: Any, statement: DriverStatement, name: str | None) -> Sender:
         """Prepare the statement, since psycopg2 never does and planning costs more than running."""
-        numbered, types, cursor = form.numbered(), form.postgresql_types(), raw.cursor()
+        numbered, types, cursor = statement.numbered(), statement.postgresql_types(), raw.cursor()
         cursor.execute(f"PREPARE {name} ({', '.join(types)}) AS {numbered.sql}")
         call = f"EXECUTE {name} ({', '.join(['%s'] * len(types))})"
         return CursorSender(cursor, replace(numbered, sql=call))

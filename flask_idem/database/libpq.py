@@ -13,7 +13,7 @@ from psycopg.abc import PQGen
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
-from .senders import Form, Result, Values
+from .senders import DriverStatement, Result, Values
 
 _BINARY, _FAILED = Format.BINARY.value, ExecStatus.FATAL_ERROR.value
 _BOOL, _BYTEA, _INT8, _INT2, _INT4, _TEXT = 16, 17, 20, 21, 23, 25
@@ -27,12 +27,12 @@ class LibpqSender:
     It converts values by itself, since an app's adapters for its own types could alter our ids.
     """
 
-    def __init__(self, raw: Connection[Any], form: Form, name: str | None) -> None:
+    def __init__(self, raw: Connection[Any], statement: DriverStatement, name: str | None) -> None:
         self._raw, self._pgconn, self._encoding = raw, raw.pgconn, raw.info.encoding
-        self._form = form.numbered()
-        self._sql = self._form.sql.encode(self._encoding)
+        self._statement = statement.numbered()
+        self._sql = self._statement.sql.encode(self._encoding)
         self._name = name and name.encode()
-        self._types = [_OIDS[each] for each in form.postgresql_types()]
+        self._types = [_OIDS[each] for each in statement.postgresql_types()]
         self._formats = [_BINARY] * len(self._types)
         dumpers: dict[int, Callable[[Any], bytes]] = {
             _BYTEA: bytes,
@@ -80,7 +80,7 @@ class LibpqSender:
         self._checked(results)
 
     def _queue(self, values: Values) -> None:
-        pairs = zip(self._dumpers, self._form.arrange(values), strict=True)
+        pairs = zip(self._dumpers, self._statement.arrange(values), strict=True)
         dumped = [None if value is None else dump(value) for dump, value in pairs]
         if self._name:
             self._pgconn.send_query_prepared(self._name, dumped, self._formats, _BINARY)

@@ -16,7 +16,7 @@ class Result(Struct, frozen=True):
     rows: list[Any]
 
 
-class Form(Struct, frozen=True):
+class DriverStatement(Struct, frozen=True):
     """A statement in the form that a driver takes."""
 
     sql: str
@@ -31,12 +31,12 @@ class Form(Struct, frozen=True):
         named = {**self.defaults, **values}
         return named if self.positions is None else tuple(map(named.__getitem__, self.positions))
 
-    def numbered(self) -> "Form":
+    def numbered(self) -> "DriverStatement":
         """Return it as PostgreSQL itself takes it, with ``$1`` for the first parameter."""
         names = list(self.defaults)
         marks = {name: f"${number}" for number, name in enumerate(names, 1)}
         sql = self.sql % self.arrange(marks)
-        return Form(sql, self.defaults, names, self.types, self.returns_rows)
+        return DriverStatement(sql, self.defaults, names, self.types, self.returns_rows)
 
     def postgresql_types(self) -> list[str]:
         return [_POSTGRESQL_TYPES[self.types[name].python_type] for name in self.defaults]
@@ -54,11 +54,11 @@ class Sender(Protocol):
 class CursorSender:
     """Keeps its cursor, since psycopg is slow to find a new cursor's adapters."""
 
-    def __init__(self, cursor: Any, form: Form) -> None:
-        self._cursor, self._form = cursor, form
+    def __init__(self, cursor: Any, statement: DriverStatement) -> None:
+        self._cursor, self._statement = cursor, statement
 
     def run(self, values: Values) -> Result:
-        cursor, form = self._cursor, self._form
-        cursor.execute(form.sql, form.arrange(values))
-        rows = cursor.fetchall() if form.returns_rows else []
+        cursor, statement = self._cursor, self._statement
+        cursor.execute(statement.sql, statement.arrange(values))
+        rows = cursor.fetchall() if statement.returns_rows else []
         return Result(cursor.rowcount, rows)
