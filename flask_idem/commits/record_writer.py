@@ -103,7 +103,7 @@ class RecordWriter:
             raise Overtaken
 
     def send(self, record: Record, tell: Callable[[int], None]) -> Collect | None:
-        """Start to replace the confirmed record, as ``Database.send`` does."""
+        """Start to replace the confirmed record, as ``Database.send_without_waiting`` does."""
         seen = self.confirmed.number
         assert seen is not None
         return self._fence.send_replacement(record, seen, self._retention_ms, tell)

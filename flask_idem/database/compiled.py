@@ -58,7 +58,7 @@ class Compiled:
             raise
 
     def send(self, pooled: PoolProxiedConnection, values: Values) -> Callable[[], Result]:
-        """Send it, and return a function that waits for its reply. See ``Driver.sends_ahead``."""
+        """Send it, and return a function that waits for its reply."""
         try:
             sender: Any = pooled.info.get(self) or self._add_sender(pooled)
             sender.send(values)

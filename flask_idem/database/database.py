@@ -191,11 +191,13 @@ class Database:
     # Our own pool
 
     @property
-    def sends_ahead(self) -> bool:
-        """Whether ``send`` can work. A pooler may drop a statement whose client has gone."""
-        return self.dialect.driver.sends_ahead and not self.is_behind_pooler
+    def sends_without_waiting(self) -> bool:
+        """Whether that can be done. A pooler may drop a statement whose client has gone."""
+        return self.dialect.driver.sends_without_waiting and not self.is_behind_pooler
 
-    def send(self, write: Compiled, values: Values, tell: Callable[[int], None]) -> Collect | None:
+    def send_without_waiting(
+        self, write: Compiled, values: Values, tell: Callable[[int], None]
+    ) -> Collect | None:
         """Send a write on our own pool without waiting, or return ``None`` if that cannot be done.
 
         The function that is returned waits for the row count. If the connection is needed before

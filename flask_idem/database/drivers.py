@@ -21,7 +21,7 @@ class Driver:
     #: Whether it takes several statements in one.
     runs_scripts = True
     #: Whether its ``own_sender`` can send a statement and read the reply later.
-    sends_ahead = False
+    sends_without_waiting = False
 
     def code(self, error: BaseException) -> Any:
         """Return the database's own code for the error, if the error came from the database."""
@@ -102,7 +102,7 @@ class Libpq(Driver):
 class Psycopg(Libpq):
     """Adapts psycopg 3, which can send a statement without waiting for the reply."""
 
-    sends_ahead = True
+    sends_without_waiting = True
 
     @cached_property
     def _psycopg(self) -> Any:

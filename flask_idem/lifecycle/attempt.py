@@ -447,7 +447,7 @@ class Attempt:
             if self._journal and self._journal.operation.is_task and not self.callbacks:
                 self._journal.let_outcome_skip_the_flush()
             if self._conclusion and self.may_answer_before_reply:
-                self._conclusion.settle_ahead()
+                self._conclusion.settle_without_waiting()
             elif self._conclusion:
                 self._conclusion.settle()
 

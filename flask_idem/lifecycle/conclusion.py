@@ -88,20 +88,20 @@ class Conclusion:
         status = self._state.status or 0
         return status >= 400 and status not in self._terms.policy.stored_refusals
 
-    def settle_ahead(self) -> None:
+    def settle_without_waiting(self) -> None:
         """Do as ``settle`` does, but let the response be sent before the database has replied.
 
         If that has been possible, ``collect_reply`` is due once the response has been sent.
         """
-        if self._may_send_ahead():
+        if self._may_send_without_waiting():
             self._collect = self._journal.send_outcome(self._on_reply)
         if self._collect is None:
             self.settle()
 
-    def _may_send_ahead(self) -> bool:
+    def _may_send_without_waiting(self) -> bool:
         leases = self._runtime.leases
         return (
-            self._runtime.store.database.sends_ahead
+            self._runtime.store.database.sends_without_waiting
             and leases.are_renewed
             # A prompt retry looks again only at a young case under a live lease.
             and leases.is_new(self._journal.operation, JUST_COMMITTED_MS / 2000)

@@ -52,7 +52,7 @@ class Capture:
             attempt.await_stream(self._status)
             return
         attempt.may_answer_before_reply = on_stream_end is not None and self.streamed is None
-        body = streams.read_ahead(response, self._max_bytes)
+        body = streams.prefetch(response, self._max_bytes)
         if body is None and attempt.commits_with_response and attempt.watch.has_server_side_cursor:
             streams.spool(response)  # Our commit would close that cursor.
         attempt.finish(self._status, completed(self._head, body))

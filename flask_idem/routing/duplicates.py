@@ -91,7 +91,7 @@ def find(
 
 def _wait_for_outcome(runtime: Runtime, terms: Terms, look: _LookUp) -> Finding | None:
     """Poll briefly for an outcome, since its response may be sent before it is stored."""
-    if terms.mode is Mode.AT_MOST_ONCE or not runtime.store.database.sends_ahead:
+    if terms.mode is Mode.AT_MOST_ONCE or not runtime.store.database.sends_without_waiting:
         return None
     return _poll(look, _OUTCOME_WAIT_SECONDS, _FIRST_POLL_SECONDS / 10)
 

@@ -135,9 +135,9 @@ class Fence:
     def send_replacement(
         self, record: Record, seen: int, retention_ms: int | None, tell: Callable[[int], None]
     ) -> Collect | None:
-        """Replace a record without waiting for the disk or the reply. See ``Database.send``."""
+        """Replace a record without waiting for the disk or the reply."""
         values = _values(record, seen, retention_ms)
-        return self._database.send(self._replace_unflushed, values, tell)
+        return self._database.send_without_waiting(self._replace_unflushed, values, tell)
 
     def _explain(self, error: Exception) -> None:
         if self._database.dialect.failure(error) is Failure.DUPLICATE:

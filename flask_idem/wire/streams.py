@@ -12,7 +12,7 @@ from werkzeug.wrappers import Response
 from werkzeug.wsgi import ClosingIterator, FileWrapper
 
 #: How long we read a stream ourselves, before the server reads it or after the client has gone.
-READ_AHEAD_SECONDS = 2.0
+PREFETCH_SECONDS = 2.0
 #: A stream that lasts longer is a feed, and its outcome is that it started.
 LONGEST_STREAM_SECONDS = 60.0
 
@@ -22,7 +22,7 @@ def runs_code(response: Response) -> bool:
     return not (response.is_sequence or response.direct_passthrough or response.content_length)
 
 
-def read_ahead(response: Response, max_bytes: int) -> bytes | None:
+def prefetch(response: Response, max_bytes: int) -> bytes | None:
     """Read the whole body now and return it, or ``None`` if it is too large or too slow."""
     if response.is_sequence:
         body = response.get_data()
@@ -30,10 +30,10 @@ def read_ahead(response: Response, max_bytes: int) -> bytes | None:
     if (response.content_length or 0) > max_bytes:
         return None
     close, rest = getattr(response.response, "close", None), iter(response.iter_encoded())
-    copy, deadline = BytesIO(), monotonic() + READ_AHEAD_SECONDS
-    ahead: list[bytes] = []
+    copy, deadline = BytesIO(), monotonic() + PREFETCH_SECONDS
+    fetched: list[bytes] = []
     response.direct_passthrough = False
-    response.response = ClosingIterator(chain(ahead, rest), close)
+    response.response = ClosingIterator(chain(fetched, rest), close)
     try:
         for chunk in rest:
             copy.write(chunk)
@@ -41,7 +41,7 @@ def read_ahead(response: Response, max_bytes: int) -> bytes | None:
                 return None
         return copy.getvalue()
     finally:
-        ahead.append(copy.getvalue())
+        fetched.append(copy.getvalue())
 
 
 def spool(response: Response) -> None:
@@ -108,7 +108,7 @@ class Recording(Iterator[bytes]):
             if self._started is not None:
                 # The client has gone, and will retry. A short stream is finished for that retry.
                 with suppress(StopIteration):
-                    while self._observer and monotonic() < self._started + READ_AHEAD_SECONDS:
+                    while self._observer and monotonic() < self._started + PREFETCH_SECONDS:
                         next(self)
                 if self._observer and not self._observer.has_uncommitted_writes():
                     self._end(None)

@@ -260,7 +260,7 @@ def test_the_commit_of_an_aborted_transaction_stores_no_success(make_bank, commi
 @pytest.mark.parametrize("ending", ["the client leaves", "it raises when too large"])
 def test_a_stream_that_never_gets_to_its_commit_is_no_success(make_bank, monkeypatch, ending):
     bank = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2000)
-    monkeypatch.setattr(streams, "READ_AHEAD_SECONDS", 0)  # As for an import of over 2 seconds.
+    monkeypatch.setattr(streams, "PREFETCH_SECONDS", 0)  # As for an import of over 2 seconds.
 
     def progress():
         for amount in (1, 2, 3):

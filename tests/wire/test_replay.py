@@ -124,7 +124,7 @@ def test_a_stream_of_rows_too_large_to_store_outlives_the_commit(make_bank, opti
 
 
 def test_a_stream_too_slow_is_committed_before_it_ends(bank, monkeypatch, atomic):
-    limit = "READ_AHEAD_SECONDS" if atomic else "LONGEST_STREAM_SECONDS"
+    limit = "PREFETCH_SECONDS" if atomic else "LONGEST_STREAM_SECONDS"
     monkeypatch.setattr(f"flask_idem.wire.streams.{limit}", -1)
     bank.route(atomic=atomic)(lambda: bank.pay() and iter("abc"))
     first = bank.post()
