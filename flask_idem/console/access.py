@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from flask import current_app, request, session
 
-from .refusal import Refusal
+from .error_page import ErrorPage
 
 Authorize = Callable[[], object]
 
@@ -17,10 +17,12 @@ def check_access(authorize: Authorize) -> None:
     """Refuse the request unless ``authorize`` names an operator and any POST has its CSRF token."""
     name = current_app.ensure_sync(authorize)()
     if not isinstance(name, str) or not name:
-        raise Refusal(403, "You may not use this console", "Sign in as an operator and try again.")
+        raise ErrorPage(
+            403, "You may not use this console", "Sign in as an operator and try again."
+        )
     request.environ[_OPERATOR] = str(name)  # A Markup would not be escaped.
     if request.method == "POST" and not _has_token():
-        raise Refusal(
+        raise ErrorPage(
             400,
             "This form is out of date",
             "Nothing was changed. Go back, reload the page and send the form again. The console"

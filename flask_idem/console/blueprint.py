@@ -11,8 +11,8 @@ from ..errors import UsageError
 from ..routing.marks import mark_exempt
 from ..signals import log
 from .access import Authorize, check_access, operator
+from .error_page import ErrorPage
 from .pages import Operations, Pages
-from .refusal import Refusal
 from .rendering import render, style_sheet
 
 _HEADERS = {
@@ -40,7 +40,7 @@ def build_console(idem: Operations, authorize: Authorize) -> Blueprint:
     console.record(_require_secret_key)
     console.before_request(partial(check_access, authorize))
     console.after_request(_add_headers)
-    console.register_error_handler(Refusal, _render_refusal)
+    console.register_error_handler(ErrorPage, _render_error_page)
     console.register_error_handler(UsageError, _render_usage_error)
     console.register_error_handler(exc.DBAPIError, _render_outage)
     console.register_error_handler(exc.TimeoutError, _render_outage)
@@ -71,15 +71,15 @@ def _add_headers(response: Response) -> Response:
     return response
 
 
-def _render_refusal(refusal: Refusal) -> Response:
-    return render("refusal.html", refusal.status, refusal=refusal)
+def _render_error_page(error_page: ErrorPage) -> Response:
+    return render("error_page.html", error_page.status, error_page=error_page)
 
 
 def _render_usage_error(error: UsageError) -> Response:
     """Log a set-up mistake, and show its message only to an authorized operator."""
     log.error("%s", error)
     advice = str(error) if operator() else "The app's log says why."
-    return _render_refusal(Refusal(500, "The app is not set up for this", advice))
+    return _render_error_page(ErrorPage(500, "The app is not set up for this", advice))
 
 
 def _render_outage(error: Exception) -> Response:
@@ -87,4 +87,4 @@ def _render_outage(error: Exception) -> Response:
     advice = "Reload this page in a moment."
     if request.method == "POST":
         advice += " An action may have been saved all the same, and will not be done twice."
-    return _render_refusal(Refusal(503, "The database is not available", advice))
+    return _render_error_page(ErrorPage(503, "The database is not available", advice))

@@ -8,7 +8,7 @@ from flask import request
 from ..errors import CaseKindName, UsageError
 from ..operations.arguments import headers_of, json_body
 from ..storage.identity import parse_id
-from .refusal import BadInput
+from .error_page import BadInput
 
 KINDS: tuple[str, ...] = get_args(CaseKindName)
 

@@ -17,7 +17,7 @@ from ..operations.stats import census
 from ..operations.tasks import PendingTask
 from . import inputs
 from .access import operator
-from .refusal import BadInput, Refusal
+from .error_page import BadInput, ErrorPage
 from .rendering import render
 
 PAGE_SIZE = 50
@@ -82,10 +82,10 @@ class Pages:
                 reason=inputs.required("reason", "Give a reason, for the history."),
                 by=operator(),
             )
-        except BadInput as refusal:
-            return self._show_case(case_id, refusal)
+        except BadInput as error_page:
+            return self._show_case(case_id, error_page)
         except UsageError as error:
-            return self._show_case(case_id, Refusal(409, "That was refused", str(error)))
+            return self._show_case(case_id, ErrorPage(409, "That was refused", str(error)))
         # If authorize has left changes in the app's session, resolve has joined that transaction.
         if session := current_runtime().sessions.existing():
             session.commit()
@@ -121,7 +121,7 @@ class Pages:
         )
         return render("history.html", listing=listing)
 
-    def _show_case(self, case_id: str, refusal: Refusal | None = None) -> Response:
+    def _show_case(self, case_id: str, error_page: ErrorPage | None = None) -> Response:
         """Render a case with its history, and with the reason if an action was refused."""
         case = self._idem.case(case_id)
         entries = self._idem.history(id=case_id, limit=PAGE_SIZE)
@@ -129,11 +129,11 @@ class Pages:
         is_current = case is not None and case.revision == request.form.get("revision")
         return render(
             "case.html",
-            refusal.status if refusal else 200 if case or entries else 404,
+            error_page.status if error_page else 200 if case or entries else 404,
             case_id=case_id,
             case=case,
             entries=entries,
-            refusal=refusal,
+            error_page=error_page,
             typed=request.form if is_current else {},
             reason_length=REASON_LENGTH,
         )

@@ -144,7 +144,7 @@ class Database:
                 self._crowded_until = time.monotonic() + _CROWDED_SECONDS
         descriptor = self.dialect.driver.socket(transaction.dbapi_connection)
         assert descriptor is not None
-        with self.translating(transaction, is_refusal_temporary=True):
+        with self.translating(transaction, is_rejection_temporary=True):
             limit = Watchdog.of_process().limit
             return limit(transaction, descriptor, work, self._deadlines.second)
 
@@ -233,7 +233,7 @@ class Database:
                 if failure is Failure.CONTENTION and time.monotonic() < since + _PATIENCE_SECONDS:
                     time.sleep(0.002)
                     continue
-                if failure in (Failure.OUTAGE, Failure.REFUSAL):
+                if failure in (Failure.OUTAGE, Failure.SERVER_REJECTED):
                     if not isinstance(error, NoConnection):
                         pool.close()
                     seconds, on_new_connection = on_new_connection, 0
@@ -314,12 +314,12 @@ class Database:
 
     @contextmanager
     def translating(
-        self, pooled: PoolProxiedConnection, *, is_refusal_temporary: bool = False
+        self, pooled: PoolProxiedConnection, *, is_rejection_temporary: bool = False
     ) -> Iterator[None]:
         """Handle the errors of our statements on the app's connection as SQLAlchemy would.
 
         There it may be the app's transaction, and not the server, that is read-only or out of time.
-        So such an error counts as temporary only with ``is_refusal_temporary``.
+        So such an error counts as temporary only with ``is_rejection_temporary``.
         """
         try:
             yield
@@ -330,7 +330,7 @@ class Database:
             failure = self._failure(error, pooled if pooled.is_valid else None)
             if failure is Failure.OUTAGE and pooled.is_valid:
                 pooled.invalidate(error)
-            if failure is Failure.REFUSAL and not is_refusal_temporary:
+            if failure is Failure.SERVER_REJECTED and not is_rejection_temporary:
                 failure = None
             raise self._translated(error, failure) from error
 
@@ -343,7 +343,7 @@ class Database:
     def _translated(self, error: Exception, failure: Failure | None) -> Exception:
         if failure is Failure.MISSING_TABLE:
             return UsageError(self.missing_table_advice)
-        if failure in (Failure.CONTENTION, Failure.OUTAGE, Failure.REFUSAL):
+        if failure in (Failure.CONTENTION, Failure.OUTAGE, Failure.SERVER_REJECTED):
             return Unavailable(error)
         wrapped: Exception = sa.exc.DBAPIError.instance(
             None, None, error, self.driver_error, dialect=self.engine.dialect

@@ -15,7 +15,7 @@ class Failure(Enum):
     OUTAGE = auto()
     #: The server is read-only or out of space, or the statement timed out. For a statement of ours
     #: that is temporary. A statement of the app's may be the cause, and then fails on every retry.
-    REFUSAL = auto()
+    SERVER_REJECTED = auto()
     DUPLICATE = auto()
     MISSING_TABLE = auto()
 
@@ -50,14 +50,14 @@ POSTGRESQL = {
     "57P02": Failure.OUTAGE,  # crash_shutdown
     "57P03": Failure.OUTAGE,  # cannot_connect_now
     "57P05": Failure.OUTAGE,  # idle_session_timeout
-    "08P01": Failure.REFUSAL,  # protocol_violation, and all of PgBouncer's own errors
-    "25006": Failure.REFUSAL,  # read_only_sql_transaction
-    "25P04": Failure.REFUSAL,  # transaction_timeout
-    "53000": Failure.REFUSAL,  # insufficient_resources
-    "53100": Failure.REFUSAL,  # disk_full
-    "53200": Failure.REFUSAL,  # out_of_memory
-    "57014": Failure.REFUSAL,  # query_canceled, as by statement_timeout
-    "58000": Failure.REFUSAL,  # system_error, and pgcat's own errors, such as a full pool
+    "08P01": Failure.SERVER_REJECTED,  # protocol_violation, and all of PgBouncer's own errors
+    "25006": Failure.SERVER_REJECTED,  # read_only_sql_transaction
+    "25P04": Failure.SERVER_REJECTED,  # transaction_timeout
+    "53000": Failure.SERVER_REJECTED,  # insufficient_resources
+    "53100": Failure.SERVER_REJECTED,  # disk_full
+    "53200": Failure.SERVER_REJECTED,  # out_of_memory
+    "57014": Failure.SERVER_REJECTED,  # query_canceled, as by statement_timeout
+    "58000": Failure.SERVER_REJECTED,  # system_error, and pgcat's own errors, such as a full pool
     "23505": Failure.DUPLICATE,  # unique_violation
     "42703": Failure.MISSING_TABLE,  # undefined_column
     "42P01": Failure.MISSING_TABLE,  # undefined_table
@@ -84,15 +84,15 @@ MYSQL = {
     2013: Failure.OUTAGE,  # CR_SERVER_LOST
     2055: Failure.OUTAGE,  # CR_SERVER_LOST_EXTENDED
     3032: Failure.OUTAGE,  # ER_SERVER_OFFLINE_MODE
-    1021: Failure.REFUSAL,  # ER_DISK_FULL
-    1114: Failure.REFUSAL,  # ER_RECORD_FILE_FULL
-    1290: Failure.REFUSAL,  # ER_OPTION_PREVENTS_STATEMENT, such as --read-only
-    1317: Failure.REFUSAL,  # ER_QUERY_INTERRUPTED
-    1792: Failure.REFUSAL,  # ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION
-    1836: Failure.REFUSAL,  # ER_READ_ONLY_MODE
-    1969: Failure.REFUSAL,  # ER_STATEMENT_TIMEOUT
-    2026: Failure.REFUSAL,  # CR_SSL_CONNECTION_ERROR, which is also how a TLS connection is lost
-    3024: Failure.REFUSAL,  # ER_QUERY_TIMEOUT
+    1021: Failure.SERVER_REJECTED,  # ER_DISK_FULL
+    1114: Failure.SERVER_REJECTED,  # ER_RECORD_FILE_FULL
+    1290: Failure.SERVER_REJECTED,  # ER_OPTION_PREVENTS_STATEMENT, such as --read-only
+    1317: Failure.SERVER_REJECTED,  # ER_QUERY_INTERRUPTED
+    1792: Failure.SERVER_REJECTED,  # ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION
+    1836: Failure.SERVER_REJECTED,  # ER_READ_ONLY_MODE
+    1969: Failure.SERVER_REJECTED,  # ER_STATEMENT_TIMEOUT
+    2026: Failure.SERVER_REJECTED,  # CR_SSL_CONNECTION_ERROR, also for a lost TLS connection
+    3024: Failure.SERVER_REJECTED,  # ER_QUERY_TIMEOUT
     1062: Failure.DUPLICATE,  # ER_DUP_ENTRY
     1054: Failure.MISSING_TABLE,  # ER_BAD_FIELD_ERROR
     1146: Failure.MISSING_TABLE,  # ER_NO_SUCH_TABLE
@@ -103,7 +103,7 @@ SQLITE = {
     "SQLITE_BUSY": Failure.CONTENTION,
     "SQLITE_LOCKED": Failure.CONTENTION,
     "SQLITE_IOERR": Failure.OUTAGE,
-    "SQLITE_FULL": Failure.REFUSAL,
+    "SQLITE_FULL": Failure.SERVER_REJECTED,
     "SQLITE_CONSTRAINT_PRIMARYKEY": Failure.DUPLICATE,
     "SQLITE_CONSTRAINT_UNIQUE": Failure.DUPLICATE,
     "no such column": Failure.MISSING_TABLE,

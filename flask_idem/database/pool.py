@@ -36,7 +36,7 @@ _MOST_OVERDUE_CONNECTS, _PROBING_SECONDS = 32, 5
 #: How long a thread waits for a connection to come free, before it opens another.
 _SHARING_SECONDS = 0.005
 #: How long the pool stays small once the server has refused a connection.
-_REFUSAL_SECONDS = 5
+_STAYING_SMALL_SECONDS = 5
 #: How long a refused connect of the app's waits for our connections to close, and how it polls.
 _GIVING_WAY_SECONDS, _GIVING_WAY_PAUSE_SECONDS = 1, 0.02
 #: An idle connection is closed after this long, unless it is the last.
@@ -303,7 +303,7 @@ class OwnPool:
         return self._lowered_capacity if now < self._lowered_until else self._capacity
 
     def _lower_capacity(self, capacity: int) -> None:
-        self._lowered_capacity, self._lowered_until = capacity, monotonic() + _REFUSAL_SECONDS
+        self._lowered_capacity, self._lowered_until = capacity, monotonic() + _STAYING_SMALL_SECONDS
 
     def _claim_connect(self, waiter: _Waiter) -> bool:
         """Count a connect as under way for ``waiter``, if it has none and the pool may grow."""

@@ -107,9 +107,9 @@ def resolve(
             if revision is None
             else _CaseReference(_reference(named).id, revision)
         )
-        (refusal,) = _close_together(runtime.store, audit, [one], decision)
-        if refusal:
-            raise UsageError(refusal)
+        (objection,) = _close_together(runtime.store, audit, [one], decision)
+        if objection:
+            raise UsageError(objection)
         return 1
     if revision is not None:
         raise UsageError("A revision goes with the id of one case.")
@@ -152,8 +152,8 @@ def _close_together(
         for named, stored in zip(page, found, strict=True):
             try:
                 case, call = _check(store, stored, named.revision, decision)
-            except UsageError as refusal:
-                yield str(refusal)
+            except UsageError as objection:
+                yield str(objection)
             else:
                 close(store, stored, case, call, decision)
                 caller, route = cases.caller_in(case, call), cases.route_of_stored(stored)

@@ -138,7 +138,7 @@ def _run_reserved(
         if waiting and call.key and (known := payloads.unpack(task_id, waiting.payload, Call).key):
             check_same_arguments(runtime, task.name, task_id, call.key, known.fingerprint)
         if waiting and waiting.is_case:
-            raise _refusal(runtime, task, "outcome_unknown")
+            raise _error_for(runtime, task, "outcome_unknown")
     except BaseException:
         runtime.leases.release(reserved[0], router.run)
         raise
@@ -166,10 +166,10 @@ def _earlier_result(runtime: Runtime, task: Definition, finding: Finding) -> obj
         stored = runtime.store.payloads.response(finding.record, finding.record.id)
         if stored and stored.body is not None:
             return values.decode(stored.body.decode() or "null")
-    raise _refusal(runtime, task, "not_stored" if verdict in ("done", "reserved") else verdict)
+    raise _error_for(runtime, task, "not_stored" if verdict in ("done", "reserved") else verdict)
 
 
-def _refusal(runtime: Runtime, task: Definition, reason: Reason) -> IdempotencyError:
+def _error_for(runtime: Runtime, task: Definition, reason: Reason) -> IdempotencyError:
     return runtime.settings.policy.error(reason, _DETAILS[reason].format(task.name))
 
 

@@ -152,7 +152,7 @@ class Dialect:
             failure = self._failures.get(code)
         else:
             failure = Failure.OUTAGE if self.driver.is_unreachable(error) else None
-        is_temporary = failure in (Failure.OUTAGE, Failure.REFUSAL)
+        is_temporary = failure in (Failure.OUTAGE, Failure.SERVER_REJECTED)
         return None if is_temporary and MISCONFIGURATION.search(str(error)) else failure
 
     def proves_rollback(self, error: BaseException) -> bool:

@@ -1,7 +1,7 @@
 """Defines the exceptions that the console renders as error pages."""
 
 
-class Refusal(Exception):
+class ErrorPage(Exception):
     """Ends a console request with an error page that has a status, a heading and advice.
 
     It is not an ``HTTPException``, because the app's own handler for that status would then run in
@@ -15,7 +15,7 @@ class Refusal(Exception):
         self.advice = advice
 
 
-class BadInput(Refusal):
+class BadInput(ErrorPage):
     """Says what is wrong with one field of a form or a query."""
 
     def __init__(self, field: str, advice: str) -> None:
