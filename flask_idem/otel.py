@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from .database.database import Deadlines
 from .database.failures import first_line
 from .errors import UsageError
-from .jobs.worker import Ending, Result
+from .jobs.worker import Ending, TryResult
 from .lifecycle.runtime import runtime_of
 from .operations.stats import Census, Group, census
 from .signals import Outcome, log, outcome_reached
@@ -112,8 +112,8 @@ def _observe_try(
     runs: metrics.Counter,
     name: str,
     traceparent: str | None,
-    run: Callable[[], Result],
-) -> Result:
+    run: Callable[[], TryResult],
+) -> TryResult:
     """Run one try of a task in a span that links to the trace which deferred it, and count it."""
     deferring = TraceContextTextMapPropagator().extract({"traceparent": traceparent or ""})
     origin = trace.get_current_span(deferring).get_span_context()

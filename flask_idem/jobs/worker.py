@@ -34,7 +34,7 @@ class Ending(Enum):
     FAILED = auto()
 
 
-class Result(NamedTuple):
+class TryResult(NamedTuple):
     """How one try of a task ended."""
 
     ending: Ending
@@ -67,7 +67,7 @@ class Worker:
         self,
         queue: TaskQueue,
         names: Collection[str],
-        run: Callable[[Row], Result],
+        run: Callable[[Row], TryResult],
         *,
         lease_ms: int,
         threads: int,

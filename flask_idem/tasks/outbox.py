@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from ..database.compiled import Row
 from ..errors import UsageError
 from ..jobs.scheduler import Job
-from ..jobs.worker import BackgroundWorker, Result, Worker
+from ..jobs.worker import BackgroundWorker, TryResult, Worker
 from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
 from .pending import COMMITTED_SINCE
 from .registry import AppTasks, Registry
@@ -58,7 +58,7 @@ class Outbox:
             may_batch=runtime.may_run_jobs and runtime.enclosing() is None,
         )
 
-    def _try(self, runtime: Runtime, row: Row) -> Result:
+    def _try(self, runtime: Runtime, row: Row) -> TryResult:
         app, task = self._app(), self.tasks.get(row.name)
         if app and task:
             return Try(app, runtime, task, row)()

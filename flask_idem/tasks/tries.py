@@ -11,7 +11,7 @@ from flask import Flask
 
 from ..database.compiled import Row
 from ..errors import GiveUp, UsageError
-from ..jobs.worker import Ending, Result
+from ..jobs.worker import Ending, TryResult
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.runtime import Runtime
 from ..signals import OpenedCase, announce_case, log
@@ -26,7 +26,7 @@ _LONGEST_BACKOFF = timedelta(hours=1)
 _jitter = random.SystemRandom()
 
 #: Runs a try. It is given the task's name, and the ``traceparent`` of whatever deferred it.
-Observer = Callable[[str, str | None, Callable[[], Result]], Result]
+Observer = Callable[[str, str | None, Callable[[], TryResult]], TryResult]
 #: An observer's place in ``app.extensions``.
 OBSERVER = "idempotency.task_observer"
 
@@ -48,7 +48,7 @@ class Try:
         self._row = row
         self._route = runs.route_of(task.name)
 
-    def __call__(self) -> Result:
+    def __call__(self) -> TryResult:
         observe: Observer | None = self._app.extensions.get(OBSERVER)
         return observe(self._task.name, self._trace(), self._try) if observe else self._try()
 
@@ -61,7 +61,7 @@ class Try:
             return self._call.facts.trace
         return None
 
-    def _try(self) -> Result:
+    def _try(self) -> TryResult:
         row = self._row
         if not is_known_format(row.payload):  # It waits for a worker of the version that wrote it.
             return postpone(self._runtime, row)
@@ -82,7 +82,7 @@ class Try:
                 raise
             return result
 
-    def _reserve_and_run(self, attempt: Attempt, call: Call) -> Result:
+    def _reserve_and_run(self, attempt: Attempt, call: Call) -> TryResult:
         operation = runs.operation_of(self._task.name, self._row.id, call)
         self._route = operation.route
         finding = runs.reserve(attempt, operation)
@@ -94,7 +94,7 @@ class Try:
             return self._park(None)
         if finding.verdict == "reused" and call.key:
             log.error("Task %r is dropped: its key has run with other arguments.", self._task.name)
-            return Result(Ending.DISMISSED)
+            return TryResult(Ending.DISMISSED)
         if finding.verdict != "reserved":
             return self._finished(call)
         is_forgotten = call.resumes is not None and finding.record is None
@@ -104,7 +104,7 @@ class Try:
             return self._finished(call) if is_forgotten else self._park("its worker died")
         return self._run(attempt, call, (operation, finding))
 
-    def _run(self, attempt: Attempt, call: Call, reserved: tuple[Operation, Finding]) -> Result:
+    def _run(self, attempt: Attempt, call: Call, reserved: tuple[Operation, Finding]) -> TryResult:
         task = self._task
         runs.start(attempt, task, call, reserved)
         self._attempt = attempt
@@ -135,17 +135,17 @@ class Try:
         attempt.state.free()  # The request's answer is for its view to build, if a retry comes.
         attempt.finish(200, None)
 
-    def _finished(self, call: Call) -> Result:
+    def _finished(self, call: Call) -> TryResult:
         if call.resumes:
-            return Result(Ending.DISMISSED)
+            return TryResult(Ending.DISMISSED)
         runs.point_to_result(self._runtime.store, self._row.id, call)
-        return Result(Ending.DONE, runs.retention_of(call))
+        return TryResult(Ending.DONE, runs.retention_of(call))
 
-    def _fail(self, error: str) -> Result:
+    def _fail(self, error: str) -> TryResult:
         """Schedule the next try, or make the task a case if it must not be tried again."""
         attempt, task, tries = self._attempt, self._task, self._row.tries
         if self._has_given_up:
-            return Result(Ending.FAILED)
+            return TryResult(Ending.FAILED)
         if attempt and attempt.state.has_succeeded:  # It was a callback that raised.
             return postpone(self._runtime, self._row)
         is_case = attempt and not (attempt.state.free_was_called or attempt.has_left_no_write())
@@ -157,22 +157,22 @@ class Try:
         seconds = min(task.backoff.total_seconds() * 2 ** min(tries - 1, 40), longest)
         delay_ms = int(seconds * _jitter.uniform(750, 1000))
         self._queue.put_back([self._row], delay_ms, was_tried=True, error=error)
-        return Result(Ending.FAILED)
+        return TryResult(Ending.FAILED)
 
-    def _park(self, error: str | None) -> Result:
+    def _park(self, error: str | None) -> TryResult:
         """Make the task a case, with no ``on_give_up``: we do not know what it has done."""
         log.error("Task %r has become the case %s.", self._task.name, self._row.id.hex())
         self._queue.put_back([self._row], None, was_tried=self._attempt is not None, error=error)
         if not (self._attempt and self._attempt.opened_case):
             kind = CaseKind.FAILED_TASK if error else CaseKind.OUTCOME_UNKNOWN
             announce_case(self._app, OpenedCase(self._row.id.hex(), kind.label, self._route))
-        return Result(Ending.FAILED)
+        return TryResult(Ending.FAILED)
 
 
-def postpone(runtime: Runtime, row: Row) -> Result:
+def postpone(runtime: Runtime, row: Row) -> TryResult:
     """Put a task off for half a lease without counting a try, since it cannot be run here now."""
     runtime.store.task_queue().put_back([row], runtime.leases.milliseconds // 2, was_tried=False)
-    return Result(Ending.POSTPONED)
+    return TryResult(Ending.POSTPONED)
 
 
 class Freed(Exception):
