@@ -71,9 +71,9 @@ class Transaction:
     #: On SQLite, a savepoint with no BEGIN before it. Its release is a commit.
     outermost_savepoint: str | None = None
 
-    def __init__(self, record_version: int, has_other_writes: bool) -> None:
-        #: The version of the key's record at the start. A newer one may be hidden from it.
-        self.record_version = record_version
+    def __init__(self, commit_count: int, has_other_writes: bool) -> None:
+        #: How many records had committed at its start. A later one may be hidden from it.
+        self.commit_count = commit_count
         #: Whether it holds writes that are not the view's, or that are already accounted for.
         self.has_other_writes = has_other_writes
         self._written_at_savepoint: dict[str, Written | None] = {}
@@ -163,10 +163,10 @@ class TrackedConnection:
             cannot_tell or self.driver.in_transaction(self.raw)
         )
 
-    def can_see_record(self, version: int) -> bool:
-        """Tell whether the open transaction can replace this version of the key's record."""
+    def can_see_record(self, commit_count: int) -> bool:
+        """Tell whether the open transaction can replace the record, after that many commits."""
         # The one writer of a SQLite file always sees the latest.
-        is_visible = self.transaction.record_version == version or self.dialect.single_writer
+        is_visible = self.transaction.commit_count == commit_count or self.dialect.single_writer
         return self._reaches_our_table and is_visible
 
     # Recording what happens
@@ -251,7 +251,7 @@ class TrackedConnection:
 
     def forget_writes(self) -> None:
         """Start to track the view's writes afresh, within the same real transaction."""
-        self.transaction = Transaction(self.transaction.record_version, has_other_writes=True)
+        self.transaction = Transaction(self.transaction.commit_count, has_other_writes=True)
         self.transaction.has_statements = True
 
     def settle_doubt(self) -> None:

@@ -113,9 +113,9 @@ class Journal:
         self._joined: set[int | None] = set()
 
     @property
-    def version(self) -> int:
+    def commit_count(self) -> int:
         """How many of this attempt's records have committed."""
-        return self._writer.version
+        return self._writer.commit_count
 
     @property
     def has_progress(self) -> bool:
@@ -253,20 +253,22 @@ class Journal:
         else:
             self._write_binding()
 
-    def give_up(self, beside: Work[None], *, is_final: bool) -> None:
-        """Commit ``beside``, or raise ``Overtaken``. With ``is_final``, commit a case with it."""
+    def give_up(self, park: Work[None], *, is_final: bool) -> None:
+        """Commit ``park``, or raise ``Overtaken``. With ``is_final``, commit a case with it."""
         self.stop_if_overtaken()
         try:
             if is_final:
                 record = self._case(is_given_up=True)
                 self._joined.add(record.revision)  # If the reply is lost, it may still stand.
-                self._writer.write_alone(record, beside=beside)
+                self._writer.write_alone(record, in_same_transaction=park)
                 self.has_written = self.is_given_up = True
             elif self._writer.read().state in (None, State.FINISHED):
                 # An operator's decision needs a record that stays, whose key it can settle.
-                self._writer.write_alone(self._progress(self.steps, _STEPS), beside=beside)
+                self._writer.write_alone(
+                    self._progress(self.steps, _STEPS), in_same_transaction=park
+                )
             else:
-                self._writer.run_unless_overtaken(beside)
+                self._writer.run_unless_overtaken(park)
         except Overtaken:
             self._writer.is_overtaken = True
             raise
@@ -358,7 +360,7 @@ class Journal:
 
     def _is_our_last(self, revision: Revision) -> bool:
         """Tell whether we saw this revision commit. If not, it may have a step that we lack."""
-        return self._writer.version > 0 and revision == self._writer.confirmed
+        return self._writer.commit_count > 0 and revision == self._writer.confirmed
 
     def keep_redirect(self, response: StoredResponse) -> None:
         """Store a 307 or 308 beside the freed key, for a retry that comes to the old address."""

@@ -165,7 +165,7 @@ class JoiningListener:
         self.connection.note_error()
         self.writes.statement_failed()
         if self.connection.transaction.written is not None:
-            self.writes.lose(Loss.FAILED)
+            self.writes.note_loss(Loss.FAILED)
         if self.writes.hold:
             self.writes.hold.statement_failed(self.connection, error)
 
@@ -189,7 +189,7 @@ class JoiningListener:
         written = connection.transaction.written
         if self.driver.has_failed(connection.raw):
             # PostgreSQL turns the commit of an aborted transaction into a rollback, silently.
-            writes.lose(Loss.NONE if written is None else Loss.FAILED)
+            writes.note_loss(Loss.NONE if written is None else Loss.FAILED)
         elif written is not None or connection.has_writes:
             self.commit_with_record(pooled, written or {}, commit)
             return
@@ -232,7 +232,7 @@ class JoiningListener:
         writes.fatal.check()
         self._router.before_commit(pooled)
         writes.count_for_outer(written)
-        if not self.connection.can_see_record(journal.version):
+        if not self.connection.can_see_record(journal.commit_count):
             journal.open_case(written)
             return None
         is_last = journal.outcome is not None and not writes.are_uncommitted(self.connection)
@@ -257,7 +257,7 @@ class JoiningListener:
             self._end_transaction(pooled)
 
     def _after_refused_record(self, pooled: PoolProxiedConnection) -> None:
-        self.writes.lose(Loss.FAILED)
+        self.writes.note_loss(Loss.FAILED)
         if not self.writes.is_enclosed:
             with suppress(Exception):  # SQLAlchemy takes a failed commit to have ended it.
                 self.connection.raw.rollback()
@@ -279,7 +279,7 @@ class JoiningListener:
                 writes.count_unseen_commit(connection, written)
         finally:
             if written is not None:
-                writes.lose(Loss.ROLLED_BACK)
+                writes.note_loss(Loss.ROLLED_BACK)
             writes.restart(connection)
         reserve_again = writes.authors.running is Author.VIEW
         self._router.transaction_ended(pooled, reserve_again=reserve_again)

@@ -31,8 +31,8 @@ class RecordWriter:
     there is one, we read the revision before we rely on it.
     """
 
-    #: Grows with each record that commits.
-    version = 0
+    #: How many of this attempt's records have committed.
+    commit_count = 0
     is_overtaken = False
     #: The revision of the case that this attempt has saved as a marker, until a record commits.
     _marked: int | None = None
@@ -57,20 +57,20 @@ class RecordWriter:
         self._retention_ms = retention_ms
 
     def write_alone(
-        self, record: Record, *, flush: bool = True, beside: Work[None] | None = None
+        self, record: Record, *, flush: bool = True, in_same_transaction: Work[None] | None = None
     ) -> None:
-        """Commit ``record`` by itself if that can be done, or in one transaction with ``beside``.
+        """Commit ``record`` by itself if that can be done, with any ``in_same_transaction`` work.
 
         ``flush`` waits for the disk.
         """
 
         def write(pooled: PoolProxiedConnection, must_flush: bool) -> None:
-            if beside is None:
+            if in_same_transaction is None:
                 self._write(pooled, record, must_flush)
                 return
             with self._database.all_or_nothing(pooled):
                 self._write(pooled, record, must_flush)
-                beside(pooled)
+                in_same_transaction(pooled)
 
         if self._router.write(write, flush=flush or self.has_marker):
             self.confirm(record)
@@ -130,7 +130,7 @@ class RecordWriter:
     def confirm(self, record: Record) -> None:
         self.confirmed = Revision(record.revision, record.state)
         self.unconfirmed.clear()
-        self.version += 1
+        self.commit_count += 1
         self.remove_marker()
 
     def read(self) -> Revision:

@@ -194,13 +194,13 @@ class Watch:
         if enclosing and self.session.is_this(session):
             self._follow(enclosing).rollback(enclosing.connection, lambda: None)
         if session in writes.authors.left_by_view:
-            writes.lose(Loss.ROLLED_BACK)
+            writes.note_loss(Loss.ROLLED_BACK)
         writes.authors.forget_session(session)
 
     def flush_ended(self, session: Session) -> None:
         authors = self.writes.authors
         if session in authors.left_by_view and not session.is_active:
-            self.writes.lose(Loss.FAILED)
+            self.writes.note_loss(Loss.FAILED)
         authors.forget_changes(session)
 
     def check_decorators(self) -> None:

@@ -140,19 +140,19 @@ class Writes:
 
     def restart(self, connection: TrackedConnection) -> None:
         """Start to track the connection's next transaction."""
-        version = self.journal.version if self.journal else 0
-        connection.transaction = Transaction(version, self.is_enclosed)
+        commit_count = self.journal.commit_count if self.journal else 0
+        connection.transaction = Transaction(commit_count, self.is_enclosed)
         if self.authors.running is Author.VIEW and not self.are_committed:
             connection.expect_unseen_writes()
 
-    def lose(self, loss: Loss) -> None:
+    def note_loss(self, loss: Loss) -> None:
         """Note that the view's writes were lost, unless the view is running and can see that."""
         if self.authors.running is not Author.VIEW:
             self.loss = max(self.loss, loss)
 
     def statement_failed(self) -> None:
         if self.authors.flushing is Author.VIEW and self.authors.is_on_own_thread():
-            self.lose(Loss.FAILED)
+            self.note_loss(Loss.FAILED)
 
     # Who is running
 
