@@ -256,7 +256,9 @@ class TrackedConnection:
 
     def settle_doubt(self) -> None:
         """Ask the database whether the view has written. If asking fails, assume that it has."""
-        transaction, detector = self.transaction, self.transaction.detector or assume_a_write
+        transaction, detector = self.transaction, self.transaction.detector
+        if detector is None or transaction.written is not None:
+            return
         if self.pooled is None:
             transaction.detector = None
             transaction.written = {} if transaction.is_autocommit else None
@@ -268,7 +270,8 @@ class TrackedConnection:
     def count_last_write(self) -> None:
         """Read the last write's row count. No event tells when a statement has ended."""
         transaction = self.transaction
-        assert transaction.last_write is not None
+        if transaction.last_write is None:
+            return
         (statement, held), transaction.last_write = transaction.last_write, None
         if (context := held()) is None:
             transaction.detector = transaction.detector or assume_a_write

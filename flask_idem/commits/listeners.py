@@ -66,7 +66,7 @@ class JoiningListener:
         if connection.transaction.has_statements and not (
             last_write and last_write[1]() is context
         ):
-            writes.catch_up_with(connection, ask=False)
+            writes.count_last_statement(connection)
         statement = connection.note_statement(
             USE_OF_THE_DRIVER if sql is None else read_statement(sql, connection.dialect)
         )
@@ -133,7 +133,7 @@ class JoiningListener:
 
     def _before_other_write(self, statement: Statement) -> None:
         # This is the last moment at which the database can tell the view's writes apart.
-        self.writes.catch_up_with(self.connection, ask=True)
+        self.writes.ask_the_database(self.connection)
         self.connection.note_other_write()
         if statement.kind is not Kind.WRITE and self.connection.has_writes:
             self._record_ahead({})  # It may commit the view's writes.
@@ -142,7 +142,10 @@ class JoiningListener:
         self, pooled: PoolProxiedConnection, statement: Statement, *, is_by_view: bool
     ) -> None:
         connection, commits = self.connection, statement.kind is not Kind.ROLLBACK
-        self.writes.catch_up_with(connection, ask=commits or connection.transaction.is_autocommit)
+        if commits:
+            self.writes.ask_the_database(connection)
+        else:
+            self.writes.count_finished_statements(connection)
         if statement.kind is Kind.SELF_COMMITTING and is_by_view:
             self._record_ahead({statement.table: []})
         elif commits and connection.has_writes:
@@ -183,7 +186,7 @@ class JoiningListener:
             and writes.authors.of_statement() is Author.VIEW
         ):
             connection.doubt_a_silent_transaction()
-        writes.catch_up_with(connection, ask=True)
+        writes.ask_the_database(connection)
         if hold and hold.takes_commit(connection, pooled):
             return
         written = connection.transaction.written
@@ -269,7 +272,7 @@ class JoiningListener:
             rollback()  # As the pool does with each connection that it takes back.
             return
         # The rollback will not undo what has autocommitted, so find out about that first.
-        writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
+        writes.count_finished_statements(connection)
         if writes.hold and writes.hold.takes_rollback(connection, pooled):
             return
         written = connection.transaction.written

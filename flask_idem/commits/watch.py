@@ -88,8 +88,8 @@ class Watch:
             self._count_uncommitted_for_outer(outer.writes)
 
     def _count_uncommitted_for_outer(self, writes: Writes) -> None:
-        writes.catch_up(ask=writes.are_uncommitted())
-        if writes.are_uncommitted():
+        writes.count_finished_statements()
+        if writes.are_uncommitted() and writes.find_uncommitted():
             self.writes.count_for_outer()
 
     def close(self) -> None:
@@ -153,7 +153,7 @@ class Watch:
             connection = TrackedConnection(engine, dialect, raw, is_on_main_database=is_main)
             writes.connections[id(raw)] = connection
         else:
-            writes.catch_up_with(connection, ask=connection.transaction.is_autocommit)
+            writes.count_finished_statements(connection)
         if connection.check_out(pooled):
             writes.restart(connection)
         report_to(
@@ -247,7 +247,7 @@ class Watch:
         """Really commit what is held, with the record."""
         hold, session = self.writes.hold, self.session
         assert hold is not None
-        self.writes.catch_up(ask=False)
+        self.writes.count_finished_statements()
         hold.check()
         is_connected = hold.is_holding or (session.pooled and session.pooled.is_valid)
         main = session.connection if is_connected else None

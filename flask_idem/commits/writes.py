@@ -55,7 +55,7 @@ class Writes:
         self.open_doubts.clear()
         self.journal = self._is_keyed = None  # They would keep the request's body alive.
 
-    # Questions. These send nothing and change nothing, so call ``catch_up`` first.
+    # Questions. These send nothing and change nothing, so count the statements first.
 
     def are_uncommitted(self, besides: TrackedConnection | None = None) -> bool:
         """Tell whether the view has writes that may yet commit. Doubt counts as a yes."""
@@ -106,26 +106,33 @@ class Writes:
 
     def find_uncommitted(self) -> bool:
         """Settle any doubt with the database, and return whether writes are uncommitted."""
-        self.catch_up(ask=True)
+        self.ask_the_database()
         return self.are_uncommitted()
 
-    def catch_up(self, *, ask: bool) -> None:
-        """Record what each connection's last statement did. With ``ask``, also settle any doubt."""
-        for connection in list(self.connections.values()):
-            self.catch_up_with(connection, ask=ask or connection.transaction.is_autocommit)
+    def count_finished_statements(self, *only: TrackedConnection) -> None:
+        """Record what has been run. Only a statement that has autocommitted takes a round trip."""
+        for connection in only or list(self.connections.values()):
+            if connection.transaction.is_autocommit:
+                self.ask_the_database(connection)
+            else:
+                self.count_last_statement(connection)
 
-    def catch_up_with(self, connection: TrackedConnection, *, ask: bool) -> None:
-        """Record what the connection's last statement did, which may have been to commit."""
-        transaction, hold = connection.transaction, self.hold
-        if transaction.last_write:
+    def ask_the_database(self, *only: TrackedConnection) -> None:
+        """Record what has been run, and settle each doubt, which may take a round trip."""
+        for connection in only or list(self.connections.values()):
             connection.count_last_write()
-        if ask and transaction.detector and transaction.written is None:
             try:
                 connection.settle_doubt()
             except Exception as error:
-                if hold and connection.dialect.failure(error) is Failure.OUTAGE:
+                if self.hold and connection.dialect.failure(error) is Failure.OUTAGE:
                     # Or the view would be blamed for a write that it may never have made.
                     self.fatal.keep(ConnectionLost())
+            self.count_last_statement(connection)
+
+    def count_last_statement(self, connection: TrackedConnection) -> None:
+        """Record what the last statement did, which may have been to commit. This sends nothing."""
+        transaction, hold = connection.transaction, self.hold
+        connection.count_last_write()
         has_ended = transaction.written is not None and connection.has_ended_unseen
         held = hold.check_transaction(connection, has_ended) if hold else None
         if has_ended or held is not None:

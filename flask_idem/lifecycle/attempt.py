@@ -247,8 +247,10 @@ class Attempt:
         writes = self.writes
         # Asking whether a transaction has written takes a round trip, which teardown makes
         # needless. So ask only for a success with no commit yet, or for waiting callbacks.
-        is_needed = (self.state.has_succeeded and not writes.are_committed) or bool(self.callbacks)
-        writes.catch_up(ask=is_needed)
+        if (self.state.has_succeeded and not writes.are_committed) or self.callbacks:
+            writes.ask_the_database()
+        else:
+            writes.count_finished_statements()
         if writes.loss is Loss.FAILED or writes.hold:
             return False  # The answer's writes have not committed, so ``end`` withdraws it.
         return not (writes.are_uncommitted() or self.watch.router.should_wait)
@@ -278,7 +280,8 @@ class Attempt:
 
     def _prepare_outcome(self, conclusion: Conclusion, response: StoredResponse | None) -> None:
         if self.results.secrets:
-            self.writes.catch_up(ask=False)  # A mistake is refused only if nothing has committed.
+            # A mistake is refused only if nothing has committed.
+            self.writes.count_finished_statements()
         try:
             conclusion.prepare(response, self.results)
         except UsageError:
@@ -292,8 +295,9 @@ class Attempt:
             if writes.loss is Loss.FAILED:
                 raise UsageError(ROLLED_BACK)
         if writes.hold:
-            writes.catch_up(ask=has_succeeded)
-            if has_succeeded and writes.are_uncommitted():
+            if not has_succeeded:
+                writes.count_finished_statements()
+            elif writes.find_uncommitted():
                 writes.fatal.check()
                 raise UsageError(_UNCOMMITTED)
             if writes.are_held:
@@ -308,7 +312,8 @@ class Attempt:
         if self.state.phase in (Phase.RUNNING, Phase.FAILED):
             self._fail()
         elif self.state.phase is Phase.ANSWERED:
-            self.writes.catch_up(ask=True)  # After the rollback the database would no longer know.
+            # After the rollback the database would no longer know.
+            self.writes.ask_the_database()
 
     def note_error(self, error: BaseException | None) -> None:
         """Keep the first exception's type and place, for the case that this attempt may leave."""
@@ -351,7 +356,7 @@ class Attempt:
 
     def has_left_no_write(self) -> bool:
         """Tell whether no write has committed. If a commit's reply was lost, read the record."""
-        self.writes.catch_up(ask=False)
+        self.writes.count_finished_statements()
         if (journal := self._journal) is None or journal.has_written:
             return False
         try:
@@ -432,7 +437,7 @@ class Attempt:
         if writes.hold:
             with app.app_context():
                 self._fail()
-        writes.catch_up(ask=False)
+        writes.count_finished_statements()
         is_lost = writes.loss is Loss.ROLLED_BACK or writes.are_uncommitted()
         # A success does not stand if its writes have failed, or have gone with a later error.
         is_invalid = writes.loss is Loss.FAILED or (went_wrong and is_lost)

@@ -209,7 +209,8 @@ class Steps:
         assert hold is not None
         try:
             result = self._call(function)
-            writes.catch_up(ask=False)  # What has autocommitted is no part of the step.
+            # What has autocommitted is no part of the step.
+            writes.count_finished_statements()
             with journal.finishing_step(name, result, has_other_writes=has_other_writes):
                 self._commit()
         except BaseException:
