@@ -56,8 +56,8 @@ class Transaction:
     a detector by which the database can be asked.
     """
 
-    #: ``None`` until a write is known. It is empty for a write whose table is not known.
-    written: Written | None = None
+    #: Whether a write is known, although its table may not be among those ``written``.
+    has_written = False
     detector: Detector | None = None
     #: Whether each statement of the view's has been a SELECT that calls no function.
     has_only_read_rows = True
@@ -76,15 +76,21 @@ class Transaction:
         self.commit_count = commit_count
         #: Whether it holds writes that are not the view's, or that are already accounted for.
         self.has_other_writes = has_other_writes
-        self._written_at_savepoint: dict[str, Written | None] = {}
+        self.written: Written = {}
+        self._at_savepoint: dict[str, tuple[bool, Written]] = {}
+
+    def add_write(self, written: Written) -> None:
+        self.has_written = True
+        self.written = merged(self.written, written) if self.written else written
 
     def follow_savepoint(self, statement: Statement) -> None:
         if statement.kind is Kind.SAVEPOINT:
-            self._written_at_savepoint[statement.savepoint] = self.written
+            self._at_savepoint[statement.savepoint] = self.has_written, self.written
         elif statement.kind is Kind.RELEASE:
-            self._written_at_savepoint.pop(statement.savepoint, None)
-        elif statement.kind is Kind.ROLLBACK_TO and self.written is not None:
-            self.written = self._written_at_savepoint.get(statement.savepoint, self.written)
+            self._at_savepoint.pop(statement.savepoint, None)
+        elif statement.kind is Kind.ROLLBACK_TO and self.has_written:
+            if statement.savepoint in self._at_savepoint:
+                self.has_written, self.written = self._at_savepoint[statement.savepoint]
             self.detector = self.detector or assume_a_write
 
 
@@ -145,7 +151,7 @@ class TrackedConnection:
     def has_writes(self) -> bool:
         """Whether the open transaction holds writes of the view's. Doubt counts as a yes."""
         transaction = self.transaction
-        if transaction.written is not None:
+        if transaction.has_written:
             return self.pooled is not None
         return bool(transaction.detector and self.pooled and self.driver.in_transaction(self.raw))
 
@@ -192,7 +198,7 @@ class TrackedConnection:
         transaction.has_only_read_rows &= statement.only_reads_rows
         if is_autocommit and not transaction.is_autocommit:
             transaction.is_autocommit, transaction.detector = True, None
-        if transaction.detector is None and transaction.written is None:
+        if transaction.detector is None and not transaction.has_written:
             transaction.detector = self._new_detector()
 
     def note_write(self, statement: Statement, context: DefaultExecutionContext | None) -> None:
@@ -200,12 +206,12 @@ class TrackedConnection:
         transaction = self.transaction
         transaction.has_only_read_rows = False
         if context is None or statement.kind is not Kind.WRITE:
-            transaction.written = merged(transaction.written, {statement.table: []})
+            transaction.add_write({statement.table: []})
             return
         transaction.last_write = statement, weakref.ref(context)
         # Held by us, it would keep a connection that the app has dropped out of its pool.
         vars(context.root_connection)[_LAST_WRITE] = context
-        if transaction.detector is None and transaction.written is None:
+        if transaction.detector is None and not transaction.has_written:
             # An insert almost always writes, so asking the database would waste a round trip.
             is_sure = self.dialect.detection_is_costly and statement.verb == "INSERT"
             transaction.detector = assume_a_write if is_sure else self._new_detector()
@@ -257,15 +263,14 @@ class TrackedConnection:
     def settle_doubt(self) -> None:
         """Ask the database whether the view has written. If asking fails, assume that it has."""
         transaction, detector = self.transaction, self.transaction.detector
-        if detector is None or transaction.written is not None:
+        if detector is None or transaction.has_written:
             return
         if self.pooled is None:
             transaction.detector = None
-            transaction.written = {} if transaction.is_autocommit else None
+            transaction.has_written = transaction.is_autocommit
         elif not (self.driver.has_failed(self.raw) or self.driver.is_busy(self.raw)):
-            transaction.detector, transaction.written = None, {}
-            if not detector(transaction.has_only_read_rows):
-                transaction.written = None
+            transaction.detector, transaction.has_written = None, True
+            transaction.has_written = detector(transaction.has_only_read_rows)
 
     def count_last_write(self) -> None:
         """Read the last write's row count. No event tells when a statement has ended."""
@@ -278,9 +283,7 @@ class TrackedConnection:
             return
         vars(context.root_connection).pop(_LAST_WRITE, None)
         if context.rowcount != 0:
-            table = {statement.table: inserted_keys(context)}
-            earlier = transaction.written
-            transaction.written = merged(earlier, table) if earlier else table
+            transaction.add_write({statement.table: inserted_keys(context)})
 
     def table_without_transactions(self, statement: Statement) -> str | None:
         """Return a table of ``statement`` that keeps each write at once, such as a MyISAM one."""

@@ -12,7 +12,6 @@ from flask import Config, has_app_context
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..storage.records import Written
 from .connection import TrackedConnection, merged
 from .fatal import FatalError
 from .hold import Hold, RealCommit
@@ -63,19 +62,20 @@ class EnclosedHold(Hold):
         self._open()
 
     def _open(self) -> None:
-        self._held: Written | None = None
+        self._has_commits, self._written = False, {}
         self._savepoint = self._connection.begin_nested()
         self._listeners = DeferredListeners(self._first_session, self._on_commit)
 
     @property
     def is_holding(self) -> bool:
-        return self._held is not None
+        return self._has_commits
 
     def takes_commit(self, connection: TrackedConnection, pooled: PoolProxiedConnection) -> bool:
         if pooled is not self._connection.connection:
             return False
         if connection.has_writes:
-            self._held = merged(self._held, connection.transaction.written)
+            self._has_commits = True
+            self._written = merged(self._written, connection.transaction.written)
         connection.forget_writes()
         return True
 
@@ -84,7 +84,7 @@ class EnclosedHold(Hold):
 
     def commit(self, main: TrackedConnection, real_commit: RealCommit) -> None:
         self._first_session.rollback()
-        real_commit(merged(self._held), lambda: None)
+        real_commit(self._written, lambda: None)
         self.close()
         self._open()
 

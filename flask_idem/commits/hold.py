@@ -76,8 +76,9 @@ class Hold:
         self._fatal = fatal
         self._on_commit = on_commit
         self._pin: Pin | None = None
-        #: What the held commits wrote. ``None`` until there is one.
-        self._written: Written | None = None
+        #: Whether commits are held whose transaction is still open, and what they wrote.
+        self._has_commits = False
+        self._written: Written = {}
         #: Whether a savepoint marks the last held commit, and whether any savepoint is still set.
         self._is_marked = self._has_savepoint = False
         #: An error after which only a successful rollback shows that the transaction is alive.
@@ -163,6 +164,7 @@ class Hold:
         if not (connection.has_writes or self.is_holding):
             return False
         self.check()
+        self._has_commits = True
         self._written = merged(self._written, connection.transaction.written)
         self._pinned().defer_listeners(self._on_commit)
         self._is_marked = False
@@ -200,7 +202,7 @@ class Hold:
         return self._is_main(connection) and (self.is_holding or connection.has_writes)
 
     def statement_failed(self, connection: TrackedConnection, error: BaseException) -> None:
-        has_work = self.is_holding or connection.transaction.written is not None
+        has_work = self.is_holding or connection.transaction.has_written
         if has_work and self._is_main(connection):
             is_gone = not connection.driver.in_transaction(connection.raw)
             if is_gone or connection.dialect.aborts_transaction(error):
@@ -212,14 +214,15 @@ class Hold:
         ``has_ended`` says that this connection's transaction has ended with writes of the view's
         that we had not seen commit.
         """
-        is_holding = self._written is not None and self._abort is None and self._holds(connection)
+        is_holding = self._has_commits and self._abort is None and self._holds(connection)
         is_lost = is_holding and connection.has_ended_unseen
         if is_lost or (has_ended and self.is_strict and not connection.transaction.is_autocommit):
             self._fatal.keep(UsageError(_ENDED_UNSEEN))
-        if not is_lost:
-            return None
-        written, self._written = self._written, None
-        self._is_marked = self._has_savepoint = False
+        return self._forget_commits() if is_lost else None
+
+    def _forget_commits(self) -> Written:
+        written, self._written = self._written, {}
+        self._has_commits = self._is_marked = self._has_savepoint = False
         return written
 
     def check(self) -> None:
@@ -245,8 +248,7 @@ class Hold:
         """Really commit what the view has committed."""
         self._discard_uncommitted(self._pinned(), main)
         self._release_savepoint(main)
-        written, self._written = self._written, None
-        real_commit(written or {}, main.raw.commit)
+        real_commit(self._forget_commits(), main.raw.commit)
         self._take_pin().release(is_committed=True)
 
     def _discard_uncommitted(self, pin: Pin, connection: TrackedConnection) -> None:
@@ -273,9 +275,8 @@ class Hold:
 
     def _take_pin(self) -> Pin:
         """Forget what is held, and return the pin for the caller to release."""
-        pin, self._pin = self._pinned(), None
-        self._written = self._abort = None
-        self._is_marked = self._has_savepoint = False
+        pin, self._pin, self._abort = self._pinned(), None, None
+        self._forget_commits()
         return pin
 
 

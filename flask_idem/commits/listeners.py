@@ -167,7 +167,7 @@ class JoiningListener:
     def statement_failed(self, error: BaseException) -> None:
         self.connection.note_error()
         self.writes.statement_failed()
-        if self.connection.transaction.written is not None:
+        if self.connection.transaction.has_written:
             self.writes.note_loss(Loss.FAILED)
         if self.writes.hold:
             self.writes.hold.statement_failed(self.connection, error)
@@ -189,12 +189,12 @@ class JoiningListener:
         writes.ask_the_database(connection)
         if hold and hold.takes_commit(connection, pooled):
             return
-        written = connection.transaction.written
+        transaction = connection.transaction
         if self.driver.has_failed(connection.raw):
             # PostgreSQL turns the commit of an aborted transaction into a rollback, silently.
-            writes.note_loss(Loss.NONE if written is None else Loss.FAILED)
-        elif written is not None or connection.has_writes:
-            self.commit_with_record(pooled, written or {}, commit)
+            writes.note_loss(Loss.FAILED if transaction.has_written else Loss.NONE)
+        elif transaction.has_written or connection.has_writes:
+            self.commit_with_record(pooled, transaction.written, commit)
             return
         else:
             self._router.before_commit(pooled)
@@ -275,13 +275,13 @@ class JoiningListener:
         writes.count_finished_statements(connection)
         if writes.hold and writes.hold.takes_rollback(connection, pooled):
             return
-        written = connection.transaction.written
+        transaction = connection.transaction
         try:
             rollback()
-            if written is not None and connection.dialect.rollback_left_writes(connection.raw):
-                writes.count_unseen_commit(connection, written)
+            if transaction.has_written and connection.dialect.rollback_left_writes(connection.raw):
+                writes.count_unseen_commit(connection, transaction.written)
         finally:
-            if written is not None:
+            if transaction.has_written:
                 writes.note_loss(Loss.ROLLED_BACK)
             writes.restart(connection)
         reserve_again = writes.authors.running is Author.VIEW

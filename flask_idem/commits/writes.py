@@ -133,7 +133,7 @@ class Writes:
         """Record what the last statement did, which may have been to commit. This sends nothing."""
         transaction, hold = connection.transaction, self.hold
         connection.count_last_write()
-        has_ended = transaction.written is not None and connection.has_ended_unseen
+        has_ended = transaction.has_written and connection.has_ended_unseen
         held = hold.check_transaction(connection, has_ended) if hold else None
         if has_ended or held is not None:
             self.count_unseen_commit(connection, merged(held, transaction.written))
