@@ -53,6 +53,7 @@ class Watch:
     ) -> None:
         self.session = RequestSession(sessions)
         self.writes = writes = Writes()
+        self.authors = writes.authors
         self.router = StatementRouter(store, writes.authors, writes.connections)
         self._database = store.database
         self._is_owned = is_owned
@@ -75,7 +76,7 @@ class Watch:
         """Follow a transaction that the request's session began while we were not listening."""
         session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
-            self.writes.authors.sessions.add(session)
+            self.authors.sessions.add(session)
             self.session_began(session, connection := self._connect(session))
             if has_only_other_writes and vars(session).get(WRITTEN_DATABASES):
                 self._follow(connection).connection.note_other_write()
@@ -176,6 +177,16 @@ class Watch:
 
     # Sessions
 
+    def owns(self, session: Session) -> bool:
+        """Tell whether the session's events are the attempt's, and not another thread's."""
+        return self.authors.is_on_own_thread() or self.session.is_this(session)
+
+    def transaction_created(self, session: Session, transaction: SessionTransaction) -> None:
+        if transaction.parent is None:
+            self.authors.sessions.add(session)
+        elif not transaction.nested:
+            self.authors.subtransaction_began()
+
     def session_began(self, session: Session, connection: sa.Connection) -> None:
         if connection.dialect is self._database.engine.dialect and self.session.is_this(session):
             pin = pin_of(session) if self.writes.hold else None
@@ -198,7 +209,9 @@ class Watch:
         writes.authors.forget_session(session)
 
     def flush_ended(self, session: Session) -> None:
-        authors = self.writes.authors
+        authors = self.authors
+        if not authors.flushing:
+            return
         if session in authors.left_by_view and not session.is_active:
             self.writes.note_loss(Loss.FAILED)
         authors.forget_changes(session)
@@ -206,13 +219,13 @@ class Watch:
     def check_decorators(self) -> None:
         """Raise if a decorator above the gate has written, or has changed an object."""
         self.writes.fatal.check()
-        authors = self.writes.authors
+        authors = self.authors
         if authors.running is Author.DECORATOR and authors.has_unflushed_changes(authors.running):
             self.roll_back_sessions()  # Or a later hook would commit them.
             self.writes.refuse_if_decorator(Author.DECORATOR)
 
     def roll_back_sessions(self) -> None:
-        for session in list(self.writes.authors.sessions):
+        for session in list(self.authors.sessions):
             session.rollback()
 
     def set_savepoint(self) -> None:

@@ -80,7 +80,8 @@ class Attempt:
         self.fork_depth = forks.depth
         self.state = AttemptState()
         self.watch = Watch(runtime.store, runtime.sessions, runtime.owns)
-        self.writes = self.watch.writes
+        self.writes, self.router = self.watch.writes, self.watch.router
+        self.session, self.authors = self.watch.session, self.watch.authors
         #: The outer run's watch and callbacks, until this run has its own.
         self.active_watch: Watch | None = outer.active_watch if outer else None
         self.active_callbacks: Callbacks | None = outer.active_callbacks if outer else None
@@ -88,8 +89,12 @@ class Attempt:
     def is_inside_held_commits(self) -> bool:
         """Tell whether an outer attempt is holding the commits of the session that this one has."""
         outer = self.outer.active_watch if self.outer else None
-        is_shared = outer and outer.session.context_id == self.watch.session.context_id
+        is_shared = outer and outer.session.context_id == self.session.context_id
         return bool(outer and is_shared and outer.writes.hold)
+
+    def is_on_own_thread(self) -> bool:
+        """Tell whether this is the attempt's thread, or the one on which its async code runs."""
+        return self.authors.is_on_own_thread()
 
     def open_watch(self) -> None:
         """Start to watch the app's writes. Raise if an outer attempt is holding its commits."""
@@ -131,7 +136,7 @@ class Attempt:
             self.writes.set_author(Author.VIEW)
 
     def _open_journal(self, reserved: tuple[Operation, Finding]) -> Journal:
-        runtime, router = self.runtime, self.watch.router
+        runtime, router = self.runtime, self.router
         operation, secrets = reserved[0], self.terms.options.get("secrets", ())
         its_facts = operation.facts if operation.is_task else facts.gather(secrets)
         try:
@@ -141,7 +146,7 @@ class Attempt:
             raise
 
     def _prepare_for_view(self, journal: Journal) -> None:
-        watch, router, leases = self.watch, self.watch.router, self.runtime.leases
+        watch, router, leases = self.watch, self.router, self.runtime.leases
         self.writes.journal = journal
         if router.database.is_behind_pooler:
             leases.pause_while(journal.operation, router.has_uncommitted_reservation)
@@ -160,8 +165,8 @@ class Attempt:
 
     def _commit_the_apps_transaction(self) -> None:
         """Commit the app's transaction, if our next write would otherwise have to join it."""
-        if self.watch.router.joins_the_app:
-            self.watch.session.get().commit()
+        if self.router.joins_the_app:
+            self.session.get().commit()
 
     # While the view runs
 
@@ -196,9 +201,13 @@ class Attempt:
 
     def can_be_joined(self) -> bool:
         """Tell whether this thread may run steps: it is the view's, or has the view's session."""
-        shares_session = self.watch.session.context_id == current_context_id()
+        shares_session = self.session.context_id == current_context_id()
         is_lent = shares_session and self.state.phase is Phase.RUNNING
-        return is_lent or self.writes.authors.is_on_own_thread()
+        return is_lent or self.is_on_own_thread()
+
+    def leave_view(self) -> None:
+        """Count the statements that follow as the app's, and not the view's."""
+        self.writes.set_author(Author.APP)
 
     def enter_view(self) -> None:
         """Count statements as the view's again: for its stream, or its ``after_this_request``."""
@@ -211,7 +220,7 @@ class Attempt:
 
     def await_stream(self, status: int) -> None:
         """Leave the attempt running until its stream ends, but let its callbacks run now."""
-        self.writes.set_author(Author.APP)
+        self.leave_view()
         self.callbacks.release(succeeded=status < 400)
 
     # Answering
@@ -230,7 +239,7 @@ class Attempt:
     def finish(self, status: int, response: StoredResponse | None) -> None:
         """Take the view's answer. ``response`` may be left out where it cannot be stored."""
         state, writes = self.state, self.writes
-        writes.set_author(Author.APP)
+        self.leave_view()
         writes.stop_counting_threads()
         if state.phase is Phase.RUNNING:
             try:
@@ -253,7 +262,7 @@ class Attempt:
             writes.count_finished_statements()
         if writes.loss is Loss.FAILED or writes.hold:
             return False  # The answer's writes have not committed, so ``end`` withdraws it.
-        return not (writes.are_uncommitted() or self.watch.router.should_wait)
+        return not (writes.are_uncommitted() or self.router.should_wait)
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
         state, writes = self.state, self.writes
@@ -274,7 +283,7 @@ class Attempt:
 
     def _commit_late_tasks(self) -> None:
         """Commit the tasks that the view has deferred after its last commit."""
-        may_have_transaction = self.writes.authors.sessions or not self.watch.is_open
+        may_have_transaction = self.authors.sessions or not self.watch.is_open
         if may_have_transaction and has_app_context():
             commit_lone_tasks(self.runtime.sessions.existing())
 
@@ -328,7 +337,7 @@ class Attempt:
         self.watch.roll_back_sessions()
 
     def _fail(self) -> None:
-        self.writes.set_author(Author.APP)
+        self.leave_view()
         self._withdraw_answer()
         self.undo_for(500)
         self.watch.end_hold()

@@ -50,7 +50,7 @@ def acting_for(attempt: Attempt) -> Iterator[None]:
     earlier = current.get()
     current.set(attempt)
     try:
-        with standing_in_for(attempt.writes.authors.threads[0], attempt):
+        with standing_in_for(attempt.authors.threads[0], attempt):
             yield
     finally:
         current.set(earlier)
@@ -61,7 +61,7 @@ def standing_in_for(thread: object, attempt: Attempt | None) -> Iterator[None]:
     """Count this thread as an own thread of each attempt that counts ``thread`` as one."""
     with ExitStack() as stack:
         while attempt:
-            if thread in attempt.writes.authors.threads:
-                stack.enter_context(attempt.writes.authors.including_this_thread())
+            if thread in attempt.authors.threads:
+                stack.enter_context(attempt.authors.including_this_thread())
             attempt = attempt.outer
         yield

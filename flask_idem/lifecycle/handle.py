@@ -27,10 +27,7 @@ class CurrentAttempt:
             returned, so ``on_commit`` also works as a decorator.
         """
         sessions, running = current_runtime().sessions, running_attempt()
-        if running and (
-            running.writes.authors.is_on_own_thread()
-            or running.watch.session.is_this(sessions.current())
-        ):
+        if running and (running.is_on_own_thread() or running.session.is_this(sessions.current())):
             running.callbacks.add(function)
         else:
             Callbacks.of_session(sessions).add(function)
@@ -80,7 +77,7 @@ class CurrentAttempt:
         effect, so code that runs anywhere, such as a log handler, may use it.
         """
         watch = current_watch()
-        leaving_out = watch.writes.authors.leaving_out() if watch else nullcontext()
+        leaving_out = watch.authors.leaving_out() if watch else nullcontext()
         with leaving_out, outside_function():
             yield
 

@@ -141,7 +141,7 @@ def _wrap_dispatch_request(dispatch_request: Method) -> Method:
         finally:
             state[IS_DISPATCHING] = False
         if EXCHANGE in state:
-            state[EXCHANGE].leave_view()
+            state[EXCHANGE].attempt.leave_view()
             return state.get(TURNED_BACK, result)
         return result
 
@@ -161,9 +161,9 @@ def _wrap_teardown(do_teardown_request: Method) -> Method:
     def tear_down(*arguments: Any) -> Any:
         exchange = vars(current_request()).get(EXCHANGE) if current.get() else None
         # A copy of the request's context is torn down too, on a thread that is not the attempt's.
-        if exchange is None or not exchange.attempt.writes.authors.is_on_own_thread():
+        if exchange is None or not exchange.attempt.is_on_own_thread():
             return do_teardown_request(*arguments)
-        exchange.leave_view()  # With ``stream_with_context``, this runs inside the view's stream.
+        exchange.attempt.leave_view()  # With ``stream_with_context``, we are inside its stream.
         if exchange.is_served:
             return do_teardown_request(*arguments)  # Its delivery will end it.
         status = None  # This is a read, or a request that the app has dispatched itself.
@@ -203,4 +203,4 @@ def _run_async(
     finally:
         # A hidden @idempotent creates its attempt on the event loop's thread, which is now done.
         if (made := current.get()) and made is not attempt:
-            made.writes.authors.move_to_this_thread()
+            made.authors.move_to_this_thread()

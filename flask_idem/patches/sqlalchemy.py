@@ -13,7 +13,6 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits import forks
-from ..commits.authors import current_thread
 from ..commits.pin import pin_of, pins
 from ..commits.pooled import listener_of
 from ..commits.sessions import AWAITING_COMMIT, WRITTEN_DATABASES
@@ -112,26 +111,26 @@ def _watch_of(session: Session) -> Watch | None:
     attempt = current.get()
     if attempt is None or attempt.fork_depth != forks.depth or not (watch := attempt.active_watch):
         return None
-    is_own = current_thread() in watch.writes.authors.threads or watch.session.is_this(session)
-    return watch if is_own else None
+    return watch if watch.owns(session) else None
 
 
 def _callbacks_of(session: Session) -> Callbacks | None:
     """Return the attempt's callbacks if the session is the attempt's, and else the session's."""
     attempt = current.get()
-    if attempt and attempt.fork_depth == forks.depth and attempt.active_callbacks is not None:
-        is_own_thread = current_thread() in attempt.writes.authors.threads
-        if is_own_thread or attempt.watch.session.is_this(session):
-            return attempt.active_callbacks
+    has_callbacks = attempt and attempt.active_callbacks is not None
+    if (
+        attempt
+        and has_callbacks
+        and attempt.fork_depth == forks.depth
+        and attempt.watch.owns(session)
+    ):
+        return attempt.active_callbacks
     return vars(session).get(CALLBACKS)
 
 
 def _transaction_created(session: Session, transaction: SessionTransaction) -> None:
     if open_watches and (watch := _watch_of(session)):
-        if transaction.parent is None:
-            watch.writes.authors.sessions.add(session)
-        elif not transaction.nested:
-            watch.writes.authors.subtransaction_began()
+        watch.transaction_created(session, transaction)
     if pins and transaction.parent is None and (pin := pin_of(session)):
         pin.hand_to(session)
 
@@ -144,7 +143,7 @@ def _session_began(session: Session, _transaction: object, connection: sa.Connec
 
 def _flush_announced(session: Session, _context: object, _instances: object) -> None:
     if open_watches and (watch := _watch_of(session)):
-        watch.writes.authors.flush_announced(session)
+        watch.authors.flush_announced(session)
 
 
 def _commit_announced(session: Session) -> None:
@@ -176,7 +175,7 @@ def _transaction_ended(session: Session, transaction: SessionTransaction) -> Non
         if watch:
             watch.session_ended(session)
     elif not transaction.nested:
-        if watch and watch.writes.authors.flushing:
+        if watch:
             watch.flush_ended(session)
         return
     if (callbacks := _callbacks_of(session)) is not None:

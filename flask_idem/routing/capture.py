@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from flask import Response, request
 from msgspec.structs import replace
 
-from ..commits.authors import Author
 from ..lifecycle.attempt import Attempt
 from ..lifecycle.context import acting_for
 from ..storage.records import SessionChange
@@ -84,7 +83,7 @@ class Capture:
             try:
                 yield
             finally:
-                self._attempt.writes.set_author(Author.APP)
+                self._attempt.leave_view()
 
     def has_uncommitted_writes(self) -> bool:
         return self._attempt.writes.find_uncommitted()

@@ -10,7 +10,6 @@ from flask import Flask, Request, Response, after_this_request
 from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException
 
-from ..commits.authors import Author
 from ..config.options import Options
 from ..config.terms import Mode, Terms
 from ..database.failures import first_line
@@ -66,8 +65,8 @@ class Exchange:
     1. ``begin``, before any ``before_request`` function.
     2. ``before_decorators``, before the view's decorators.
     3. ``pass_gate``, beneath them, where the key is reserved or the request is turned back.
-    4. ``leave_view`` when the decorators have returned, or ``recover`` if they have raised.
-    5. ``_take``, as the last ``after_this_request`` function, where the response is final.
+    4. The attempt's ``leave_view`` when the decorators have returned, or ``recover`` if they have
+    raised. 5. ``_take``, as the last ``after_this_request`` function, where the response is final.
     6. ``after_teardown``. With that, or with the end of a stream, the attempt ends.
     """
 
@@ -161,7 +160,7 @@ class Exchange:
             attempt.open_watch()
         if self.route.gate:
             attempt.watch.check_decorators()
-        reserve = partial(duplicates.reserve, runtime, attempt.watch.router, terms)
+        reserve = partial(duplicates.reserve, runtime, attempt.router, terms)
         operation, finding = self._find_try(operation, reserve)
         if finding.verdict != "reserved":
             raise TurnedBack(self._answer_duplicate(operation, finding))
@@ -188,13 +187,9 @@ class Exchange:
 
     # Out of the view
 
-    def leave_view(self) -> None:
-        """Count the statements that follow as the app's, and not the view's."""
-        self.attempt.writes.set_author(Author.APP)
-
     def recover(self, error: BaseException) -> Response:
         """Return our answer to an exception, or raise it for the app's error handling."""
-        self.leave_view()
+        self.attempt.leave_view()
         if isinstance(error, TurnedBack):
             return error.response
         if isinstance(error, Overtaken):
@@ -355,7 +350,7 @@ class Exchange:
         return self._answer_duplicate(operation, finding)
 
     def _find(self, operation: Operation) -> Finding | None:
-        router = self.attempt.watch.router
+        router = self.attempt.router
         return duplicates.find(self._runtime, router, self.route.terms, operation)
 
     def _answer_duplicate(self, operation: Operation, finding: Finding) -> Response:

@@ -73,6 +73,6 @@ def _shown_on(request: Request, runtime: Runtime, policy: Policy) -> list[str]:
 
 def _has_written_nothing(attempt: Attempt) -> bool:
     writes = attempt.writes
-    if not writes.authors.is_on_own_thread():
+    if not attempt.is_on_own_thread():
         return False  # Finding out may use the view's connection.
     return not (writes.find_uncommitted() or writes.are_committed) and attempt.has_left_nothing

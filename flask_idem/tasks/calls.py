@@ -128,7 +128,7 @@ def _run_reserved(
     attempt: Attempt, task: Definition, call: Call, reserved: tuple[Operation, Finding]
 ) -> str | None:
     """Run the task, after adding a delayed row so that a worker finishes it if we do not."""
-    runtime, router, task_id = attempt.runtime, attempt.watch.router, reserved[0].id
+    runtime, router, task_id = attempt.runtime, attempt.router, reserved[0].id
     queue, payloads = runtime.store.task_queue(), runtime.store.payloads
     payload, delay_ms = payloads.pack(task_id, call), runtime.store.resume_ms
     try:

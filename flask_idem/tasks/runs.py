@@ -94,7 +94,7 @@ def reserve(attempt: Attempt, operation: Operation) -> Finding:
     runtime = attempt.runtime
     extend_lease = partial(runtime.store.task_queue().extend_lease, operation.id)
     attempt.open_watch()
-    return runtime.leases.reserve(operation, attempt.watch.router.run_at_gate, extend_lease)
+    return runtime.leases.reserve(operation, attempt.router.run_at_gate, extend_lease)
 
 
 def start(

@@ -100,7 +100,7 @@ class Try:
         is_forgotten = call.resumes is not None and finding.record is None
         # One extra try is allowed, since a worker's death counts against every task in its batch.
         if is_forgotten or self._row.tries > self._task.retries + 2:
-            self._runtime.leases.release(operation, attempt.watch.router.run)
+            self._runtime.leases.release(operation, attempt.router.run)
             return self._finished(call) if is_forgotten else self._park("its worker died")
         return self._run(attempt, call, (operation, finding))
 

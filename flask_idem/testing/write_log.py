@@ -78,7 +78,7 @@ class WriteLog:
 
 def _is_in_view() -> bool:
     watch = current_watch()
-    return watch is not None and watch.writes.authors.of_statement() is Author.VIEW
+    return watch is not None and watch.authors.of_statement() is Author.VIEW
 
 
 @cache
