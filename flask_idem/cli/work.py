@@ -53,8 +53,7 @@ def work(
     )
     with suppress(Unavailable):  # A worker that starts in an outage waits for it to end.
         worker.report_unknown_names(known)
-    if runtime.enclosing() is None:
-        runtime.start()
+    runtime.start()
 
     def serve() -> Counter[Ending]:
         return worker.drain_all() if once else _serve(worker, interval, known)

@@ -425,8 +425,8 @@ class Journal:
         self._remove_bindings_marker()
 
     def _remove_bindings_marker(self) -> None:
-        if self._store.markers and self.binding is Binding.OURS_UNCOMMITTED:
-            self._store.markers.remove(binding_id(self.operation.id))
+        if self._router.markers and self.binding is Binding.OURS_UNCOMMITTED:
+            self._router.markers.remove(binding_id(self.operation.id))
 
 
 def _with_commit(commits: list[Written], written: Written) -> list[Written]:

@@ -5,7 +5,6 @@ have the ``Journal`` write the record.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
@@ -180,11 +179,7 @@ class JoiningListener:
         has_statements = connection.transaction.has_statements
         if journal and journal.has_written and not (hold or journal.outcome):
             connection.drop_doubt()  # A complete list in the case is not worth a round trip.
-        # Inside a test's transaction a session's commit is reported even if it has no connection.
-        elif (
-            not (has_statements or writes.is_enclosed)
-            and writes.authors.of_statement() is Author.VIEW
-        ):
+        elif not has_statements and writes.authors.of_statement() is Author.VIEW:
             connection.doubt_a_silent_transaction()
         writes.ask_the_database(connection)
         if hold and hold.takes_commit(connection, pooled):
@@ -261,9 +256,7 @@ class JoiningListener:
 
     def _after_refused_record(self, pooled: PoolProxiedConnection) -> None:
         self.writes.note_loss(Loss.FAILED)
-        if not self.writes.is_enclosed:
-            with suppress(Exception):  # SQLAlchemy takes a failed commit to have ended it.
-                self.connection.raw.rollback()
+        self._router.roll_back(self.connection)  # SQLAlchemy takes a failed commit to have done so.
         self._end_transaction(pooled)
 
     def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:

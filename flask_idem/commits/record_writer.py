@@ -51,7 +51,7 @@ class RecordWriter:
         self.unconfirmed: dict[int | None, str] = {}
         self._fence = store.fence
         self._database = store.database
-        self._markers = store.markers
+        self._markers = router.markers
         self._router = router
         self._id = record_id
         self._retention_ms = retention_ms
@@ -84,7 +84,7 @@ class RecordWriter:
 
         if self._router.write_ahead(write, Marker(case, None)):
             self.confirm(case)
-        elif self._markers and not self._router.enclosing:
+        elif self._markers:
             self._marked, self.unconfirmed[case.revision] = case.revision, case.state
 
     @property

@@ -1,7 +1,7 @@
 """Chooses where an attempt's own statements run."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -35,7 +35,8 @@ class StatementRouter:
         self, store: Store, authors: Authors, connections: dict[int, TrackedConnection]
     ) -> None:
         self.database = store.database
-        self._markers = store.markers
+        #: There are none inside a test's transaction, whose rollback would leave them behind.
+        self.markers = store.markers
         self._authors = authors
         #: The connections of this request, after those of any request that it is making.
         self._connections = [connections]
@@ -48,7 +49,7 @@ class StatementRouter:
         self._connections = [each for each in self._connections if each is not connections]
 
     def enclose_in(self, connection: sa.Connection) -> None:
-        self._test_transaction = connection.get_transaction()
+        self._test_transaction, self.markers = connection.get_transaction(), None
 
     @property
     def enclosing(self) -> sa.Connection | None:
@@ -65,7 +66,7 @@ class StatementRouter:
     def should_wait(self) -> bool:
         """Whether a statement that is not urgent should wait until the app's transaction ends."""
         is_short_of_sessions = self.database.is_behind_pooler and self._open_transaction()
-        return bool(is_short_of_sessions or self._via() or (self._markers and self._is_reading()))
+        return bool(is_short_of_sessions or self._via() or (self.markers and self._is_reading()))
 
     def run(self, work: Work[T]) -> T:
         """Run ``work``, which must be safe to repeat."""
@@ -96,8 +97,8 @@ class StatementRouter:
 
         On SQLite, ``marker`` takes its place where a commit would wait for the request or upset it.
         """
-        database, markers = self.database, self._markers
-        if markers is None or self.enclosing:
+        database, markers = self.database, self.markers
+        if markers is None:
             return self.write(lambda pooled, _: work(pooled), flush=True)
         is_open = self._open_transaction() is not None
         if is_open and database.run_alone(markers.is_locked):
@@ -109,6 +110,12 @@ class StatementRouter:
         return database.run_alone(
             partial(markers.commit_or_save, work, marker, may_commit=may_commit)
         )
+
+    def roll_back(self, connection: TrackedConnection) -> None:
+        """Roll back beneath SQLAlchemy, unless the transaction may be a test's."""
+        if self._test_transaction is None:
+            with suppress(Exception):
+                connection.raw.rollback()
 
     def run_at_gate(self, work: Work[T]) -> T:
         """Run ``work``, which cannot wait and is safe in any transaction."""

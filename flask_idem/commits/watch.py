@@ -19,7 +19,13 @@ from .listeners import AheadListener, JoiningListener
 from .pin import pin_of
 from .pooled import Listener, can_report, listener_of, report_to, tell_cursors_apart
 from .router import StatementRouter
-from .sessions import WRITTEN_DATABASES, RequestSession, Sessions, current_context_id
+from .sessions import (
+    WRITTEN_DATABASES,
+    RequestSession,
+    Sessions,
+    current_context_id,
+    has_uncommitted_changes,
+)
 from .writes import Loss, Writes
 
 #: The execution option by which an app leaves an engine out.
@@ -43,10 +49,10 @@ class Watch:
     which chooses the path for its statements. They all report to ``writes``.
     """
 
-    is_open = has_server_side_cursor = False
+    is_open = has_server_side_cursor = _is_enclosed = False
     _outer: "Watch | None" = None
     #: This separates the view's uncommitted writes from the earlier ones of a hook or a test.
-    savepoint: SessionTransaction | None = None
+    _savepoint: SessionTransaction | None = None
 
     def __init__(
         self, store: Store, sessions: Sessions, is_owned: Callable[[sa.Engine], bool]
@@ -58,15 +64,15 @@ class Watch:
         self._database = store.database
         self._is_owned = is_owned
 
-    def open(self, enclosing: sa.Connection | None, outer: "Watch | None") -> None:
+    def open(self, outer: "Watch | None") -> None:
         """Start to listen. A watch that is never opened sees nothing, as suits a run with no key.
 
-        ``enclosing`` is a test's connection, and ``outer`` the watch of a request that made this.
+        ``outer`` is the watch of a request that has made this one.
         """
         self.is_open, self._outer = True, outer
         open_watches.add(id(self))
-        if enclosing:
-            self.writes.is_enclosed = True
+        if enclosing := self._database.enclosing():
+            self._is_enclosed = self.writes.has_earlier_writes = True
             self.router.enclose_in(enclosing)
         if outer:
             self._nest_in(outer)
@@ -197,11 +203,14 @@ class Watch:
     def session_committed(self, session: Session) -> None:
         """Inside a test's transaction, treat the session's commit as a real one."""
         if (enclosing := self.router.enclosing) and not session.in_nested_transaction():
-            self._follow(enclosing).commit(enclosing.connection, lambda: None)
+            listener = self._follow(enclosing)
+            # The session may have had no connection, so this is no commit of unseen statements.
+            listener.connection.transaction.has_statements = True
+            listener.commit(enclosing.connection, lambda: None)
 
     def session_ended(self, session: Session) -> None:
         writes = self.writes
-        enclosing = self.router.enclosing if writes.is_enclosed else None
+        enclosing = self.router.enclosing
         if enclosing and self.session.is_this(session):
             self._follow(enclosing).rollback(enclosing.connection, lambda: None)
         if session in writes.authors.left_by_view:
@@ -228,13 +237,26 @@ class Watch:
         for session in list(self.authors.sessions):
             session.rollback()
 
-    def set_savepoint(self) -> None:
-        """Set a savepoint, so that ``roll_back_view`` keeps what has been written so far."""
-        self.savepoint = self.session.get().begin_nested()
+    def protect_earlier_writes(self) -> None:
+        """Set a savepoint, if ``roll_back_view`` would else undo a hook's or a test's writes."""
+        session = self.session.sessions.in_transaction()
+        if self._is_enclosed or (session and has_uncommitted_changes(session)):
+            self._savepoint = self.session.get().begin_nested()
+
+    def end_step(self, *, is_in_task: bool) -> None:
+        """End a step's hold. Inside a test's transaction, keep later rollbacks from ending that."""
+        self.end_hold()
+        if self._is_enclosed and (self._savepoint or is_in_task):
+            self.protect_earlier_writes()
+
+    def task_rolled_back(self) -> None:
+        """Inside a test's transaction, commit so that no teardown undoes the key's release."""
+        if self._is_enclosed and not self.writes.hold and self.router.joins_the_app:
+            self.session.get().commit()
 
     def roll_back_view(self) -> None:
         """Undo the view's uncommitted writes, as far as the savepoint if that is still open."""
-        savepoint = self.savepoint
+        savepoint = self._savepoint
         with suppress(sa.exc.DBAPIError):  # With its connection gone, so is the transaction.
             (savepoint if savepoint and savepoint.is_active else self.session.get()).rollback()
         # The database's counters would still show what a savepoint has taken back.

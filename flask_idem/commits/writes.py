@@ -36,8 +36,8 @@ class Writes:
     journal: Journal | None = None
     #: The calling request's writes, if this request is inside another.
     outer: "Writes | None" = None
-    #: Whether a test's transaction, with writes of its own, encloses the request.
-    is_enclosed = False
+    #: Whether each transaction starts with writes that are not the view's.
+    has_earlier_writes = False
     #: Until the view's answer, the writes of threads that carry the request count as its own.
     counts_threads = True
     _is_keyed: Callable[[], bool] | None = None
@@ -148,7 +148,7 @@ class Writes:
     def restart(self, connection: TrackedConnection) -> None:
         """Start to track the connection's next transaction."""
         commit_count = self.journal.commit_count if self.journal else 0
-        connection.transaction = Transaction(commit_count, self.is_enclosed)
+        connection.transaction = Transaction(commit_count, self.has_earlier_writes)
         if self.authors.running is Author.VIEW and not self.are_committed:
             connection.expect_unseen_writes()
 

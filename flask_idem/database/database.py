@@ -77,7 +77,7 @@ class Database:
             )
         self.engine = engine
         self._landmark = landmark
-        self._enclosing = enclosing
+        self.enclosing = enclosing
         self._isolated = isolated
         self.in_memory = self.dialect.is_in_memory(engine)
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
@@ -102,7 +102,7 @@ class Database:
         """Run ``work``, which must be safe to repeat, for code that has no attempt."""
         if (together := _together.get()) and together[0] is self:
             return work(together[1])
-        if enclosing := self._enclosing():
+        if enclosing := self.enclosing():
             return self.run_in(enclosing.connection, work)
         return self.run_alone(work, deadlines)
 

@@ -12,7 +12,7 @@ from ..commits import forks
 from ..commits.authors import Author
 from ..commits.hold import ROLLED_BACK
 from ..commits.journal import Journal
-from ..commits.sessions import commit_lone_tasks, current_context_id, has_uncommitted_changes
+from ..commits.sessions import commit_lone_tasks, current_context_id
 from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
@@ -101,7 +101,7 @@ class Attempt:
         if self.outer and self.is_inside_held_commits():
             raise UsageError("A keyed request cannot run inside one whose commits are held.")
         self.runtime.store.database.survey_once()
-        self.watch.open(self.runtime.enclosing(), self.active_watch)
+        self.watch.open(self.active_watch)
         self.active_watch = self.watch
 
     def _close_watch(self) -> None:
@@ -156,10 +156,8 @@ class Attempt:
             self._commit_the_apps_transaction()
             journal.open_case_before_view()
         if self.terms.options.get("commit"):
-            session = self.runtime.sessions.in_transaction()
-            if self.writes.is_enclosed or (session and has_uncommitted_changes(session)):
-                # The app's later hook commits what its earlier ones wrote, whatever the view does.
-                watch.set_savepoint()
+            # The app's later hook commits what its earlier ones wrote, whatever the view does.
+            watch.protect_earlier_writes()
         if self._mode is Mode.ATOMIC:
             watch.begin_hold(partial(self.callbacks.committed, is_held=True), is_strict=True)
 
@@ -360,8 +358,8 @@ class Attempt:
         if self.writes.find_uncommitted() or is_task:
             self.state.note_undone()
             self.watch.roll_back_view()
-        if is_task and self.writes.is_enclosed and not self.writes.hold:
-            self._commit_the_apps_transaction()  # Or the teardown would undo the key's release.
+        if is_task:
+            self.watch.task_rolled_back()
 
     def has_left_no_write(self) -> bool:
         """Tell whether no write has committed. If a commit's reply was lost, read the record."""

@@ -11,7 +11,6 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
 from ..commits.hold import ROLLED_BACK
-from ..commits.pin import pin_of
 from ..commits.sessions import innermost
 from ..commits.watch import IGNORE
 from ..config.options import OnceOptions, Scope, check_against
@@ -96,8 +95,7 @@ def _is_idle(runtime: Runtime, session: Session) -> bool:
         # A rollback would drop these callbacks, and expire these objects.
         or (running.callbacks if running else vars(session).get(CALLBACKS))
         or (session.identity_map and not session.expire_on_commit)
-        or runtime.enclosing()
-        or pin_of(session)
+        or runtime.bound_connection(session)
         or (watch and watch.router.should_wait)
     )
 

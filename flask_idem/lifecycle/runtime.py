@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context
+from sqlalchemy.orm import Session
 
 from ..commits.enclosure import Enclosure
 from ..commits.pin import pin_of
@@ -80,15 +81,20 @@ class Runtime:
     def main_connection(self) -> sa.Connection:
         """Return the current session's connection to the database that has our tables."""
         session = self.sessions.current()
-        pinned = pin.connection if (pin := pin_of(session)) else None
-        return session.connection({"bind": pinned or self.enclosing() or self._database.engine})
+        return session.connection({"bind": self.bound_connection(session) or self._database.engine})
+
+    def bound_connection(self, session: Session) -> sa.Connection | None:
+        """Return the connection that outlasts the session's commits: a hold's, or a test's."""
+        pin = pin_of(session)
+        return pin.connection if pin else self.enclosing()
 
     def start(self) -> None:
         """Start the jobs, if this is the process's first protected request.
 
         If they started sooner, they would run in gunicorn's master and for every ``flask`` command.
+        Inside a test's transaction they could see nothing, and do not start.
         """
-        if self._pid == os.getpid():
+        if self._pid == os.getpid() or self.enclosing():
             return
         with _start_locks.setdefault(os.getpid(), threading.Lock()):
             if self._pid != os.getpid():
@@ -98,7 +104,7 @@ class Runtime:
 
     @property
     def may_run_jobs(self) -> bool:
-        return not self._database.in_memory and has_threads()
+        return not (self._database.in_memory or self.enclosing()) and has_threads()
 
     def _start_jobs(self) -> list[Job]:
         jobs = [

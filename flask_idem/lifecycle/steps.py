@@ -219,9 +219,7 @@ class Steps:
             raise
         finally:
             if needs_hold:
-                watch.end_hold()
-                if writes.is_enclosed and (watch.savepoint or self.is_in_task):
-                    watch.set_savepoint()  # A full rollback might end the test's transaction.
+                watch.end_step(is_in_task=self.is_in_task)
         self._with_next_step = None
 
     def _commit(self) -> None:

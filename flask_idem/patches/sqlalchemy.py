@@ -155,7 +155,7 @@ def _commit_announced(session: Session) -> None:
 def _session_committed(session: Session) -> None:
     if not session.in_nested_transaction():
         vars(session)[HAS_COMMITTED] = True
-        if open_watches and (watch := _watch_of(session)) and watch.writes.is_enclosed:
+        if open_watches and (watch := _watch_of(session)):
             watch.session_committed(session)
     if (callbacks := _callbacks_of(session)) is not None:
         callbacks.committed(session)

@@ -42,8 +42,7 @@ def reserve(
     runtime: Runtime, router: StatementRouter, terms: Terms, operation: Operation
 ) -> Finding:
     """Reserve the key, or return what prevents that. Wait for a running attempt if allowed."""
-    if router.enclosing is None:
-        runtime.start()
+    runtime.start()
 
     def try_to_reserve() -> Finding:
         return runtime.leases.reserve(operation, router.run_at_gate)

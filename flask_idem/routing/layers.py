@@ -7,7 +7,7 @@ from functools import partial, partialmethod
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from .makers import enclosing_name, may_be_made_by_a_decorator
+from .makers import maker_of, may_be_made_by_a_decorator
 from .marks import View, is_marked
 from .stand_in import StandIn, original_of
 
@@ -72,7 +72,7 @@ def real_name(layer: Any) -> str:
         return real_name(layer.func)
     if type(layer) is FunctionType:
         name = layer.__code__.co_qualname
-        return f"{layer.__globals__.get('__name__')}.{enclosing_name(name) or name}"
+        return f"{layer.__globals__.get('__name__')}.{maker_of(name) or name}"
     return f"{type(layer).__module__}.{type(layer).__qualname__}"
 
 
@@ -130,7 +130,7 @@ def _code_of(layer: Any) -> CodeType | None:
 
 def _are_siblings(name: str, other: str) -> bool:
     """Tell whether two functions were defined in the same one, so neither decorates the other."""
-    return name != other and enclosing_name(name) == enclosing_name(other) != ""
+    return name != other and maker_of(name) == maker_of(other) != ""
 
 
 def _call_of(layer: Any) -> Any:

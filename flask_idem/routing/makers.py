@@ -20,7 +20,7 @@ def may_be_made_by_a_decorator(function: FunctionType, held: Collection[str]) ->
     Without the maker's source there is no telling, which counts as a yes.
     """
     code = function.__code__
-    maker = enclosing_name(code.co_qualname).rpartition(".")[2]
+    maker = maker_of(code.co_qualname).rpartition(".")[2]
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     for node in _functions_in(source):
         if node.name == maker and node.lineno <= code.co_firstlineno <= (node.end_lineno or 0):
@@ -28,7 +28,7 @@ def may_be_made_by_a_decorator(function: FunctionType, held: Collection[str]) ->
     return bool(maker)
 
 
-def enclosing_name(qualified_name: str) -> str:
+def maker_of(qualified_name: str) -> str:
     """Return the qualified name of the function in which this one was defined, if any."""
     return qualified_name.rpartition(".<locals>")[0]
 

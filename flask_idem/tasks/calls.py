@@ -106,8 +106,7 @@ def call_with_key(runtime: Runtime, task: Definition, task_id: bytes, call: Call
             " changes or deferred tasks, since it would commit them or roll them back with its own."
             " Commit them first, make them in the task, or defer the task to follow their commit."
         )
-    if runtime.enclosing() is None:
-        runtime.start()
+    runtime.start()
     operation = runs.operation_of(task.name, task_id, call)
     try:
         with runs.new_attempt(runtime) as attempt:

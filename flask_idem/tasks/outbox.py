@@ -55,7 +55,7 @@ class Outbox:
             lease_ms=runtime.leases.milliseconds,
             threads=threads,
             # A batch needs a timer, to give back what waits behind a slow task.
-            may_batch=runtime.may_run_jobs and runtime.enclosing() is None,
+            may_batch=runtime.may_run_jobs,
         )
 
     def _try(self, runtime: Runtime, row: Row) -> TryResult:
@@ -86,7 +86,7 @@ class Outbox:
             self.close()  # The app has replaced its engine.
         if pid not in self._background:
             seconds, names = runtime.settings.poll_seconds, self.tasks.names
-            if not (names and seconds) or runtime.enclosing() or not runtime.may_run_jobs:
+            if not (names and seconds and runtime.may_run_jobs):
                 return None
             worker = self._new_worker(BackgroundWorker, BackgroundWorker.THREADS, names)
             started = worker, list[Job]()

@@ -1,6 +1,7 @@
 """An app's own tests, each inside a transaction that is rolled back."""
 
 import json
+import re
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -13,6 +14,7 @@ from flask_idem.lifecycle import runtime
 from flask_idem.testing import expire_keys, run_tasks
 from tests.support.bank import THREE, UNKNOWN, ignoring_result, is_replay, problem
 from tests.support.processes import wait_until
+from tests.support.servers import PROJECT
 from tests.tasks.test_giving_up import CLOSED, Payouts
 from tests.tasks.test_keys import in_context
 
@@ -110,3 +112,9 @@ def test_a_task_that_fails_after_a_step_keeps_the_test(bank, payouts, amounts, e
         bank.post() if way == "view" else in_context(bank, getattr(keyed, way, keyed), 5)
     run_tasks(bank.app)
     assert amounts() == ([-5, 1, 5] if error is CLOSED else [-5, 1, 1])
+
+
+def test_few_files_know_of_a_tests_transaction():
+    mentions = re.compile(r"\b(is_)?enclos(ing|ed|ure)\b|Enclos|test's (transaction|connection)")
+    files = (PROJECT / "flask_idem").rglob("*.py")
+    assert len([path for path in files if mentions.search(path.read_text())]) <= 10
