@@ -10,7 +10,9 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from ..database.database import Via
 from ..database.pool import Work
+from ..jobs.leases import Leases
 from ..storage.markers import Marker
+from ..storage.records import Operation
 from ..storage.store import Store
 from .authors import Authors
 from .connection import TrackedConnection
@@ -133,12 +135,13 @@ class StatementRouter:
 
     # A reservation in the app's transaction, which no other connection can renew
 
-    def has_uncommitted_reservation(self) -> bool:
-        pooled = self.reserved_in
-        return pooled is not None and pooled.is_valid
-
-    def renew_lease_with(self, renew: Callable[[Via], None]) -> None:
-        self._renew_lease = renew
+    def keep_lease(self, leases: Leases, operation: Operation) -> None:
+        """Behind a pooler, take over the renewals while the reservation is uncommitted."""
+        if self.database.is_behind_pooler:
+            leases.pause_while(
+                operation, lambda: bool(self.reserved_in and self.reserved_in.is_valid)
+            )
+            self._renew_lease = partial(leases.renew_now, operation)
 
     def before_commit(self, pooled: PoolProxiedConnection) -> None:
         """Renew a lease that is in this transaction, so that it has not lapsed when it commits."""

@@ -191,6 +191,11 @@ class Database:
     # Our own pool
 
     @property
+    def has_spare_connection(self) -> bool:
+        """Whether a read on our pool never waits for the app's open transaction to end."""
+        return self.dialect.is_remote and not self.is_behind_pooler
+
+    @property
     def sends_without_waiting(self) -> bool:
         """Whether that can be done. A pooler may drop a statement whose client has gone."""
         return self.dialect.driver.sends_without_waiting and not self.is_behind_pooler

@@ -146,11 +146,8 @@ class Attempt:
             raise
 
     def _prepare_for_view(self, journal: Journal) -> None:
-        watch, router, leases = self.watch, self.router, self.runtime.leases
-        self.writes.journal = journal
-        if router.database.is_behind_pooler:
-            leases.pause_while(journal.operation, router.has_uncommitted_reservation)
-            router.renew_lease_with(partial(leases.renew_now, journal.operation))
+        watch, self.writes.journal = self.watch, journal
+        self.router.keep_lease(self.runtime.leases, journal.operation)
         if self._mode is Mode.AT_MOST_ONCE:
             self.writes.count_for_outer()
             self._commit_the_apps_transaction()

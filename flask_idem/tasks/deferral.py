@@ -64,10 +64,10 @@ def _add_with_key(
 def _recorded_fingerprint(store: Store, connection: sa.Connection, task_id: bytes) -> bytes | None:
     """Read the fingerprint of the task's record on our own pool, which has no old snapshot.
 
-    SQLite lets no old snapshot write, and a pooler may have no second session to spare. If a record
-    is missed all the same, the worker finds it and does not run the task again.
+    If there is no connection to spare and the record is missed, the worker finds it and does not
+    run the task again.
     """
-    if not store.database.dialect.is_remote or store.database.is_behind_pooler:
+    if not store.database.has_spare_connection:
         return store.fence.read_fingerprint(connection, task_id)
     found = store.fence.find(task_id)
     return found[0] if found else None
