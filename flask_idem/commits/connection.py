@@ -221,7 +221,7 @@ class TrackedConnection:
 
     def note_savepoint(self, statement: Statement) -> None:
         self.transaction.follow_savepoint(statement)
-        may_begin = statement.kind is Kind.SAVEPOINT and self.dialect.single_writer
+        may_begin = statement.kind is Kind.SAVEPOINT and self.dialect.savepoint_begins_transaction
         if may_begin and not self.driver.in_transaction(self.raw):
             self.transaction.outermost_savepoint = statement.savepoint
 

@@ -251,7 +251,7 @@ class JoiningListener:
         if not dialect.proves_rollback(error):
             journal.may_have_committed(record)
         self.statement_failed(error)
-        if not dialect.single_writer:  # SQLite alone leaves it open.
+        if not dialect.failed_commit_stays_open:
             self._end_transaction(pooled)
 
     def _after_refused_record(self, pooled: PoolProxiedConnection) -> None:

@@ -10,8 +10,7 @@ markers under that lock too. So the fence holds between a marker and a row.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from msgspec import Struct, msgpack
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..database.compiled import OWN_SESSION
-from ..database.dialects.sqlite import without_waiting
-from ..database.failures import Failure, Unavailable
+from ..database.dialects.sqlite import SQLite
+from ..database.failures import Unavailable
 from ..database.pool import Work
 from .fence import Fence, Overtaken
 from .identity import ID_BYTES, binding_id
@@ -48,6 +47,8 @@ class Markers:
     def __init__(self, database: MainDatabase, fence: Fence) -> None:
         self._database = database
         self._fence = fence
+        assert isinstance(database.dialect, SQLite)
+        self._sqlite = database.dialect
         records, reservations, _ = database.tables
         key, binding = (sa.bindparam(name, None, records.c.id.type) for name in ("key", "binding"))
         is_progress = records.c.state.in_([State.STEPS.value, State.FINISHED.value])
@@ -59,10 +60,7 @@ class Markers:
         self._find_lease = database.compile(sa.select(reservations.c.id).where(is_its, is_live))
 
     def is_locked(self, pooled: PoolProxiedConnection) -> bool:
-        """Tell at once, on a connection of our own, whether another holds the write lock."""
-        with self._unless_busy(), without_waiting(pooled.dbapi_connection), _write_lock(pooled):
-            return False
-        return True
+        return self._sqlite.is_locked(pooled.dbapi_connection)
 
     def commit_or_save(
         self,
@@ -76,23 +74,13 @@ class Markers:
 
         If it may not, or a reader is in its way, it only tests the fence and ``marker`` is saved.
         """
-        raw: Any = pooled.dbapi_connection
-        with self._database.dialect.flushing(raw), _write_lock(pooled):
+        raw = pooled.dbapi_connection
+        with self._sqlite.flushing(raw), self._sqlite.write_lock(raw):
             write(pooled)
-            if may_commit:
-                with self._unless_busy():
-                    raw.execute("COMMIT")
-                    return True
+            if may_commit and self._sqlite.try_to_send(raw, "COMMIT"):
+                return True
             self.save(marker)
             return False
-
-    @contextmanager
-    def _unless_busy(self) -> Iterator[None]:
-        try:
-            yield
-        except self._database.driver_error as error:
-            if self._database.dialect.failure(error) is not Failure.CONTENTION:
-                raise
 
     def save(self, marker: Marker) -> None:
         """Put the marker on the disk, whole or not at all."""
@@ -129,7 +117,7 @@ class Markers:
         markers = [*filter(None, map(self.read, (record_id, binding_id(record_id))))]
         for marker in markers:
             if self._is_alone(pooled):
-                with self._database.dialect.flushing(pooled.dbapi_connection):
+                with self._sqlite.flushing(pooled.dbapi_connection):
                     self._insert(pooled, marker)
                 self.remove(marker.record.id, marker.record.revision)
             else:
@@ -161,24 +149,12 @@ class Markers:
 
     def _find_folder(self, pooled: PoolProxiedConnection) -> str:
         if self._folder is None:  # The engine's URL may be a URI, or be ignored by its creator.
-            files = self._database.dialect.send(pooled.dbapi_connection, "PRAGMA database_list")
+            files = self._sqlite.send(pooled.dbapi_connection, "PRAGMA database_list")
             self._folder = files[0][2] + _SUFFIX
         return self._folder
 
     def _path(self, record_id: bytes) -> str:
         return f"{self._folder}{os.sep}{record_id.hex()}"
-
-
-@contextmanager
-def _write_lock(pooled: PoolProxiedConnection) -> Iterator[None]:
-    """Hold the write lock for the block, and roll back what that does not commit."""
-    raw: Any = pooled.dbapi_connection
-    raw.execute("BEGIN IMMEDIATE")
-    try:
-        yield
-    finally:
-        if raw.in_transaction:
-            raw.execute("ROLLBACK")
 
 
 def _flush_folder(folder: Path) -> None:

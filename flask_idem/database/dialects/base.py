@@ -54,6 +54,10 @@ class Dialect:
     detection_is_costly = False
     #: Whether one writer locks out all the others.
     single_writer = False
+    #: Whether a savepoint outside a transaction begins one, so that its release commits.
+    savepoint_begins_transaction = False
+    #: Whether a transaction stays open when its commit fails.
+    failed_commit_stays_open = False
     #: Whether a row that has just blocked our insert can be missing from a plain read.
     stale_reads = False
     is_remote = True

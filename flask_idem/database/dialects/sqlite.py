@@ -17,21 +17,11 @@ from .base import Detector, Dialect, changes_in, clock
 _WAIT_BRIEFLY = "PRAGMA busy_timeout = 50"
 
 
-@contextmanager
-def without_waiting(raw: Any) -> Iterator[None]:
-    """Have one of our own connections fail at once where it would wait for a lock."""
-    raw.execute("PRAGMA busy_timeout = 0")
-    try:
-        yield
-    finally:
-        raw.execute(_WAIT_BRIEFLY)
-
-
 class SQLite(Dialect):
     """Describes SQLite, which runs in the process and lets one connection write at a time."""
 
     now = clock("CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)")
-    single_writer = True
+    single_writer = savepoint_begins_transaction = failed_commit_stays_open = True
     is_remote = False
     _oldest_versions: ClassVar = {"SQLite": (3, 24)}  # For ON CONFLICT.
     _BEGIN_BY_THEMSELVES = frozenset({"INSERT", "UPDATE", "DELETE", "REPLACE"})
@@ -56,6 +46,33 @@ class SQLite(Dialect):
         # Only in WAL mode can a commit skip the flush with no risk to the file.
         if raw.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             raw.execute("PRAGMA synchronous = NORMAL")
+
+    @contextmanager
+    def write_lock(self, raw: Any) -> Iterator[None]:
+        """Hold the write lock for the block, and roll back what that does not commit."""
+        self.begin(raw)
+        try:
+            yield
+        finally:
+            if raw.in_transaction:
+                raw.execute("ROLLBACK")
+
+    def is_locked(self, raw: Any) -> bool:
+        """Tell at once, on one of our own connections, whether another holds the write lock."""
+        raw.execute("PRAGMA busy_timeout = 0")
+        try:
+            return not (self.try_to_send(raw, "BEGIN IMMEDIATE") and raw.execute("ROLLBACK"))
+        finally:
+            raw.execute(_WAIT_BRIEFLY)
+
+    def try_to_send(self, raw: Any, sql: str) -> bool:
+        """Run a statement, and return false if another connection's lock is in its way."""
+        try:
+            return bool(raw.execute(sql))
+        except Exception as error:
+            if self.failure(error) is not Failure.CONTENTION:
+                raise
+            return False
 
     def is_in_memory(self, engine: sa.Engine) -> bool:
         return not isinstance(engine.pool, QueuePool | sa.NullPool)
