@@ -129,7 +129,9 @@ class Journal:
 
     @property
     def case_kind(self) -> CaseKind:
-        return Case((), None, None, [], {}, self.has_diverged, self.is_given_up).kind
+        return CaseKind.of_unknown_record(
+            has_diverged=self.has_diverged, is_given_up=self.is_given_up
+        )
 
     @property
     def is_overtaken(self) -> bool:

@@ -157,7 +157,7 @@ class RecordWriter:
                 )
         except Overtaken:
             # The conflict may be with this same write, from an earlier try that seemed to fail.
-            is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
+            is_alone = self._database.dialect.is_outside_transaction(pooled)
             if not (is_alone and fence.revision(pooled, record.id) == record.revision):
                 self.is_overtaken = True
                 raise

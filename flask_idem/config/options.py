@@ -17,6 +17,7 @@ from ..errors import UsageError
 from ..policies import Policy
 from .schemas import describe_errors, schema_of
 
+MILLISECOND = timedelta(milliseconds=1)
 Id = str | int | UUID
 Scope = Id | tuple[Id, ...]
 
@@ -56,7 +57,7 @@ class Options(TypedDict, total=False):
         Policy, _must_be("a Policy, such as policies.OPERATOR", lambda v: isinstance(v, Policy))
     ]
     required: Annotated[bool, _flag()]
-    retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
+    retention: Annotated[timedelta, _duration(least=MILLISECOND)]
     wait: Annotated[timedelta, _duration(least=timedelta(0))]
     vary: Annotated[Collection[str], _names()]
     ignore: Annotated[Collection[str], _names()]
@@ -83,7 +84,7 @@ class UsingOptions(TypedDict, total=False):
     """The options of ``Task.using``."""
 
     key: Annotated[Scope, Raw()]
-    retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
+    retention: Annotated[timedelta, _duration(least=MILLISECOND)]
     delay: Annotated[timedelta, _duration(least=timedelta(0))]
     caller: Annotated[Scope, Raw()]
 
@@ -92,7 +93,7 @@ class OnceOptions(TypedDict, total=False):
     """The options of ``Idempotency.once``."""
 
     payload: Annotated[Any, Raw(allow_none=True)]
-    retention: Annotated[timedelta, _duration(least=timedelta(milliseconds=1))]
+    retention: Annotated[timedelta, _duration(least=MILLISECOND)]
 
 
 def check_options(options: Options) -> Options:

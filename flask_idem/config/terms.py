@@ -4,7 +4,7 @@ from datetime import timedelta
 from enum import Enum
 
 from ..errors import UsageError
-from .options import Options, check_together
+from .options import MILLISECOND, Options, check_together
 from .settings import Settings
 
 #: The options that affect a running attempt, but have no attribute of their own on ``Terms``.
@@ -68,4 +68,4 @@ class Terms:
         retention = policy.retention if chosen is None else chosen
         if retention is None:
             return None
-        return max(retention, policy.retention_floor) // timedelta(milliseconds=1)
+        return max(retention, policy.retention_floor) // MILLISECOND

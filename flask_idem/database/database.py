@@ -167,7 +167,7 @@ class Database:
     def all_or_nothing(self, pooled: PoolProxiedConnection) -> Iterator[None]:
         """Make one transaction of the block's statements, if each would commit by itself."""
         raw, send = pooled.dbapi_connection, self.dialect.send
-        if not self.dialect.commits_at_once(raw, "INSERT"):
+        if not self.dialect.is_outside_transaction(pooled):
             yield
             return
         send(raw, "BEGIN")

@@ -28,5 +28,5 @@ class Unflushed:
         return self._database.run(lambda pooled: self._for(pooled).fetch({}, pooled))[0]
 
     def _for(self, pooled: PoolProxiedConnection) -> Compiled:
-        is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
+        is_alone = self._database.dialect.is_outside_transaction(pooled)
         return self._alone if is_alone else self._in_transaction

@@ -18,6 +18,10 @@ from .runtime import Runtime
 from .state import AttemptState
 from .steps import Steps
 
+#: A prompt retry looks again only at a young case under a live lease. Half of that youth is for the
+#: attempt, and half for its response and the retry to travel.
+_QUICK_ATTEMPT_SECONDS = JUST_COMMITTED_MS / 1000 / 2
+
 
 class Conclusion:
     """Carries out the fate that ``fate.decide`` gives a keyed attempt."""
@@ -103,8 +107,7 @@ class Conclusion:
         return (
             self._runtime.store.database.sends_without_waiting
             and leases.are_renewed
-            # A prompt retry looks again only at a young case under a live lease.
-            and leases.is_new(self._journal.operation, JUST_COMMITTED_MS / 2000)
+            and leases.is_new(self._journal.operation, _QUICK_ATTEMPT_SECONDS)
             and self.fate() is Fate.STORED
             and not self._router.joins_the_app
         )

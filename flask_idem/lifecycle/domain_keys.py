@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import flask
@@ -13,7 +12,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from ..commits.hold import ROLLED_BACK
 from ..commits.sessions import innermost
 from ..commits.watch import IGNORE
-from ..config.options import OnceOptions, Scope, check_against
+from ..config.options import MILLISECOND, OnceOptions, Scope, check_against
 from ..errors import UsageError
 from ..storage import identity, values
 from ..storage.records import State
@@ -24,8 +23,6 @@ from .results import Results
 from .runtime import Runtime
 
 T = TypeVar("T")
-
-_MILLISECOND = timedelta(milliseconds=1)
 
 
 class _Running(NamedTuple):
@@ -61,7 +58,7 @@ def run_once(
     record_id = identity.domain_id(name, parts)
     # With no payload the id serves as the fingerprint, and nothing is compared.
     fingerprint = _fingerprint(record_id, options["payload"]) if "payload" in options else record_id
-    retention_ms = options["retention"] // _MILLISECOND if "retention" in options else None
+    retention_ms = options["retention"] // MILLISECOND if "retention" in options else None
     store, session = runtime.store, runtime.sessions.current()
     fence, is_idle = store.fence, _is_idle(runtime, session)
 
@@ -107,7 +104,7 @@ def _all_or_nothing(
     """Roll the key back if the block fails, since the caller may catch the error and commit."""
     database, connection = runtime.store.database, runtime.main_connection()
     database.begin(connection)
-    if database.dialect.commits_at_once(connection.connection.dbapi_connection, "INSERT"):
+    if database.dialect.is_outside_transaction(connection.connection):
         raise UsageError("idem.once needs a transaction, and this session is in AUTOCOMMIT mode.")
     if not is_idle:
         with session.begin_nested() as savepoint:

@@ -72,7 +72,7 @@ class Audit:
             return database.transact(changes)
         database.begin(connection)
         pooled = connection.connection
-        is_autocommit = database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
+        is_autocommit = database.dialect.is_outside_transaction(pooled)
         # The app may catch an error, and commit.
         with nullcontext() if is_autocommit else connection.begin_nested():
             result = database.transact(changes, pooled)

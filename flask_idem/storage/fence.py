@@ -187,7 +187,7 @@ class Fence:
     ) -> bool:
         """Replace what ``insert_or_read`` inserted. Return false if that has been rolled back."""
         with self._database.translating(pooled := connection.connection):
-            if self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT"):
+            if self._database.dialect.is_outside_transaction(pooled):
                 return False
             result = self._complete.run(pooled, _values(record, taken, retention_ms))
             return bool(result.count) and not (result.rows and result.rows[0][0])

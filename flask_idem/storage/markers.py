@@ -12,7 +12,6 @@ markers under that lock too. So the fence holds between a marker and a row.
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct, msgpack
@@ -144,8 +143,7 @@ class Markers:
 
     def _is_alone(self, pooled: PoolProxiedConnection) -> bool:
         """Tell whether this is a connection of our own, and outside a transaction."""
-        raw: Any = pooled.dbapi_connection
-        return OWN_SESSION in pooled.info and not raw.in_transaction
+        return OWN_SESSION in pooled.info and self._sqlite.is_outside_transaction(pooled)
 
     def _find_folder(self, pooled: PoolProxiedConnection) -> str:
         if self._folder is None:  # The engine's URL may be a URI, or be ignored by its creator.

@@ -45,6 +45,12 @@ class CaseKind(IntEnum):
     FAILED_TASK = -3
     UNFINISHED_STEPS = -4
 
+    @classmethod
+    def of_unknown_record(cls, *, has_diverged: bool, is_given_up: bool) -> "CaseKind":
+        if is_given_up:
+            return cls.FAILED_TASK
+        return cls.CHANGED_STEPS if has_diverged else cls.OUTCOME_UNKNOWN
+
     @property
     def label(self) -> CaseKindName:
         return cast(CaseKindName, self.name.lower().replace("_", " "))
@@ -136,9 +142,9 @@ class Case(Struct, frozen=True, array_like=True):
     @property
     def kind(self) -> CaseKind:
         """The kind of case that this is, in a record whose state is unknown."""
-        if self.is_given_up:
-            return CaseKind.FAILED_TASK
-        return CaseKind.CHANGED_STEPS if self.has_diverged else CaseKind.OUTCOME_UNKNOWN
+        return CaseKind.of_unknown_record(
+            has_diverged=self.has_diverged, is_given_up=self.is_given_up
+        )
 
 
 class Resumption(Struct, frozen=True, array_like=True):

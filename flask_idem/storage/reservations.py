@@ -93,7 +93,7 @@ class Reservations:
         this_key, lapsed = reservations.c.id == key, reservations.c.expires_at <= dialect.now
         mine = sa.and_(this_key, reservations.c.owner == owner)
 
-        record = [records.c[name] for name in _KeyRows.__struct_fields__[:4]]
+        record = records.c.state, records.c.revision, records.c.fingerprint, records.c.payload
         age = (dialect.now - records.c.written_at).label("age")
         expired = has_expired(database).label("expired")
         bound = records.alias("bound")
@@ -156,7 +156,7 @@ class Reservations:
         self, operation: Operation, values: Values, pooled: PoolProxiedConnection
     ) -> Finding:
         # In the app's transaction, skipping the flush would skip it for the app's writes too.
-        is_alone = self._database.dialect.commits_at_once(pooled.dbapi_connection, "INSERT")
+        is_alone = self._database.dialect.is_outside_transaction(pooled)
         quick = self._replay_or_reserve if is_alone else None
         if quick and (rows := quick.run(pooled, values).rows):
             if rows[0][0] is None:

@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from flask import current_app
 
-from ..config.options import TaskOptions, UsingOptions, check_against
+from ..config.options import MILLISECOND, TaskOptions, UsingOptions, check_against
 from ..errors import UsageError
 from ..lifecycle import facts
 from ..lifecycle.context import running_attempt
@@ -22,8 +22,6 @@ from .outbox import outbox_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_MILLISECOND = timedelta(milliseconds=1)
 
 
 class Task(Definition, Generic[P, R]):
@@ -99,7 +97,7 @@ class PreparedTask(Generic[P, R]):
         """
         task_id, call = self._prepare(args, kwargs, is_called=False)
         delay = self._options.get("delay", timedelta(0))
-        defer(current_runtime(), self._task.name, task_id, call, -(-delay // _MILLISECOND))
+        defer(current_runtime(), self._task.name, task_id, call, -(-delay // MILLISECOND))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R | None:
         """Run the task now, commit its writes and return its result.
@@ -134,7 +132,7 @@ class PreparedTask(Generic[P, R]):
         if self._key is None:
             return os.urandom(identity.ID_BYTES), Call(arguments, caller=caller, facts=known)
         task_id, retention = identity.task_id(task.name, self._key), self._options.get("retention")
-        retention_ms = None if retention is None else retention // _MILLISECOND
+        retention_ms = None if retention is None else retention // MILLISECOND
         key = TaskKey(task.fingerprint(task_id, arguments), retention_ms, is_called)
         return task_id, Call(arguments, caller=caller, key=key, facts=known)
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.databases("postgresql")
 def _no_wait_for_the_reply(request, monkeypatch):
     monkeypatch.setattr(Bank, "reads_responses", False)
     if "options" not in request.fixturenames:  # On a busy machine any attempt may be slow.
-        monkeypatch.setattr("flask_idem.lifecycle.conclusion.JUST_COMMITTED_MS", 60_000)
+        monkeypatch.setattr("flask_idem.lifecycle.conclusion._QUICK_ATTEMPT_SECONDS", 30)
 
 
 def is_store(sql):

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
+from sqlalchemy.pool import PoolProxiedConnection
 
 from ...errors import UsageError
 from ..drivers import Driver
@@ -111,6 +112,10 @@ class Dialect:
     def commits_at_once(self, raw: Any, verb: str) -> bool:
         """Tell whether a statement that starts with ``verb`` would run outside any transaction."""
         return self.driver.autocommits(raw) and not self.driver.in_transaction(raw)
+
+    def is_outside_transaction(self, pooled: PoolProxiedConnection) -> bool:
+        """Tell whether a write that was sent now would commit by itself."""
+        return self.commits_at_once(pooled.dbapi_connection, "INSERT")
 
     def detector(self, raw: Any, has_other_writes: bool) -> Detector:
         """Return a function that tells whether ``raw`` has written since now."""
