@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache, cached_property, partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
@@ -20,6 +20,7 @@ from .senders import CursorSender, DriverStatement, Result, Sender, Values
 
 #: A named tuple.
 Row = Any
+Method = TypeVar("Method", bound=Callable[..., object])
 
 #: True in the ``info`` of a connection of our own that has a session of the server's to itself.
 OWN_SESSION = "flask_idem.own_session"
@@ -38,6 +39,20 @@ class CompileTarget(NamedTuple):
     is_behind_pooler: bool
 
 
+def _dropping_connection_if_interrupted(method: Method) -> Method:
+    """Drop a connection whose reply may be on its way still, as after a ``gevent.Timeout``."""
+
+    def run(compiled: "Compiled", pooled: PoolProxiedConnection, *rest: Any) -> Any:
+        try:
+            return method(compiled, pooled, *rest)
+        except BaseException as error:
+            if not isinstance(error, compiled._target.dialect.loaded_dbapi.Error):
+                pooled.invalidate(error)
+            raise
+
+    return cast(Method, run)
+
+
 class Compiled:
     """One statement, compiled once. Its errors are the driver's own, except from ``execute``."""
 
@@ -45,60 +60,48 @@ class Compiled:
         self._clause = clause
         self._find_target = target
 
+    @_dropping_connection_if_interrupted
     def run(self, pooled: PoolProxiedConnection, values: Values) -> Result:
         """Run it out of sight of SQLAlchemy's events and of our watch."""
-        try:
-            sender: Sender = pooled.info.get(self) or self._add_sender(pooled)
-            if not self._target.is_behind_pooler:
-                return sender.run(values)
-            with self._care_for(pooled):
-                return sender.run(values)
-        except BaseException as error:
-            self._drop_if_interrupted(pooled, error)
-            raise
+        sender: Sender = pooled.info.get(self) or self._add_sender(pooled)
+        if not self._target.is_behind_pooler:
+            return sender.run(values)
+        with self._care_for(pooled):
+            return sender.run(values)
 
+    @_dropping_connection_if_interrupted
     def send(self, pooled: PoolProxiedConnection, values: Values) -> Callable[[], Result]:
-        """Send it, and return a function that waits for its reply."""
-        try:
-            sender: Any = pooled.info.get(self) or self._add_sender(pooled)
-            sender.send(values)
-        except BaseException as error:
-            self._drop_if_interrupted(pooled, error)
-            raise
+        """Send it without waiting, and return a function that waits for its reply."""
+        sender: Any = pooled.info.get(self) or self._add_sender(pooled)
+        sender.send(values)
         return partial(self._receive, pooled, sender)
 
+    @_dropping_connection_if_interrupted
     def _receive(self, pooled: PoolProxiedConnection, sender: Any) -> Result:
-        try:
-            return sender.receive()  # type: ignore[no-any-return]
-        except BaseException as error:
-            self._drop_if_interrupted(pooled, error)
-            raise
+        return sender.receive()  # type: ignore[no-any-return]
 
+    @_dropping_connection_if_interrupted
     def run_and_commit(self, pooled: PoolProxiedConnection, values: Values) -> None:
         """Run it and a COMMIT in one round trip. See ``Driver.can_share_a_trip``."""
-        try:
-            sender: Any = pooled.info.get(key := (self, "commit"))
-            if sender is None:
-                driver, raw = self._target.driver, pooled.dbapi_connection
-                sender = pooled.info[key] = driver.own_sender(raw, self._statement, None)
-            sender.run_and_commit(values)
-        except BaseException as error:
-            self._drop_if_interrupted(pooled, error)
-            raise
+        sender: Any = pooled.info.get(key := (self, "commit"))
+        if sender is None:
+            driver, raw = self._target.driver, pooled.dbapi_connection
+            sender = pooled.info[key] = driver.own_sender(raw, self._statement, None)
+        sender.run_and_commit(values)
 
     def fetch(self, values: Values, pooled: PoolProxiedConnection) -> tuple[int, list[Row]]:
         """Return the row count and the named rows. It leaves nothing behind, as suits a one-off."""
         with closing(self._target.driver.cursor(pooled.dbapi_connection)) as cursor:
-            try:
-                with self._care_for(pooled):
-                    cursor.execute(self._statement.sql, self._statement.arrange(values))
-            except BaseException as error:
-                self._drop_if_interrupted(pooled, error)
-                raise
+            self._run_on(pooled, cursor, values)
             if not (columns := cursor.description):
                 return cursor.rowcount, []
             row = _row_class(*(column[0] for column in columns))
             return cursor.rowcount, [row(*map(_plain, cells)) for cells in cursor.fetchall()]
+
+    @_dropping_connection_if_interrupted
+    def _run_on(self, pooled: PoolProxiedConnection, cursor: Any, values: Values) -> None:
+        with self._care_for(pooled):
+            cursor.execute(self._statement.sql, self._statement.arrange(values))
 
     def execute(self, connection: sa.Connection, values: Values) -> int:
         """Run it as the app would, for a statement that counts as one of the view's own."""
@@ -118,11 +121,6 @@ class Compiled:
             sender = CursorSender(driver.cursor(raw), self._statement)
         pooled.info[self] = sender
         return sender
-
-    def _drop_if_interrupted(self, pooled: PoolProxiedConnection, error: BaseException) -> None:
-        """Drop a connection whose reply may be on its way still, as after a ``gevent.Timeout``."""
-        if not isinstance(error, self._target.dialect.loaded_dbapi.Error):
-            pooled.invalidate(error)
 
     def _care_for(self, pooled: PoolProxiedConnection) -> AbstractContextManager[None]:
         if self._target.is_behind_pooler:

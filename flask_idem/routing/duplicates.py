@@ -47,9 +47,7 @@ def reserve(
     def try_to_reserve() -> Finding:
         return runtime.leases.reserve(operation, router.run_at_gate)
 
-    finding = try_to_reserve()
-    if finding.has_just_committed:
-        finding = _wait_for_outcome(runtime, terms, try_to_reserve) or finding
+    finding = _look(runtime, terms, try_to_reserve) or IN_PROGRESS
     if finding.verdict == "reused":
         for redirect_id in runtime.store.fingerprints.redirect_ids(operation):
             redirected = replace(operation, id=redirect_id)
@@ -75,24 +73,20 @@ def find(
     def look() -> Finding | None:
         return router.run_at_gate(runtime.store.reservations.finding(operation))
 
-    finding = look()
-    if finding and finding.has_just_committed:
-        finding = _wait_for_outcome(runtime, terms, look) or finding
-    if (
-        finding
-        and finding.verdict == "in_progress"
-        and terms.wait_seconds
-        and has_request_context()
-    ):
+    finding = _look(runtime, terms, look)
+    is_running = finding and finding.verdict == "in_progress"
+    if is_running and terms.wait_seconds and has_request_context():
         return _wait_for_attempt(runtime, terms, look)
     return finding
 
 
-def _wait_for_outcome(runtime: Runtime, terms: Terms, look: _LookUp) -> Finding | None:
-    """Poll briefly for an outcome, since its response may be sent before it is stored."""
-    if terms.mode is Mode.AT_MOST_ONCE or not runtime.store.database.sends_without_waiting:
-        return None
-    return _poll(look, _OUTCOME_WAIT_SECONDS, _FIRST_POLL_SECONDS / 10)
+def _look(runtime: Runtime, terms: Terms, look: _LookUp) -> Finding | None:
+    """Look the key up, and poll briefly for an outcome whose response may have been sent."""
+    finding = look()
+    may_follow = finding and finding.has_just_committed and terms.mode is not Mode.AT_MOST_ONCE
+    if may_follow and runtime.store.database.sends_without_waiting:
+        return _poll(look, _OUTCOME_WAIT_SECONDS, _FIRST_POLL_SECONDS / 10) or finding
+    return finding
 
 
 def _wait_for_attempt(runtime: Runtime, terms: Terms, look: _LookUp) -> Finding | None:
