@@ -280,3 +280,11 @@ def test_the_manual_names_everything_public():
 def test_the_files_that_a_page_names_exist(page):
     for path in re.findall(r"`((?:\w+/)+\w*(?:\.py)?)`", prose_of(page)):
         assert (PROJECT / path).exists() or (PROJECT / "flask_idem" / path).exists(), path
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_files_that_a_maintainers_page_names_exist(page):
+    names = re.findall(r"`([\w/]+(?:\.py|/)|tests/\w+)`", (PROJECT / "docs" / page).read_text())
+    roots = PROJECT, PROJECT / "flask_idem"
+    assert names
+    assert [name for name in names if not any((root / name).exists() for root in roots)] == []
