@@ -121,6 +121,9 @@ def _given_to(layer: Any) -> list[Any]:
     if (code := _code_of(layer)) is None:
         return []
     held = _held_by(layer)
+    if type(layer) is FunctionType:
+        defaults = *(layer.__defaults__ or ()), *(layer.__kwdefaults__ or {}).values()
+        held += filter(_is_view_like, defaults)
     return [f for f in held if not _are_siblings(getattr(f, "__qualname__", ""), code.co_qualname)]
 
 

@@ -22,10 +22,9 @@ def may_be_made_by_a_decorator(function: FunctionType, held: Collection[str]) ->
     code = function.__code__
     maker = maker_of(code.co_qualname).rpartition(".")[2]
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    for node in _functions_in(source):
-        if node.name == maker and node.lineno <= code.co_firstlineno <= (node.end_lineno or 0):
-            return not {code.co_name, *held}.isdisjoint(_returned_names(node))
-    return bool(maker)
+    makers = [node for node in _functions_in(source) if node.name == maker]
+    returned = {name for node in makers for name in _returned_names(node)}
+    return not returned.isdisjoint({code.co_name, *held}) if makers else bool(maker)
 
 
 def maker_of(qualified_name: str) -> str:
@@ -40,12 +39,22 @@ def _functions_in(source: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
     return []
 
 
-def _returned_names(node: ast.AST) -> Iterator[str]:
+def _returned_names(maker: ast.AST) -> set[str]:
+    """Return the names that a function returns, and those that were assigned to them."""
+    statements, names = list(_own_nodes(maker)), set[str]()
+    for node in reversed(statements):
+        if isinstance(node, ast.Return) or (
+            isinstance(node, ast.Assign) and names.intersection(_names_in(node.targets[0]))
+        ):
+            names.update(_names_in(node.value))
+    return names
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Return):
-            yield from _names_in(child.value)
-        elif not isinstance(child, _FUNCTIONS):
-            yield from _returned_names(child)
+        if not isinstance(child, _FUNCTIONS):
+            yield child
+            yield from _own_nodes(child)
 
 
 def _names_in(value: ast.expr | None) -> list[str]:
@@ -57,6 +66,8 @@ def _names_in(value: ast.expr | None) -> list[str]:
             return ["<lambda>"]
         case ast.IfExp(_, one, other):
             return _names_in(one) + _names_in(other)
-        case ast.Call(_, arguments):
-            return [name for argument in arguments for name in _names_in(argument)]
+        case ast.Call(_, arguments, keywords):
+            # Several keywords are a factory's bundle of things, such as a SimpleNamespace.
+            given = [*arguments, keywords[0].value] if len(keywords) == 1 else arguments
+            return [name for argument in given for name in _names_in(argument)]
     return []

@@ -217,6 +217,21 @@ def with_its_own_signature(view):
     return check
 
 
+def wrapped_once_more(view):
+    def check():
+        return checked(view)
+
+    result = closure(view=check)
+    return result  # noqa: RET504
+
+
+def as_a_default(view):
+    def check(view=view):
+        return checked(view)
+
+    return check
+
+
 def as_a_lambda(view):
     return (lambda: checked(view)) if view else None
 
@@ -231,6 +246,7 @@ class ObjectWithItsOwnSignature(ObjectWithoutWraps):
     [
         *(in_a_list, holding_two, KeepingAList),
         *(with_its_own_signature, as_a_lambda, ObjectWithItsOwnSignature),
+        *(wrapped_once_more, as_a_default),
     ],
 )
 class TestADecoratorThatCannotBeFollowed:
