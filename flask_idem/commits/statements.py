@@ -135,6 +135,8 @@ def _remembered(read: Reader) -> Reader:
 
 def text_of(statement: Any, cursor: Any) -> str:
     """Return the text of anything that a driver takes for a statement, such as bytes."""
+    if isinstance(statement, str):
+        return str.__str__(statement)  # An enum's own would give its name.
     if isinstance(statement, bytes | bytearray):
         return statement.decode(errors="replace")
     return str(statement.as_string(cursor) if hasattr(statement, "as_string") else statement)

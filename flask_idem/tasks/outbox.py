@@ -65,8 +65,8 @@ class Outbox:
         return postpone(runtime, row)  # MySQL may compare names without regard to case.
 
     def await_first_request(self) -> None:
-        """Start the background worker at the app's next request, if the app has tasks."""
-        if self.tasks.names and (app := self._app()):
+        """Start the background worker at the app's next request, if it has tasks by then."""
+        if app := self._app():
             request_started.connect(self._start_once, app)
 
     def _start_once(self, _app: Flask, **_: object) -> None:

@@ -1,5 +1,6 @@
 """A guarded view may do whatever works without the guard."""
 
+import enum
 import gc
 import io
 import sys
@@ -12,6 +13,7 @@ from werkzeug.routing import Rule
 
 from flask_idem import attempt
 from tests.support.bank import THREE, UNKNOWN, is_replay, problem
+from tests.support.processes import wait_until
 
 INSERT = "INSERT INTO payment (amount) VALUES (5)"
 
@@ -124,3 +126,18 @@ def test_a_route_keeps_its_name_on_a_werkzeug_whose_rules_have_no_text(bank, mon
     bank.route()(lambda: bank.pay() and ("", 500))
     bank.post()
     assert [case["route"] for case in bank.cases()] == ["POST /pay"]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_query_that_is_a_member_of_an_enum_is_no_write(bank):
+    queries = enum.Enum("Queries", {"COUNT": "SELECT count(*) FROM payment"}, type=str)
+    bank.route()(lambda: bank.session.connection().exec_driver_sql(queries.COUNT) and ("", 500))
+    assert [bank.post().status_code for _ in range(2)] == [500, 500]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_task_that_is_declared_during_the_first_request_runs(make_bank):
+    bank = make_bank(IDEMPOTENCY_POLL_SECONDS=3600)
+    bank.route()(lambda: bank.task(lambda: bank.add(1) and None).defer() or bank.pay())
+    bank.post()
+    wait_until(lambda: bank.amounts() == [5, 1])
