@@ -416,6 +416,7 @@ class Journal:
         is_committed = self._router.write_ahead(
             lambda pooled: fence.put(pooled, row, self._retention_ms),
             Marker(row, self._retention_ms),
+            self._writer.check_fence,
         )
         if is_committed:
             self._remove_bindings_marker()

@@ -80,8 +80,8 @@ class JoiningListener:
         if kind in ENDINGS:
             self._before_ending(pooled, statement, is_by_view=is_by_view)
         elif kind is Kind.QUERY:
-            if context is not None and connection.dialect.single_writer:
-                connection.note_cursor(context.cursor)
+            if connection.dialect.single_writer:  # A raw cursor may last as long as its connection.
+                connection.note_cursor(pooled if context is None else context.cursor)
             if is_by_view:
                 self._before_query_by_view(statement, is_plain=is_plain)
         elif kind not in WRITES and kind is not Kind.DRIVER:

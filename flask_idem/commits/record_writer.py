@@ -82,10 +82,15 @@ class RecordWriter:
             self._write(pooled, case, True)
             self._stop_at_anothers_marker()
 
-        if self._router.write_ahead(write, Marker(case, None)):
+        if self._router.write_ahead(write, Marker(case, None), self.check_fence):
             self.confirm(case)
         elif self._markers:
             self._marked, self.unconfirmed[case.revision] = case.revision, case.state
+
+    def check_fence(self, pooled: PoolProxiedConnection) -> None:
+        """Raise ``Overtaken`` if another attempt has written a record or saved a marker."""
+        self._read(pooled)
+        self._stop_at_anothers_marker()
 
     @property
     def has_marker(self) -> bool:

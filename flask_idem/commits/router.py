@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..database.database import Via
+from ..database.failures import Unavailable
 from ..database.pool import Work
 from ..jobs.leases import Leases
 from ..storage.markers import Marker
@@ -94,20 +95,25 @@ class StatementRouter:
         database.run_alone(write_alone)
         return True
 
-    def write_ahead(self, work: Work[object], marker: Marker) -> bool:
+    def write_ahead(self, work: Work[object], marker: Marker, check_fence: Work[object]) -> bool:
         """Run ``work`` so that a crash cannot lose it, and return whether it has committed.
 
         On SQLite, ``marker`` takes its place where a commit would wait for the request or upset it.
+        If ``work`` cannot even be tried, ``check_fence`` does by reading what it would have done.
         """
         database, markers = self.database, self.markers
         if markers is None:
             return self.write(lambda pooled, _: work(pooled), flush=True)
         is_open = self._open_transaction() is not None
         if is_open and database.run_alone(markers.is_locked):
-            if via := self._via():  # Another thread may not use the request's connection.
-                database.run_in(via, work)
-            markers.save(marker)
-            return False
+            # If a write cannot join the request's transaction, the lock is another request's.
+            with suppress(Unavailable):
+                if via := self._via():
+                    database.run_in(via, work)
+                else:  # Another thread may not use the request's connection.
+                    database.run_alone(check_fence)
+                markers.save(marker)
+                return False
         may_commit = not (is_open or self._is_reading())
         return database.run_alone(
             partial(markers.commit_or_save, work, marker, may_commit=may_commit)

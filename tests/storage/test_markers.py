@@ -2,11 +2,14 @@
 
 import os
 import signal
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
-from flask import request
+from flask import copy_current_request_context, request
 
 from flask_idem import attempt
 from tests.support.bank import KEY, UNKNOWN, Gate, is_replay, problem
@@ -60,13 +63,15 @@ def die_if_asked():
 
 
 @pytest.mark.parametrize("journal", ["DELETE", "WAL"])
-def test_a_view_writes_elsewhere_and_here_while_it_iterates_a_result(bank, other, journal):
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_view_writes_elsewhere_and_here_while_it_iterates_a_result(bank, other, journal, is_raw):
     bank.sql(f"PRAGMA journal_mode = {journal}")
     bank.sql("INSERT INTO payment (amount) VALUES (1), (2), (3)")
 
     @bank.route()
     def view():
-        for (amount,) in bank.run("SELECT amount FROM payment"):
+        run = bank.session.connection().connection.cursor().execute if is_raw else bank.run
+        for (amount,) in run("SELECT amount FROM payment"):
             attempt.derived_key("transfer")
             write(other)
             bank.run(f"UPDATE payment SET reference = {amount} WHERE amount = {amount}")
@@ -108,6 +113,41 @@ def test_a_second_engine_writes_inside_a_read_transaction(bank):
 
     assert [bank.post().status_code for _ in range(2)] == [201, 201]
     assert (entries(second), bank.cases(), bank.markers()) == (1, [], [])
+
+
+def test_a_read_transaction_waits_for_another_requests_lock(bank, other):
+    bank.sql("PRAGMA journal_mode = WAL")
+    rival = sqlite3.connect(bank.engine.url.database, check_same_thread=False)
+
+    @bank.route()
+    def view():
+        bank.run("BEGIN")
+        bank.run("SELECT count(*) FROM payment").all()
+        rival.execute("BEGIN IMMEDIATE")
+        threading.Timer(0.2, rival.close).start()
+        write(other)
+        return {}, 201
+
+    assert [bank.post().status_code for _ in range(2)] == [201, 201]
+    assert entries(other) == 1
+
+
+def test_the_thread_of_an_overtaken_attempt_writes_nothing(bank, other):
+    gate = Gate()
+
+    @bank.route()
+    def view():
+        gate.wait()
+        bank.add()
+        bank.session.flush()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(copy_current_request_context(write), other).result()
+        return bank.pay()
+
+    with gate.holding(bank.post) as slow:
+        bank.lapse_reservations()
+        assert bank.post().status_code == 201
+    assert (is_replay(slow.result()), entries(other), bank.markers()) == (True, 1, [])
 
 
 @pytest.mark.parametrize("first_to_look", ["a retry", "an operator", "a lookup"])
