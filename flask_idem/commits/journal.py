@@ -62,8 +62,12 @@ class _CommittingStep(NamedTuple):
 class Journal:
     """Keeps the record in step with the view's commits.
 
-    The first commit of a write carries a *case*, which says "outcome unknown" and keeps the key if
+    The first commit of a write carries a *case*, which says "outcome unknown" and stops retries if
     the worker dies. A step's commit carries the steps so far. The *outcome* replaces either.
+
+    Each record goes to the fence through a ``RecordWriter``. That calls a revision *unconfirmed*
+    while it has been sent and not seen to commit, and can replace it whether or not it has. So a
+    view that catches a lost reply to its COMMIT, and answers, still has its answer stored.
     """
 
     #: Whether a write outside any step has committed, or has gone ahead and counts as committed.
@@ -336,6 +340,7 @@ class Journal:
 
     def leave_case(self) -> None:
         """Make sure that the case is stored, and that it lists all that was written."""
+        # If the only commit's reply was lost, the case has committed with it or neither has.
         if not self.has_written or (self._is_at_most_once and not self._has_late_facts):
             return
         # A commit whose reply was lost has stored its own case, which lists more than ours would.

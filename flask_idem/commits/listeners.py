@@ -1,7 +1,8 @@
 """Chooses for each write whether the key's record joins its transaction or goes ahead of it.
 
-Each connection that an attempt uses has one of these two listeners. They report to ``Writes``, and
-have the ``Journal`` write the record.
+Each connection that an attempt uses has one of these two listeners. Those of the app's own engines
+get a ``JoiningListener``, and the rest an ``AheadListener``. Both report to ``Writes``, whose
+``record_ahead`` calls the journal's. No rollback takes back a write that has gone ahead.
 """
 
 from collections.abc import Callable
@@ -210,7 +211,7 @@ class JoiningListener:
                 if record and not in_one_trip:
                     journal.join(pooled, record, and_commit=False)
             except BaseException:
-                self._after_refused_record(pooled)
+                self._after_rejected_record(pooled)
                 raise
             try:
                 if record and in_one_trip:
@@ -244,9 +245,9 @@ class JoiningListener:
         error: BaseException,
     ) -> None:
         dialect = self.connection.dialect
-        # A record that is refused leaves its transaction aborted, where a failed COMMIT ends it.
+        # A record that is rejected leaves its transaction aborted, where a failed COMMIT ends it.
         if self.driver.has_failed(self.connection.raw):
-            self._after_refused_record(pooled)
+            self._after_rejected_record(pooled)
             return
         if not dialect.proves_rollback(error):
             journal.may_have_committed(record)
@@ -254,7 +255,7 @@ class JoiningListener:
         if not dialect.failed_commit_stays_open:
             self._end_transaction(pooled)
 
-    def _after_refused_record(self, pooled: PoolProxiedConnection) -> None:
+    def _after_rejected_record(self, pooled: PoolProxiedConnection) -> None:
         self.writes.note_loss(Loss.FAILED)
         self._router.roll_back(self.connection)  # SQLAlchemy takes a failed commit to have done so.
         self._end_transaction(pooled)

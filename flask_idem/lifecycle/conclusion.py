@@ -135,6 +135,7 @@ class Conclusion:
     def settle(self) -> None:
         """Write the attempt's fate now if possible, and otherwise keep trying in the background.
 
+        The lease is renewed meanwhile, for as long as an attempt may run.
         Raise ``Overtaken`` if the client should get another attempt's answer instead of ours.
         """
         operation, leases = self._journal.operation, self._runtime.leases
@@ -165,7 +166,7 @@ class Conclusion:
             if self._is_refusal_beyond_policy:
                 self._runtime.explain_stored_refusal(journal.operation.route)
             journal.store_outcome()
-            leases.let_lapse(journal.operation)
+            leases.let_lapse(journal.operation)  # An outcome counts for more than a live lease.
             return
         if fate is Fate.CASE:
             journal.leave_case()

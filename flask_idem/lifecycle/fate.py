@@ -49,7 +49,8 @@ def decide(
         return Fate.CASE if left_writes else Fate.FREED
     if status < 400:
         return Fate.STORED if left_something or status not in SEND_AGAIN else Fate.FREED
-    if status in terms.policy.stored_refusals:
+    if status in terms.policy.stored_refusals:  # The default policy has none.
         return Fate.STORED
+    # "keep" keeps the writes, and frees the key.
     stores_refusal = left_something and terms.options.get("on_refusal") != "keep"
     return Fate.STORED if stores_refusal else Fate.FREED
