@@ -4,19 +4,26 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
-from weakref import ref
 
 import sqlalchemy as sa
 from flask import Blueprint, Flask, current_app
+from sqlalchemy.orm import scoped_session, sessionmaker
 
 from .cli import commands
-from .config.options import OnceOptions, Options, Scope, TaskOptions, check_options
-from .config.settings import Settings, load_settings
+from .commits.sessions import Sessions
+from .config.options import AnySession, OnceOptions, Options, Scope, TaskOptions, check_options
+from .config.settings import load_settings
 from .console.blueprint import build_console
 from .contrib.smorest import document_apis
 from .errors import UsageError
 from .lifecycle.domain_keys import Once, run_once
-from .lifecycle.runtime import EXTENSION, Runtime, current_runtime, in_new_context, runtime_of
+from .lifecycle.runtime import (
+    BUILDER,
+    EXTENSION,
+    Runtime,
+    current_runtime,
+    runtime_of,
+)
 from .operations import cases, history, keys, removal, resolution, stats, tasks
 from .operations.arguments import first
 from .operations.cases import Choice, RecoveryCase
@@ -24,11 +31,18 @@ from .operations.history import Audit, HistoryEntry
 from .operations.keys import KeyRecord, OnceRecord
 from .operations.removal import Erased
 from .operations.tasks import PendingTask, TaskState
-from .patches.flask import Added, after_each_route, check_routes, install_hooks, protect
+from .patches.flask import (
+    Added,
+    after_each_route,
+    check_routes,
+    close_sessions_after_teardown,
+    install_hooks,
+    protect,
+)
 from .patches.sqlalchemy import listen
 from .routing.gate import enter_placed_gate
 from .routing.routes import ROUTES, Protection, Routes
-from .storage.tables import Tables, declare_tables, declare_task_table
+from .storage.tables import declare_tables, declare_task_table
 from .tasks.outbox import OUTBOX, Outbox, await_first_requests, outbox_of
 from .tasks.registry import Registry
 from .tasks.task import Task
@@ -67,49 +81,61 @@ class Idempotency:
     Guard views with ``@idempotent`` or ``protect``. The methods that read or change what is stored
     need an app context.
 
-    :param db: The app's ``SQLAlchemy`` object, from Flask-SQLAlchemy or Flask-SQLAlchemy-Lite.
+    :param db: The app's ``SQLAlchemy`` object, from Flask-SQLAlchemy or Flask-SQLAlchemy-Lite, or
+        else its ``sessionmaker`` or ``scoped_session``.
     :param scope: A function that returns the authenticated caller's stable id: a str, an int, a
         UUID or a tuple of them. Each caller has keys of their own. If it returns ``None``, the
         request is refused.
-    :param metadata: The ``MetaData`` on which to declare our tables. Its bind becomes the main
-        database. The default is ``db.metadata``, which Flask-SQLAlchemy-Lite does not have.
+    :param metadata: The ``MetaData`` on which to declare our tables. Only Flask-SQLAlchemy has a
+        default, ``db.metadata``. There the metadata's bind becomes the main database.
+    :param engine: The main database, for a session factory that has no single bind.
     :param app: An app to pass to ``init_app`` at once.
     """
 
     def __init__(
         self,
-        db: SQLAlchemy,
+        db: SQLAlchemy | sessionmaker[Any] | scoped_session[Any],
         *,
         scope: Callable[[], Scope | None],
         metadata: sa.MetaData | None = None,
+        engine: sa.Engine | None = None,
         app: Flask | None = None,
     ) -> None:
-        if not hasattr(type(db), "engines"):
-            raise UsageError(
-                "The first argument is the app's SQLAlchemy object, from Flask-SQLAlchemy or"
-                " Flask-SQLAlchemy-Lite."
-            )
-        self._db = db
+        self._sessions = Sessions(db, engine, metadata)
         self._defaults = check_options({"scope": scope})
-        self._tables = declare_tables(_choose_metadata(db, metadata))
+        self._tables = declare_tables(self._sessions.metadata)
         self._tasks = Registry()
         if app is not None:
             self.init_app(app)
+
+    @property
+    def session(self) -> AnySession:
+        """The session that ``commit=True``, ``atomic=True``, steps, tasks and ``once`` use.
+
+        It is ``db.session`` or the scoped session. Given a ``sessionmaker``, it is one that we make
+        for each app context, and close after the app's teardown functions.
+        """
+        return self._sessions.handle  # type: ignore[no-any-return]
 
     def init_app(self, app: Flask) -> None:
         """Attach the extension to an app, and check the app's settings and routes.
 
         This opens no connection and starts no thread.
 
-        :param app: The app, on which ``db.init_app`` must already have been called.
+        :param app: The app. With Flask-SQLAlchemy, call ``db.init_app`` on it first.
         :raises UsageError: If a setting or a route is wrong. The message says how to fix it.
         """
-        if app.extensions.get("sqlalchemy") is not self._db:
+        sessions = self._sessions
+        if sessions.db and app.extensions.get("sqlalchemy") is not sessions.db:
             raise UsageError("Call db.init_app(app) before idem.init_app(app), with the same db.")
-        if EXTENSION in app.extensions:
+        if ROUTES in app.extensions:
             raise UsageError("idem.init_app(app) has already been called for this app.")
         settings = load_settings(app.config)
-        app.extensions[EXTENSION] = _new_runtime(app, self._db, self._tables, settings)
+        app.extensions[BUILDER] = partial(Runtime, app, sessions, self._tables, settings)
+        if sessions.db or sessions.find_main_engine():
+            runtime_of(app)  # A factory may be bound later, and its mistakes then show later too.
+        if not sessions.db:
+            close_sessions_after_teardown(app)
         listen()
         app.extensions[ROUTES] = Routes(self._defaults, settings, enter_placed_gate)
         app.extensions[OUTBOX] = Outbox(app, self._tasks)
@@ -152,6 +178,8 @@ class Idempotency:
         :param payload: JSON that describes the operation. A known key with a different payload
             raises the policy's ``reused`` error.
         :param retention: How long the key is kept. The default is for ever.
+        :param session: The session through which the function writes. The default is
+            ``idem.session``.
         :return: The first result as ``value``, and whether this call ran the function as ``ran``.
         """
         return run_once(current_runtime(), name, key, function, options)
@@ -298,6 +326,7 @@ class Idempotency:
         revision: str | None = None,
         by: str | None = None,
         reason: str | None = None,
+        session: AnySession | None = None,
         **which: Unpack[Choice],
     ) -> int:
         """Close recovery cases, and return how many were closed.
@@ -307,7 +336,7 @@ class Idempotency:
 
             idem.resolve(case, status=201, body={"id": 7}, by="ann", reason="It was paid.")
 
-        If the session has uncommitted writes, or is inside ``begin()``, the change joins that
+        If ``idem.session`` has uncommitted writes, or is inside ``begin()``, the change joins that
         transaction and you must commit it. Otherwise it commits by itself.
 
         :param case: A case, a case's id, or an iterable of either. A ``RecoveryCase`` that has
@@ -321,6 +350,7 @@ class Idempotency:
             closed if it has changed since.
         :param by: Who made the decision, for the history.
         :param reason: Why it was made, for the history.
+        :param session: A session in whose transaction to make the change. You must commit it.
         :param which: The filters of ``cases``: ``route``, ``since``, ``until``, ``caller`` and
             ``kind``.
         :raises UsageError: If a single case is named and cannot be closed. Among several cases,
@@ -328,10 +358,17 @@ class Idempotency:
         """
         runtime = current_runtime()
         decision = resolution.decide(free, discard, status, body, headers or {})
-        audit = Audit(runtime, by, reason)
+        audit = Audit(runtime, by, reason, session)
         return resolution.resolve(runtime, audit, case, revision, which, decision)
 
-    def erase(self, caller: Scope, *, by: str | None = None, reason: str | None = None) -> Erased:
+    def erase(
+        self,
+        caller: Scope,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+        session: AnySession | None = None,
+    ) -> Erased:
         """Remove everything readable that is stored for a caller.
 
         Their keys stay used, so a retry is refused and does not run. Their unfinished work can no
@@ -341,9 +378,10 @@ class Idempotency:
         :param caller: The caller, as ``scope`` returns it. A part of a tuple finds nothing.
         :param by: Who erased the caller, for the history.
         :param reason: Why, for the history.
+        :param session: A session in whose transaction to make the change. You must commit it.
         """
         runtime = current_runtime()
-        return removal.erase(runtime, Audit(runtime, by, reason), caller)
+        return removal.erase(runtime, Audit(runtime, by, reason, session), caller)
 
     def erase_once(
         self, name: str, key: Scope, *, by: str | None = None, reason: str | None = None
@@ -367,6 +405,7 @@ class Idempotency:
         *,
         by: str | None = None,
         reason: str | None = None,
+        session: AnySession | None = None,
     ) -> int:
         """Delete a caller's records, and return how many were deleted.
 
@@ -376,10 +415,11 @@ class Idempotency:
         :param key: The key to forget. The default is all of the caller's completed requests.
         :param by: Who deleted the records, for the history.
         :param reason: Why, for the history.
+        :param session: A session in whose transaction to make the change. You must commit it.
         :raises UsageError: If the key's record is of a running attempt or an unknown outcome.
         """
         runtime = current_runtime()
-        audit = Audit(runtime, by, reason)
+        audit = Audit(runtime, by, reason, session)
         return removal.forget(
             runtime, audit, removal.forgettable(current_app, runtime, caller, key)
         )
@@ -392,7 +432,8 @@ class Idempotency:
         :param app: An app on which ``init_app`` has been called.
         """
         outbox_of(app).close()
-        runtime_of(app).close()
+        if EXTENSION in app.extensions:
+            runtime_of(app).close()
 
     def console(self, *, authorize: Callable[[], object]) -> Blueprint:
         """Build the operator's web console, as a blueprint for the app to register.
@@ -403,28 +444,6 @@ class Idempotency:
             name. Anything but a non-empty string gives 403.
         """
         return build_console(self, authorize)
-
-
-def _choose_metadata(db: SQLAlchemy, given: object) -> sa.MetaData:
-    metadata = getattr(db, "metadata", None) if given is None else given
-    if not isinstance(metadata, sa.MetaData):
-        raise UsageError(
-            "Pass the MetaData that holds the app's models, as in Idempotency(db,"
-            " metadata=Model.metadata, ...), so that create_all() and Alembic see our tables."
-        )
-    return metadata
-
-
-def _new_runtime(app: Flask, db: SQLAlchemy, tables: Tables, settings: Settings) -> Runtime:
-    try:
-        return in_new_context(ref(app), partial(Runtime, app, db, tables, settings))
-    except KeyError:
-        bind = tables.records.metadata.info.get("bind_key")
-        setting = "SQLALCHEMY_DATABASE_URI" if bind is None else f"SQLALCHEMY_BINDS[{bind!r}]"
-        raise UsageError(
-            f"The database that has our tables needs a synchronous engine. Set {setting}, or"
-            ' SQLALCHEMY_ENGINES["default"] for Flask-SQLAlchemy-Lite.'
-        ) from None
 
 
 def _check_and_document_routes(app: Flask, added: Added | None = None) -> None:

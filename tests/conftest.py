@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from flask_idem.routing import marks
 from tests.support.bank import Bank
 from tests.support.databases import MariaDB, MySQL, PostgreSQL
+from tests.support.plain_db import PLAIN_SESSIONS
 
 _PSYCOPG2 = pytest.param("psycopg2", marks=pytest.mark.thorough)  # Many tests name it themselves.
 USUAL_DATABASES = ("sqlite", "postgresql", _PSYCOPG2, "mariadb")
@@ -52,13 +53,40 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "database" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("databases")
-        names = marker.args if marker else USUAL_DATABASES
-        if metafunc.config.getoption("one_database"):
-            names = [name for name in names if isinstance(name, str)]
-            names = [names[crc32(metafunc.function.__name__.encode()) % len(names)]]
+    if "database" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("databases")
+    names = marker.args if marker else USUAL_DATABASES
+    quick, turn = (
+        [n for n in names if isinstance(n, str)],
+        crc32(metafunc.function.__name__.encode()),
+    )
+    if metafunc.config.getoption("one_database"):
+        names = [quick[turn % len(quick)]]
+    if metafunc.config.getoption("one_database") or not _runs_on_any_session(metafunc):
         metafunc.parametrize("database", names)
+        return
+    # Each plain kind of session gets one of the databases, and the others only in a thorough run.
+    pairs = [_pair(name, "db") for name in names]
+    for number, kind in enumerate(PLAIN_SESSIONS, turn + 1):
+        for name in quick:
+            is_its_turn = name == quick[number % len(quick)]
+            pairs.append(_pair(name, kind, () if is_its_turn else pytest.mark.thorough))
+    metafunc.parametrize(("database", "sessions"), pairs)
+
+
+def _runs_on_any_session(metafunc):
+    marker = metafunc.definition.get_closest_marker
+    is_wanted = marker("any_session") and not marker("flask_sqlalchemy_only")
+    return is_wanted and "sessions" in metafunc.fixturenames
+
+
+def _pair(database, kind, marks=()):
+    if not isinstance(database, str):
+        (database,), marks = database.values, database.marks
+    return pytest.param(
+        database, kind, marks=marks, id=database if kind == "db" else f"{database}-{kind}"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -150,12 +178,18 @@ def database_url(database, request, tmp_path):
 
 
 @pytest.fixture
-def make_bank(database_url):
+def sessions():
+    """What the app gives flask_idem. The marker `any_session` adds plain SQLAlchemy's kinds."""
+    return "db"
+
+
+@pytest.fixture
+def make_bank(database_url, sessions):
     """Builds apps on one database, and closes their connections afterwards."""
     banks = []
 
     def make(**options):
-        banks.append(Bank(database_url, **options))
+        banks.append(Bank(database_url, **{"sessions": sessions} | options))
         return banks[-1]
 
     yield make

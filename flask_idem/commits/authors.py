@@ -1,7 +1,5 @@
 """Decides whether a statement is the view's, or one that the app makes for itself."""
 
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,19 +8,11 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy.orm import Session
 
-from .sessions import Changes, has_unflushed_changes, unflushed_changes
+from .changes import Changes, has_unflushed_changes, unflushed_changes
+from .threads import current_thread
 
 #: The ``Authors`` of each attempt for which this code is inside ``attempt.outside_transaction()``.
 _leaving_out: ContextVar[tuple["Authors", ...]] = ContextVar("flask_idem.outside", default=())
-
-
-def current_thread() -> object:
-    """Identify the running thread. One of gevent's greenlets counts as a thread, patched or not."""
-    if kind := getattr(sys.modules.get("gevent"), "Greenlet", None):  # It may be half imported.
-        greenlet = sys.modules["greenlet"].getcurrent()
-        if isinstance(greenlet, kind):
-            return greenlet
-    return threading.get_ident()
 
 
 class Author(Enum):
@@ -131,10 +121,11 @@ class Authors:
     def has_unflushed_changes(self, author: Author) -> bool:
         if author is Author.VIEW and self.left_by_view:
             return True
-        return self.running is author and any(
-            has_unflushed_changes(session) and not self._has_only_the_apps_changes(session)
-            for session in self.sessions
-        )
+        return self.running is author and any(map(self.has_new_changes, self.sessions))
+
+    def has_new_changes(self, session: Session) -> bool:
+        """Tell whether the session has unflushed changes beyond those that the app handed over."""
+        return has_unflushed_changes(session) and not self._has_only_the_apps_changes(session)
 
     def _has_only_the_apps_changes(self, session: Session) -> bool:
         earlier = self._apps_changes.get(session)

@@ -9,10 +9,11 @@ from sqlalchemy.pool import PoolProxiedConnection
 from ..database.failures import ConnectionLost, Failure
 from ..errors import UsageError
 from ..storage.records import Written
+from .changes import has_unflushed_changes
 from .connection import TrackedConnection, merged
 from .fatal import FatalError
 from .pin import Pin
-from .sessions import RequestSession, has_unflushed_changes
+from .sessions import RequestSession
 from .statements import ENDINGS, WRITES, Kind, Statement
 
 #: Commits the main connection's writes with the record, by calling the function that it is given.
@@ -23,11 +24,11 @@ _LAST_COMMIT = "SAVEPOINT flask_idem_last_commit"
 ROLLED_BACK = (
     "The database has already rolled back this request's transaction, so its writes are gone."
     " Let database errors propagate, or run a statement that may fail under"
-    " db.session.begin_nested()."
+    " begin_nested()."
 )
 _ENDED = (
     "This would end the request's transaction before its response is stored. Use"
-    " db.session.commit() and db.session.rollback(), choose an isolation level before the first"
+    " the session's commit() and rollback(), choose an isolation level before the first"
     " commit and keep MySQL's DDL out of the view, or remove atomic=True."
 )
 _ENDED_UNSEEN = (
@@ -36,7 +37,7 @@ _ENDED_UNSEEN = (
 )
 _ESCAPED = (
     "This write would escape the request's transaction through another bind, connection or"
-    " session, and could not be undone. Write through db.session, move it to attempt.on_commit(),"
+    " session, and could not be undone. Write through {}, move it to attempt.on_commit(),"
     " mark it as deliberate with attempt.outside_transaction(), or remove atomic=True."
 )
 _AUTOCOMMIT = (
@@ -73,6 +74,7 @@ class Hold:
     ) -> None:
         self.is_strict = is_strict
         self._session = session
+        self._escaped = _ESCAPED.format(session.sessions.name)
         self._fatal = fatal
         self._on_commit = on_commit
         self._pin: Pin | None = None
@@ -126,15 +128,15 @@ class Hold:
         return False
 
     def before_write_elsewhere(self) -> None:
-        """Refuse, if strict, a write of the view's on another connection of ``db``'s."""
+        """Refuse, if strict, a write of the view's on another connection of the app's."""
         if self.is_strict:
-            self._refuse(_ESCAPED)
+            self._refuse(self._escaped)
 
     def _refuse_what_cannot_be_undone(
         self, connection: TrackedConnection, statement: Statement, is_main: bool
     ) -> None:
         if statement.kind in WRITES and not is_main:
-            self._refuse(_ESCAPED)
+            self._refuse(self._escaped)
         if statement.kind in ENDINGS and is_main:
             self._refuse(_ENDED)
         if statement.kind in WRITES:
@@ -159,7 +161,7 @@ class Hold:
                 return True
             if self.is_strict and connection.has_writes:
                 pooled.rollback()
-                self._refuse(_ESCAPED)
+                self._refuse(self._escaped)
             return False
         if not (connection.has_writes or self.is_holding):
             return False

@@ -190,7 +190,7 @@ class Journal:
     def open_case_before_view(self) -> None:
         """Commit a case before the view runs. It remains if the worker dies during the attempt."""
         self._is_at_most_once = True
-        self._writer.write_alone(self._case())
+        self._writer.write_ahead(self._case())
         self.has_written = True
 
     # Writes that the record joins
@@ -341,7 +341,8 @@ class Journal:
     def leave_case(self) -> None:
         """Make sure that the case is stored, and that it lists all that was written."""
         # If the only commit's reply was lost, the case has committed with it or neither has.
-        if not self.has_written or (self._is_at_most_once and not self._has_late_facts):
+        is_stored = self._is_at_most_once and not (self._has_late_facts or self._writer.unconfirmed)
+        if not self.has_written or is_stored:
             return
         # A commit whose reply was lost has stored its own case, which lists more than ours would.
         if not self.read_landed_commit() and self._writer.read().state != _DONE:

@@ -97,8 +97,10 @@ class Pin:
 
 def pin_of(session: Session) -> Pin | None:
     """Return the pin that holds ``session``, if there is one."""
-    pin = pins.get(current_context_id()) if pins else None
-    return pin if pin and pin.session.is_this(session) else None
+    if (pin := pins.get(current_context_id()) if pins else None) and pin.session.is_this(session):
+        return pin
+    # A thread-local session is the same in a nested app context.
+    return next((each for each in list(pins.values()) if each.session.known is session), None)
 
 
 class DeferredListeners:

@@ -12,6 +12,7 @@ from ..database.database import Via
 from ..database.failures import Unavailable
 from ..database.pool import Work
 from ..jobs.leases import Leases
+from ..storage.fence import Overtaken
 from ..storage.markers import Marker
 from ..storage.records import Operation
 from ..storage.store import Store
@@ -33,6 +34,7 @@ class StatementRouter:
     #: The app's connection in whose open transaction the gate has made the reservation.
     reserved_in: PoolProxiedConnection | None = None
     _renew_lease: Callable[[Via], None] | None = None
+    _to_repeat: tuple[Callable[[], None], ...] = ()
 
     def __init__(
         self, store: Store, authors: Authors, connections: dict[int, TrackedConnection]
@@ -64,6 +66,10 @@ class StatementRouter:
     def joins_the_app(self) -> bool:
         """Whether a statement that ran now would commit only with the app's transaction."""
         return self._via() is not None
+
+    @property
+    def has_open_transaction(self) -> bool:
+        return self._open_transaction() is not None
 
     @property
     def should_wait(self) -> bool:
@@ -104,7 +110,7 @@ class StatementRouter:
         database, markers = self.database, self.markers
         if markers is None:
             return self.write(lambda pooled, _: work(pooled), flush=True)
-        is_open = self._open_transaction() is not None
+        is_open = self.has_open_transaction
         if is_open and database.run_alone(markers.is_locked):
             # If a write cannot join the request's transaction, the lock is another request's.
             with suppress(Unavailable):
@@ -118,6 +124,10 @@ class StatementRouter:
         return database.run_alone(
             partial(markers.commit_or_save, work, marker, may_commit=may_commit)
         )
+
+    def repeat_after_transaction(self, *writes: Callable[[], None]) -> None:
+        """If our statements are joining the app's transaction, call these once that has ended."""
+        self._to_repeat = writes if self.joins_the_app and not self.enclosing else ()
 
     def roll_back(self, connection: TrackedConnection) -> None:
         """Roll back beneath SQLAlchemy, unless the transaction may be a test's."""
@@ -159,6 +169,11 @@ class StatementRouter:
 
         Raise ``Overtaken`` if another attempt has reserved the key meanwhile.
         """
+        if self._to_repeat and not self.joins_the_app:
+            writes, self._to_repeat = self._to_repeat, ()
+            with suppress(sa.exc.DBAPIError, Overtaken):  # As after a crash, a retry takes over.
+                for write in writes:
+                    write()
         if pooled is self.reserved_in:
             self.reserved_in = None
             if reserve_again and self._renew_lease:

@@ -152,6 +152,7 @@ def may_write(sql: str) -> bool:
     return not is_read or any(each.search(code) for each in (_INNER_WRITE, _INTO, _MESSAGE))
 
 
+@_remembered
 def calls_a_function(sql: str) -> bool:
     """Tell whether the text calls anything but the commonest built-in functions."""
     return not _NO_CALLS.issuperset(_BEFORE_BRACKET.findall(_code(sql)))

@@ -12,24 +12,27 @@ from ..database.dialects import UNKNOWN_DIALECT, dialect_of
 from ..storage.records import Written
 from ..storage.store import Store
 from .authors import Author
+from .changes import (
+    WRITES,
+    connections_of,
+    connections_with,
+    has_uncommitted_changes,
+    has_unflushed_changes,
+    innermost,
+    is_within,
+)
+from .confinement import is_ignored
 from .connection import TrackedConnection
 from .enclosure import EnclosedHold
 from .hold import Hold
 from .listeners import AheadListener, JoiningListener
+from .main_connection import main_connection
 from .pin import pin_of
 from .pooled import Listener, can_report, listener_of, report_to, tell_cursors_apart
 from .router import StatementRouter
-from .sessions import (
-    WRITTEN_DATABASES,
-    RequestSession,
-    Sessions,
-    current_context_id,
-    has_uncommitted_changes,
-)
+from .savepoints import begin_savepoint
+from .sessions import RequestSession, Sessions, current_context_id
 from .writes import Loss, Writes
-
-#: The execution option by which an app leaves an engine out.
-IGNORE = "idempotency_ignore"
 
 #: The ids of the process's open watches. While it is empty, no listener need look for an attempt.
 open_watches: set[int] = set()
@@ -83,14 +86,15 @@ class Watch:
         session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
             self.authors.sessions.add(session)
-            self.session_began(session, connection := self._connect(session))
-            if has_only_other_writes and vars(session).get(WRITTEN_DATABASES):
-                self._follow(connection).connection.note_other_write()
+            for connection in filter(self._database.is_reached_by, list(connections_of(session))):
+                self.session_began(session, connection)
+                if has_only_other_writes and connection in connections_with(session, WRITES):
+                    self._follow(connection).connection.note_other_write()
 
     def _nest_in(self, outer: "Watch") -> None:
         self.writes.outer = outer.writes
         outer.router.include(self.writes.connections)
-        if outer.session.context_id == self.session.context_id:
+        if outer.session.is_shared_with(self.session):
             # The two share a session, so this request may commit what the other has pending.
             self._count_uncommitted_for_outer(outer.writes)
 
@@ -131,7 +135,7 @@ class Watch:
             return report_to(pooled, AheadListener(writes, None, UNKNOWN_DIALECT, is_owned=True))
         if engine is main:
             dialect, is_owned = self._database.dialect, True
-        elif engine.get_execution_options().get(IGNORE):
+        elif is_ignored(engine):
             return report_to(pooled, None)
         else:
             dialect, is_owned = dialect_of(engine), self._is_owned(engine)
@@ -155,7 +159,7 @@ class Watch:
         writes, raw = self.writes, pooled.dbapi_connection
         connection = writes.connections.get(id(raw))
         if connection is None:
-            is_main = engine.dialect is self._database.engine.dialect
+            is_main = self._database.is_reached_by(engine)
             dialect = self._database.dialect if is_main else dialect_of(engine)
             connection = TrackedConnection(engine, dialect, raw, is_on_main_database=is_main)
             writes.connections[id(raw)] = connection
@@ -176,11 +180,6 @@ class Watch:
         tell_cursors_apart(connection.dialect.execution_ctx_cls)  # type: ignore[arg-type]
         return self._start_following(connection.connection, connection.engine)
 
-    def _connect(self, session: Session) -> sa.Connection:
-        return session.connection(
-            bind_arguments={"bind": self.router.enclosing or self._database.engine}
-        )
-
     # Sessions
 
     def owns(self, session: Session) -> bool:
@@ -194,11 +193,19 @@ class Watch:
             self.authors.subtransaction_began()
 
     def session_began(self, session: Session, connection: sa.Connection) -> None:
-        if connection.dialect is self._database.engine.dialect and self.session.is_this(session):
-            pin = pin_of(session) if self.writes.hold else None
-            if pin is None or pin.connection is connection:
+        """Make this the main connection, unless the session has written on the present one."""
+        if self._database.is_reached_by(connection) and self.session.is_this(session):
+            pin, main = pin_of(session) if self.writes.hold else None, self.session.connection
+            is_taken = main is not connection and main in connections_with(session, WRITES)
+            if pin.connection is connection if pin else not is_taken:
                 self.session.connection, self.session.pooled = connection, connection.connection
                 self._follow(connection)
+
+    def before_write(self, connection: sa.Connection) -> None:
+        """Let the main connection be the one on which the session first writes."""
+        session = self.session.known if connection is not self.session.connection else None
+        if session is not None and connection in connections_of(session):
+            self.session_began(session, connection)
 
     def session_committed(self, session: Session) -> None:
         """Inside a test's transaction, treat the session's commit as a real one."""
@@ -225,6 +232,27 @@ class Watch:
             self.writes.note_loss(Loss.FAILED)
         authors.forget_changes(session)
 
+    def has_writes_only_outside(self, session: Session) -> bool:
+        """Tell whether the view has uncommitted writes, and the session has none of them."""
+        writes, own = (
+            self.writes,
+            [each.connection for each in connections_of(session) if not each.invalidated],
+        )
+        others = [each for each in list(writes.connections.values()) if each.pooled not in own]
+        if others:
+            writes.ask_the_database(*others)
+        has_others = any(each.has_writes for each in others) or any(
+            self.authors.has_new_changes(each)
+            for each in self.authors.sessions
+            if each is not session
+        )
+        if not has_others or has_unflushed_changes(session):
+            return False
+        writes.ask_the_database()
+        return not any(
+            each.has_writes for each in writes.connections.values() if each not in others
+        )
+
     def check_decorators(self) -> None:
         """Raise if a decorator above the gate has written, or has changed an object."""
         self.writes.fatal.check()
@@ -237,11 +265,15 @@ class Watch:
         for session in list(self.authors.sessions):
             session.rollback()
 
-    def protect_earlier_writes(self) -> None:
-        """Set a savepoint, if ``roll_back_view`` would else undo a hook's or a test's writes."""
+    def protect_earlier_writes(self, *, are_possible: bool = False) -> None:
+        """Set a savepoint, if ``roll_back_view`` would else undo a hook's or a test's writes.
+
+        With ``are_possible``, any open transaction may have some that we have not seen.
+        """
         session = self.session.sessions.in_transaction()
-        if self._is_enclosed or (session and has_uncommitted_changes(session)):
-            self._savepoint = self.session.get().begin_nested()
+        is_open = are_possible and self.router.has_open_transaction
+        if self._is_enclosed or (session and (is_open or has_uncommitted_changes(session))):
+            self._savepoint = begin_savepoint(self.session.get(), self._database)
 
     def end_step(self, *, is_in_task: bool) -> None:
         """End a step's hold. Inside a test's transaction, keep later rollbacks from ending that."""
@@ -249,16 +281,27 @@ class Watch:
         if self._is_enclosed and (self._savepoint or is_in_task):
             self.protect_earlier_writes()
 
-    def task_rolled_back(self) -> None:
-        """Inside a test's transaction, commit so that no teardown undoes the key's release."""
-        if self._is_enclosed and not self.writes.hold and self.router.joins_the_app:
+    def release_savepoint(self) -> None:
+        """Leave the session as a task's caller had it."""
+        if self._savepoint and self._savepoint is self._savepoint.session.get_nested_transaction():
+            with suppress(sa.exc.DBAPIError):
+                self._savepoint.commit()
+
+    def commit_inside_a_test(self) -> None:
+        """Inside a test's transaction, commit so that no teardown undoes our next statement."""
+        if self.router.enclosing:
             self.session.get().commit()
 
     def roll_back_view(self) -> None:
         """Undo the view's uncommitted writes, as far as the savepoint if that is still open."""
-        savepoint = self._savepoint
+        savepoint, session = self._savepoint, self.session.get()
         with suppress(sa.exc.DBAPIError):  # With its connection gone, so is the transaction.
-            (savepoint if savepoint and savepoint.is_active else self.session.get()).rollback()
+            if savepoint is None or not is_within(innermost(session), savepoint):
+                session.rollback()
+            else:
+                savepoint.rollback()
+                self.authors.forget_changes(session)
+                self._savepoint = session.begin_nested()  # The attempt may go on, or fail again.
         # The database's counters would still show what a savepoint has taken back.
         if self.session.connection and self.session.pooled and self.session.pooled.is_valid:
             self._follow(self.session.connection).connection.forget_writes()
@@ -286,7 +329,7 @@ class Watch:
         hold.check()
         is_connected = hold.is_holding or (session.pooled and session.pooled.is_valid)
         main = session.connection if is_connected else None
-        main = self.router.enclosing or main or self._connect(session.get())
+        main = self.router.enclosing or main or main_connection(session.get(), self._database)
         listener, pooled = self._follow(main), main.connection
 
         def commit(written: Written, send_commit: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from uuid import UUID
 from marshmallow import ValidationError
 from marshmallow.fields import Integer, List, Raw, String
 from marshmallow.validate import Length, OneOf, Range
+from sqlalchemy.orm import Session, scoped_session
 
 from ..errors import UsageError
 from ..policies import Policy
@@ -20,6 +21,7 @@ from .schemas import describe_errors, schema_of
 MILLISECOND = timedelta(milliseconds=1)
 Id = str | int | UUID
 Scope = Id | tuple[Id, ...]
+AnySession = Session | scoped_session[Any]
 
 
 def _must_be(what: str, test: Callable[[Any], bool], *, or_none: bool = False) -> Raw:
@@ -87,12 +89,14 @@ class UsingOptions(TypedDict, total=False):
     retention: Annotated[timedelta, _duration(least=MILLISECOND)]
     delay: Annotated[timedelta, _duration(least=timedelta(0))]
     caller: Annotated[Scope, Raw()]
+    session: Annotated[AnySession | None, Raw(allow_none=True)]
 
 
 class OnceOptions(TypedDict, total=False):
     """The options of ``Idempotency.once``."""
 
     payload: Annotated[Any, Raw(allow_none=True)]
+    session: Annotated[AnySession | None, Raw(allow_none=True)]
     retention: Annotated[timedelta, _duration(least=MILLISECOND)]
 
 

@@ -7,14 +7,16 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import sqlalchemy as sa
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..errors import UsageError
 from .compiled import OWN_SESSION, Compiled, CompileTarget, Row
-from .dialects import UNKNOWN_DIALECT, dialect_of
+from .dialects import UNKNOWN_DIALECT, SQLite, dialect_of
 from .drivers import DRIVERS
 from .failures import ConnectionLost, Failure, Unavailable
 from .pool import Collect, Isolated, NoConnection, OwnPool, PendingReply, SharedConnection, Work
@@ -30,6 +32,11 @@ Via = PoolProxiedConnection | None
 _PATIENCE_SECONDS = 5.0
 #: How long a pooler is given to spare a second session, and how long its refusal is remembered.
 _SECOND_SESSION_SECONDS, _CROWDED_SECONDS = 0.25, 5.0
+
+#: A database is idle if its app has not used it for this long. So many are treated as usual.
+_IDLE_SECONDS, _MOST_IDLE = 60, 8
+_idle: WeakSet["Database"] = WeakSet()
+_numbers = count()
 
 #: A parent process's pools. Closing or collecting them would end its connections.
 _inherited: list[object] = []
@@ -90,6 +97,8 @@ class Database:
             self._target = self._target_with(None)
         self._needs_survey = self._target is None
         self._crowded_until = 0.0
+        #: When the app or one of its tasks last used it. Polls and sweeps do not count.
+        self.used_at, self._number = time.monotonic(), next(_numbers)
         # What invalidates one of the app's connections, such as a failover, affects ours too.
         sa.event.listen(engine, "invalidate", lambda *_: self.close())
 
@@ -184,6 +193,21 @@ class Database:
         # A pipeline's last message gets no answer, and a pooler might keep a session waiting on it.
         return not self.is_behind_pooler and self.dialect.driver.can_share_a_trip(raw, commit)
 
+    def has_written(self, pooled: PoolProxiedConnection, *, has_called: bool) -> bool:
+        """Ask whether the app's transaction has written, although no statement has shown that.
+
+        Where the database cannot tell, it has if a query of it ``has_called`` a function.
+        """
+        dialect, raw = self.dialect, pooled.dbapi_connection
+        if not dialect.driver.in_transaction(raw) or dialect.driver.has_failed(raw):
+            return False
+        if isinstance(dialect, SQLite):
+            return self.in_memory or self.run_alone(dialect.is_locked)
+        with suppress(self.driver_error):
+            if not (dialect.detection_is_costly or dialect.driver.is_busy(raw)):
+                return dialect.detector(raw, False)(not has_called)
+        return has_called
+
     def begin(self, connection: sa.Connection) -> None:
         with self.translating(connection.connection):
             self.dialect.begin(connection.connection.dbapi_connection)
@@ -257,16 +281,33 @@ class Database:
         if self.in_memory:
             pool = SharedConnection(engine, self._isolated)
         else:
-            pool = OwnPool(engine, self.dialect, 0.8 * self._deadlines.first, self._isolated)
+            lock_seconds = 0.8 * self._deadlines.first
+            pool = OwnPool(engine, self.dialect, lock_seconds, self._isolated, self.is_resting)
         return self._pools.setdefault(pid, pool)
 
     def close_unused(self) -> None:
         """Close those of our connections that have been idle for too long."""
+        if time.monotonic() - self.used_at > _IDLE_SECONDS:
+            _idle.add(self)
+        else:
+            _idle.discard(self)
         if isinstance(pool := self._pools.get(os.getpid()), OwnPool):
             pool.close_unused()
 
+    def is_resting(self) -> bool:
+        """Tell whether this is one of many idle databases, as a process with many tenants has.
+
+        Those keep no connection, and take turns to be polled.
+        """
+        return len(_idle) > _MOST_IDLE and time.monotonic() - self.used_at > _IDLE_SECONDS
+
+    def has_turn(self, poll: int) -> bool:
+        turns = -(-len(_idle) // _MOST_IDLE) if self.is_resting() else 1
+        return (poll + self._number) % turns == 0
+
     def close(self) -> None:
         """Close our connections. The next statement opens a new one."""
+        _idle.discard(self)
         if pool := self._pools.pop(os.getpid(), None):
             pool.close()
 

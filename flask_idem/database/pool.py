@@ -133,8 +133,14 @@ class OwnPool:
     """
 
     def __init__(
-        self, engine: sa.Engine, dialect: Dialect, lock_seconds: float, isolated: Isolated
+        self,
+        engine: sa.Engine,
+        dialect: Dialect,
+        lock_seconds: float,
+        isolated: Isolated,
+        is_resting: Callable[[], bool],
     ) -> None:
+        self._is_resting = is_resting
         #: The app's pool, as it was when this one was made.
         self.model = engine.pool
         self.is_open = True
@@ -237,7 +243,7 @@ class OwnPool:
         link.used_at = now = monotonic()
         with self._lock:
             is_old = now - link.opened_at > _LONGEST_LIFE_SECONDS
-            is_unwanted = is_old or self._size > self._capacity_at(now)
+            is_unwanted = is_old or self._is_resting() or self._size > self._capacity_at(now)
             if link.pooled.is_valid and self._keeps_idle and (link.pending or not is_unwanted):
                 if self._waiters:
                     self._hand_over(link, self._waiters[0])

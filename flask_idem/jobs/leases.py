@@ -67,6 +67,7 @@ class Leases:
         keep_task: KeepTask | None = None,
     ) -> Finding:
         """Try to reserve the key, and keep renewing the lease if that succeeds."""
+        self._database.used_at = time.monotonic()
         finding = run(self._reservations.reserving(operation, self.milliseconds))
         if finding.verdict == "reserved":
             self._running[operation.owner] = _Lease(operation, time.monotonic(), keep_task)

@@ -38,9 +38,15 @@ _awaited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class Job:
-    """Calls a method at an interval for as long as its object lives, without keeping it alive."""
+    """Calls a method at an interval for as long as its object lives, without keeping it alive.
 
-    def __init__(self, method: Callable[[], object], seconds: float, name: str) -> None:
+    One that ``may_wait`` for the database gets a thread. Any other runs on the scheduler's.
+    """
+
+    def __init__(
+        self, method: Callable[[], object], seconds: float, name: str, *, may_wait: bool
+    ) -> None:
+        self._may_wait = may_wait
         self._method = weakref.WeakMethod(method)
         self._seconds = seconds
         self._name = name
@@ -54,7 +60,10 @@ class Job:
     def _tick(self) -> None:
         if not self._is_cancelled:
             _schedule(self._seconds, self._tick)  # First, since starting a thread can fail.
-            spawn(self._run)
+            if self._may_wait:
+                spawn(self._run)
+            else:
+                self._run()
 
     def _run(self) -> None:
         if not self._is_running.acquire(blocking=False):

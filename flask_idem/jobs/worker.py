@@ -232,8 +232,14 @@ class BackgroundWorker(Worker):
 
     THREADS = 4
 
-    _busy_threads = 0
+    _busy_threads = _polls = 0
     _is_woken = False
+
+    def poll(self) -> None:
+        """Look for tasks, unless the app is one of many idle ones and it is not its turn."""
+        self._polls += 1
+        if self.queue.database.has_turn(self._polls):
+            self.wake()
 
     def wake(self, due_since_seconds: float = 0) -> None:
         """Start a thread to look for tasks, unless all are busy.

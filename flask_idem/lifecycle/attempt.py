@@ -7,12 +7,15 @@ from functools import partial
 
 from flask import Flask, has_app_context, has_request_context
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
 
 from ..commits import forks
 from ..commits.authors import Author
+from ..commits.changes import commit_lone_tasks
+from ..commits.confinement import Confinement
 from ..commits.hold import ROLLED_BACK
 from ..commits.journal import Journal
-from ..commits.sessions import commit_lone_tasks, current_context_id
+from ..commits.sessions import current_context_id
 from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
@@ -33,7 +36,7 @@ from .steps import Steps
 
 _UNCOMMITTED = (
     "The view reported success but left writes uncommitted, and with atomic=True there is no later"
-    " commit to wait for. Call db.session.commit() or rollback() in it, or pass commit=True."
+    " commit to wait for. Commit the session or roll it back in the view, or pass commit=True."
 )
 _NO_KEY_TO_DERIVE_FROM = (
     "This task was called with no key, so its derived key would differ if it were called again."
@@ -66,6 +69,7 @@ class Attempt:
     operation: Operation | None = None
     _journal: Journal | None = None
     _conclusion: Conclusion | None = None
+    _confinement: Confinement | None = None
     _mode = Mode.DEFAULT
     #: Stands for the key in the derived keys of a run that has none.
     _random_id: bytes | None = None
@@ -89,8 +93,7 @@ class Attempt:
     def is_inside_held_commits(self) -> bool:
         """Tell whether an outer attempt is holding the commits of the session that this one has."""
         outer = self.outer.active_watch if self.outer else None
-        is_shared = outer and outer.session.context_id == self.session.context_id
-        return bool(outer and is_shared and outer.writes.hold)
+        return bool(outer and outer.writes.hold and outer.session.is_shared_with(self.session))
 
     def is_on_own_thread(self) -> bool:
         """Tell whether this is the attempt's thread, or the one on which its async code runs."""
@@ -126,6 +129,7 @@ class Attempt:
             self._close_watch()
             self._is_in_request = has_request_context()
         journal = self._journal
+        self.session.note_use(runtime.sessions.existing() if runtime.sessions.is_scoped else None)
         self.callbacks = self.active_callbacks = Callbacks.for_attempt(watch.session)
         self.results = Results(terms.options.get("secrets", ()))
         self.steps = Steps(self._mode, state, watch, journal, self.callbacks, self.results)
@@ -134,6 +138,10 @@ class Attempt:
             self._conclusion = Conclusion(runtime, terms, state, journal, self.steps, watch.router)
             self._prepare_for_view(journal)
             self.writes.set_author(Author.VIEW)
+        if terms.options.get("commit"):
+            is_view = has_request_context() and not (self.operation and self.operation.is_task)
+            what = "A view with commit=True" if is_view else "A task"
+            self._confinement = self.session.confine(what)
 
     def _open_journal(self, reserved: tuple[Operation, Finding]) -> Journal:
         runtime, router = self.runtime, self.router
@@ -150,18 +158,13 @@ class Attempt:
         self.router.keep_lease(self.runtime.leases, journal.operation)
         if self._mode is Mode.AT_MOST_ONCE:
             self.writes.count_for_outer()
-            self._commit_the_apps_transaction()
+            watch.commit_inside_a_test()
             journal.open_case_before_view()
         if self.terms.options.get("commit"):
             # The app's later hook commits what its earlier ones wrote, whatever the view does.
-            watch.protect_earlier_writes()
+            watch.protect_earlier_writes(are_possible=journal.operation.is_task)
         if self._mode is Mode.ATOMIC:
             watch.begin_hold(partial(self.callbacks.committed, is_held=True), is_strict=True)
-
-    def _commit_the_apps_transaction(self) -> None:
-        """Commit the app's transaction, if our next write would otherwise have to join it."""
-        if self.router.joins_the_app:
-            self.session.get().commit()
 
     # While the view runs
 
@@ -193,6 +196,11 @@ class Attempt:
         noted = facts.with_notes(self.facts, notes, self.results)  # Validate even with no key.
         if self._journal:
             self._journal.facts = noted
+
+    def writes_only_outside(self, session: Session) -> bool:
+        """Tell whether the view has uncommitted writes, and none of them is in ``session``."""
+        is_views = self._journal and self.authors.of_statement() is Author.VIEW
+        return bool(is_views) and self.watch.has_writes_only_outside(session)
 
     def can_be_joined(self) -> bool:
         """Tell whether this thread may run steps: it is the view's, or has the view's session."""
@@ -268,13 +276,23 @@ class Attempt:
             return
         self.steps.check_answer(status)
         state.answer(status)
+        if self._confinement and state.has_succeeded:
+            self._refuse_work_left_elsewhere(self._confinement)
         self.undo_for(status)
         if self._conclusion:
             self._prepare_outcome(self._conclusion, response)
-        if self.callbacks.has_committed and state.has_succeeded:
+        if state.has_succeeded and (self.callbacks.has_committed or writes.are_committed):
             self._commit_late_tasks()
         if self.commits_with_response:
             self._commit_with_response()
+
+    def _refuse_work_left_elsewhere(self, confinement: Confinement) -> None:
+        try:
+            with confinement:
+                self.session.check_unchanged()
+        except UsageError:
+            self.watch.roll_back_view()  # With no key, nothing else would.
+            raise
 
     def _commit_late_tasks(self) -> None:
         """Commit the tasks that the view has deferred after its last commit."""
@@ -355,8 +373,8 @@ class Attempt:
         if self.writes.find_uncommitted() or is_task:
             self.state.note_undone()
             self.watch.roll_back_view()
-        if is_task:
-            self.watch.task_rolled_back()
+        if is_task and not self.writes.hold:
+            self.watch.commit_inside_a_test()
 
     def has_left_no_write(self) -> bool:
         """Tell whether no write has committed. If a commit's reply was lost, read the record."""
@@ -397,12 +415,16 @@ class Attempt:
     def give_up(self, park: Work[None], *, is_final: bool) -> None:
         """Run ``park``, which turns a task into a case. With ``is_final``, no retry resumes it."""
         assert self._journal is not None
-        self._commit_the_apps_transaction()
+        give_up = partial(self._journal.give_up, park, is_final=is_final)
+        self.watch.commit_inside_a_test()
         try:
-            self._journal.give_up(park, is_final=is_final)
+            give_up()
         except Exception as error:
             self.writes.fatal.throw(error)  # It may have committed, so the view must not go on.
         self._has_given_up = True
+        # On SQLite it may have joined a hook's transaction, which is not ours to commit.
+        reserve_again = partial(self.runtime.leases.renew_now, self._journal.operation, None)
+        self.router.repeat_after_transaction(reserve_again, give_up)
 
     # Ending
 
@@ -415,6 +437,10 @@ class Attempt:
         if state.phase is Phase.WAITING:
             self._close_watch()
             return
+        if self._confinement:
+            self._confinement.close()
+        if self.operation and self.operation.is_task:
+            self.watch.release_savepoint()
         try:
             if state.phase is not Phase.CONCLUDED:
                 self._conclude_late(app, went_wrong=went_wrong)

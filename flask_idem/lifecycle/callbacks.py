@@ -1,26 +1,25 @@
 """Keeps the functions of ``attempt.on_commit`` until the real commit."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from weakref import ref
 
 from flask import current_app, has_app_context
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from ..commits.sessions import (
-    RequestSession,
-    Sessions,
+from ..commits.changes import (
     commit_lone_tasks,
     has_uncommitted_changes,
     innermost,
+    other_open_sessions,
+    serial_numbers,
 )
+from ..commits.sessions import RequestSession, Sessions
 from ..signals import log
 
 #: These keys in a session's ``vars`` serve functions that are registered outside any attempt.
 CALLBACKS, HAS_COMMITTED = "flask_idem.callbacks", "flask_idem.has_committed"
-
-_numbers = count()
 
 
 @dataclass(slots=True)
@@ -40,6 +39,8 @@ class Callbacks:
     """
 
     _last_committed: ref[SessionTransaction] | None = None
+    #: The serial number at which the attempt began. With no attempt, no other session counts.
+    _began = sys.maxsize
     has_committed = _is_holding = _is_running = _is_paused = False
 
     def __init__(self, session: RequestSession) -> None:
@@ -67,25 +68,33 @@ class Callbacks:
         callbacks = vars(existing).pop(CALLBACKS, None) if existing else None
         callbacks = cls(session) if callbacks is None else callbacks
         callbacks.has_committed, callbacks._is_paused = False, True
+        callbacks._began = callbacks.mark()
         return callbacks
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._held or self._due)
 
     def add(self, function: Callable[[], object]) -> None:
-        session = self._sessions.current()
-        transaction = innermost(session)
-        # SQLAlchemy begins a transaction for a mere read, such as a refresh after the commit.
-        is_implied = transaction and transaction.origin is SessionTransactionOrigin.AUTOBEGIN
-        # Looking for changes takes longer with each of them, so one finding serves the transaction.
-        if is_implied and not (transaction in self._waiting or has_uncommitted_changes(session)):
-            transaction = None
-        callback = _Callback(function, next(_numbers))
+        own = self._sessions.current()
+        transaction = self._to_wait_for(own)
+        if transaction is None:  # The view may be writing through a session that it has opened.
+            others = reversed(other_open_sessions(own, since=self._began))
+            transaction = next(filter(None, map(self._to_wait_for, others)), None)
+        callback = _Callback(function, next(serial_numbers))
         if transaction is None and (self.has_committed or self._is_running):
             (self._held if self._is_holding else self._due).append(callback)
             self.run()
         else:
             self._waiting.setdefault(transaction, []).append(callback)
+
+    def _to_wait_for(self, session: Session) -> SessionTransaction | None:
+        transaction = innermost(session)
+        # SQLAlchemy begins a transaction for a mere read, such as a refresh after the commit.
+        is_implied = transaction and transaction.origin is SessionTransactionOrigin.AUTOBEGIN
+        # Looking for changes takes longer with each of them, so one finding serves the transaction.
+        if is_implied and not (transaction in self._waiting or has_uncommitted_changes(session)):
+            return None
+        return transaction
 
     def committed(self, session: Session, *, is_held: bool = False) -> None:
         """Note that the session has committed its innermost transaction or savepoint."""
@@ -122,7 +131,7 @@ class Callbacks:
 
     def mark(self) -> int:
         """Return a position from which ``undo`` can drop the functions that are added later."""
-        return next(_numbers)
+        return next(serial_numbers)
 
     def undo(self, since: int | None = None) -> None:
         """Drop the functions whose commits were only held, or all that came after a ``mark``."""

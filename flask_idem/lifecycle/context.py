@@ -8,6 +8,7 @@ from typing import Any
 from flask import has_request_context, request
 
 from ..commits import forks
+from ..commits.threads import working_for
 from ..commits.watch import Watch
 from .attempt import Attempt
 
@@ -59,7 +60,7 @@ def acting_for(attempt: Attempt) -> Iterator[None]:
 @contextmanager
 def standing_in_for(thread: object, attempt: Attempt | None) -> Iterator[None]:
     """Count this thread as an own thread of each attempt that counts ``thread`` as one."""
-    with ExitStack() as stack:
+    with working_for(thread), ExitStack() as stack:
         while attempt:
             if thread in attempt.authors.threads:
                 stack.enter_context(attempt.authors.including_this_thread())

@@ -1,17 +1,17 @@
 """Runs the function of ``idem.once`` once per name and key, in the caller's transaction."""
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import flask
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
+from ..commits.changes import connections_of, innermost
+from ..commits.confinement import Confinement
 from ..commits.hold import ROLLED_BACK
-from ..commits.sessions import innermost
-from ..commits.watch import IGNORE
+from ..commits.pending import expect_commit
 from ..config.options import MILLISECOND, OnceOptions, Scope, check_against
 from ..errors import UsageError
 from ..storage import identity, values
@@ -25,19 +25,9 @@ from .runtime import Runtime
 T = TypeVar("T")
 
 
-class _Running(NamedTuple):
-    """A running function of ``idem.once``, and the transaction in which its key was inserted."""
-
-    what: str
-    runtime: Runtime
-    connection: sa.Connection
-    transaction: SessionTransaction
-    #: False inside ``attempt.outside_transaction()``.
-    refuses_writes_elsewhere: bool = True
-
-
-#: Each thread's innermost running function, by thread id.
-running_functions: dict[int, _Running] = {}
+#: In a session's ``vars``, the transaction in which a function is running, and that function's
+#: name.
+RUNNING = "flask_idem.once"
 
 
 class Once(NamedTuple, Generic[T]):
@@ -59,21 +49,22 @@ def run_once(
     # With no payload the id serves as the fingerprint, and nothing is compared.
     fingerprint = _fingerprint(record_id, options["payload"]) if "payload" in options else record_id
     retention_ms = options["retention"] // MILLISECOND if "retention" in options else None
-    store, session = runtime.store, runtime.sessions.current()
+    store, session = runtime.store, runtime.sessions.chosen(options.get("session"))
     fence, is_idle = store.fence, _is_idle(runtime, session)
 
     if (earlier := fence.find(record_id) if is_idle else None) is None:
         with _all_or_nothing(runtime, session, is_idle) as transaction:
-            connection = runtime.main_connection()
+            connection = runtime.main_connection(session)
             # Insert the key first, so that a concurrent call waits here and does not run too.
             taken = fence.build(record_id, State.DOMAIN, fingerprint, name, "null")
             if (earlier := fence.insert_or_read(connection, taken, retention_ms)) is None:
                 what = f"idem.once({name!r}, ...)"
-                result = _call(function, _Running(what, runtime, connection, transaction))
+                result = _call(runtime, function, what, connection, transaction)
                 done = fence.build(record_id, State.DOMAIN, fingerprint, name, result)
                 # Written even if it is null, since that shows the transaction to be still alive.
                 if not fence.complete(connection, done, taken.revision, retention_ms):
                     raise UsageError(ROLLED_BACK)
+                expect_commit(session, connection, f"The key of {what}")
                 return Once(values.decode(result), ran=True)
     first_fingerprint, payload = earlier
     is_compared = record_id not in (first_fingerprint, fingerprint)
@@ -102,7 +93,7 @@ def _all_or_nothing(
     runtime: Runtime, session: Session, is_idle: bool
 ) -> Iterator[SessionTransaction]:
     """Roll the key back if the block fails, since the caller may catch the error and commit."""
-    database, connection = runtime.store.database, runtime.main_connection()
+    database, connection = runtime.store.database, runtime.main_connection(session)
     database.begin(connection)
     if database.dialect.is_outside_transaction(connection.connection):
         raise UsageError("idem.once needs a transaction, and this session is in AUTOCOMMIT mode.")
@@ -127,58 +118,49 @@ def _fingerprint(record_id: bytes, payload: object) -> bytes:
         raise UsageError(f"The payload of idem.once must be JSON: {error}.") from error
 
 
-def _call(function: Callable[[], Any], running: _Running) -> str:
-    attempt, transaction = running_attempt(), running.transaction
-    with _marked_as_running(running):
-        result = (attempt.results if attempt else Results()).encode(function(), running.what)
-        if not transaction.is_active:
-            raise _ended_error(running)
-        transaction.session.flush()
+def _call(
+    runtime: Runtime,
+    function: Callable[[], Any],
+    what: str,
+    connection: sa.Connection,
+    transaction: SessionTransaction,
+) -> str:
+    """Run the function, whose writes must all be in the transaction that has its key."""
+    attempt, session = running_attempt(), transaction.session
+    advice = (
+        "Pass the session through which it writes as session=, and write only to the main database."
+        f" The default is {runtime.sessions.name}."
+    )
+
+    def refuse_write_elsewhere(other: sa.Connection) -> None:
+        if other is not connection and (
+            other in connections_of(session) or runtime.owns(other.engine)
+        ):
+            raise UsageError(
+                f"The function of {what} writes through another bind, connection or session to"
+                f" {other.engine.url!r}, so its write and its key could not commit together."
+                f" {advice}"
+            )
+
+    earlier, vars(session)[RUNNING] = vars(session).get(RUNNING), (transaction, what)
+    try:
+        with Confinement(f"The function of {what}", advice, lambda: session) as confinement:
+            confinement.before_write = refuse_write_elsewhere
+            result = (attempt.results if attempt else Results()).encode(function(), what)
+            if not transaction.is_active:
+                raise _ended_error(what)
+            session.flush()
+    finally:
+        vars(session)[RUNNING] = earlier
     return result
 
 
-@contextmanager
-def _marked_as_running(running: _Running | None) -> Iterator[None]:
-    thread = threading.get_ident()
-    earlier = running_functions.get(thread)
-    if running:
-        running_functions[thread] = running
-    try:
-        yield
-    finally:
-        running_functions.pop(thread, None)
-        if earlier:
-            running_functions[thread] = earlier
-
-
-def outside_function() -> AbstractContextManager[None]:
-    """Let the block write elsewhere, although a function of ``idem.once`` may be running."""
-    running = running_functions.get(threading.get_ident())
-    return _marked_as_running(running and running._replace(refuses_writes_elsewhere=False))
-
-
-def refuse_write_elsewhere(connection: sa.Connection) -> None:
-    """Raise if a running function's write would not commit with its key."""
-    running = running_functions.get(threading.get_ident())
-    if not (running and running.refuses_writes_elsewhere) or connection is running.connection:
-        return
-    engine = connection.engine
-    if not engine.get_execution_options().get(IGNORE) and running.runtime.owns(engine):
-        raise UsageError(
-            f"The function of {running.what} writes through another bind, connection or session,"
-            " so its write and its key could not commit together. Write through db.session to the"
-            " main database. Idempotency(db, metadata=...) makes another bind the main one."
-        )
-
-
-def _ended_error(running: _Running) -> UsageError:
-    return UsageError(
-        f"The function of {running.what} must not commit or roll back. Its caller does."
-    )
+def _ended_error(what: str) -> UsageError:
+    return UsageError(f"The function of {what} must not commit or roll back. Its caller does.")
 
 
 def refuse_the_functions_commit(session: Session) -> None:
     """Raise if a running function is about to commit the transaction that has its key."""
-    running = running_functions.get(threading.get_ident())
-    if running and innermost(session) is running.transaction:
-        raise _ended_error(running)
+    transaction, what = vars(session)[RUNNING]
+    if innermost(session) is transaction:
+        raise _ended_error(what)

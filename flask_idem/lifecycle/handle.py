@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar, cast
 
+from ..commits.confinement import unconfined
 from ..errors import UsageError
 from .attempt import Attempt
 from .callbacks import Callbacks
 from .context import acting_for, current_watch, running_attempt
-from .domain_keys import outside_function
 from .runtime import current_runtime
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class CurrentAttempt:
         """
         watch = current_watch()
         leaving_out = watch.authors.leaving_out() if watch else nullcontext()
-        with leaving_out, outside_function():
+        with leaving_out, unconfined():
             yield
 
 

@@ -7,16 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any, TypeVar
+from time import monotonic
+from typing import TypeVar
 
 import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context
 from sqlalchemy.orm import Session
 
 from ..commits.enclosure import Enclosure
+from ..commits.main_connection import main_connection
 from ..commits.pin import pin_of
 from ..commits.sessions import Sessions
 from ..config.settings import Settings
+from ..database.pool import Isolated
 from ..errors import UsageError
 from ..jobs.leases import Leases
 from ..jobs.scheduler import Job, has_threads
@@ -27,8 +30,8 @@ from ..storage.tables import Tables
 
 T = TypeVar("T")
 
-#: The runtime's key in ``app.extensions``.
-EXTENSION = "idempotency"
+#: The keys in ``app.extensions`` of the runtime, and of a function that builds one.
+EXTENSION, BUILDER = "idempotency", "idempotency.builder"
 _POOL_CHECK_SECONDS = 5
 
 #: By process id. A lock made before gevent patches a forked worker would block all its greenlets.
@@ -38,22 +41,16 @@ _start_locks: dict[int, threading.Lock] = {}
 class Runtime:
     """Holds the store and the background jobs. It does not keep its app alive."""
 
-    def __init__(self, app: Flask, db: Any, tables: Tables, settings: Settings) -> None:
+    def __init__(self, app: Flask, sessions: Sessions, tables: Tables, settings: Settings) -> None:
         """Build the store and the leases. This needs the app's context."""
-        self.db = db
         self.settings = settings
-        self.sessions = Sessions(db)
+        self.sessions = sessions
         self._app = weakref.ref(app)
-        self._bind_key = tables.records.metadata.info.get("bind_key")
-        bound_table = tables.records if self._bind_key else None
-        self.enclosing = Enclosure(app.config, self.sessions, bound_table).find
-        self.store = Store(
-            self.main_engine(),
-            tables,
-            settings,
-            self.enclosing,
-            partial(in_new_context, self._app),
-        )
+        self.enclosing = Enclosure(
+            app.config, sessions, tables.records if sessions.bind_key else None
+        ).find
+        isolated: Isolated = partial(in_new_context, self._app)
+        self.store = Store(sessions.main_engine(), tables, settings, self.enclosing, isolated)
         self._database = self.store.database
         # In memory, no other thread may use the one connection, and no process outlives the data.
         self.leases = Leases(self.store, settings, are_renewed=not self._database.in_memory)
@@ -61,27 +58,18 @@ class Runtime:
         self._jobs: list[Job] = []
         self._explained_routes: set[str] = set()
 
-    def main_engine(self) -> sa.Engine:
-        """Look up the engine that has our tables. A test may have put a connection in its place."""
-        bind = self.db.engine if self._bind_key is None else self.db.engines[self._bind_key]
-        return bind.engine  # type: ignore[no-any-return]
-
     def owns(self, engine: sa.Engine) -> bool:
-        """Look up whether ``engine`` is one of ``db``'s, or a copy of one."""
+        """Look up whether ``engine`` is one that the app has given us, or a copy of one."""
 
         def look_up() -> bool:
-            # Flask-SQLAlchemy-Lite has async engines too.
-            owned = *self.db.engines.values(), *getattr(self.db, "async_engines", {}).values()
-            return any(each.dialect is engine.dialect for each in owned)
+            return any(each.dialect is engine.dialect for each in self.sessions.engines())
 
         app = self._app()
         is_in_app = app and has_app_context() and current_app.extensions is app.extensions
         return look_up() if is_in_app else in_new_context(self._app, look_up)
 
-    def main_connection(self) -> sa.Connection:
-        """Return the current session's connection to the database that has our tables."""
-        session = self.sessions.current()
-        return session.connection({"bind": self.bound_connection(session) or self._database.engine})
+    def main_connection(self, session: Session) -> sa.Connection:
+        return main_connection(session, self._database)
 
     def bound_connection(self, session: Session) -> sa.Connection | None:
         """Return the connection that outlasts the session's commits: a hold's, or a test's."""
@@ -108,11 +96,11 @@ class Runtime:
 
     def _start_jobs(self) -> list[Job]:
         jobs = [
-            Job(self.leases.renew, self.leases.seconds / 4, "renewal"),
-            Job(self._database.close_unused, _POOL_CHECK_SECONDS, "pool"),
+            Job(self.leases.renew, self.leases.seconds / 4, "renewal", may_wait=False),
+            Job(self._database.close_unused, _POOL_CHECK_SECONDS, "pool", may_wait=False),
         ]
         if self.settings.sweep_seconds:
-            jobs.append(Job(self._sweep, self.settings.sweep_seconds, "sweep"))
+            jobs.append(Job(self._sweep, self.settings.sweep_seconds, "sweep", may_wait=True))
         return jobs
 
     def close(self) -> None:
@@ -155,15 +143,19 @@ def in_new_context(reference: weakref.ref[Flask], function: Callable[[], T]) -> 
     return Context().run(call)
 
 
+def check_set_up(app: Flask) -> None:
+    if BUILDER not in app.extensions:
+        raise UsageError("flask_idem is not set up for this app. Call idem.init_app(app).")
+
+
 def runtime_of(app: Flask) -> Runtime:
-    """Return the runtime that the app last used. This needs no app context."""
-    try:
-        runtime: Runtime = app.extensions[EXTENSION]
-    except KeyError:
-        raise UsageError(
-            "flask_idem is not set up for this app. Call idem.init_app(app) after db.init_app(app)."
-        ) from None
-    return runtime
+    """Return the runtime that the app last used, or build its first. This needs no app context."""
+    if EXTENSION not in app.extensions:
+        check_set_up(app)
+        app.extensions.setdefault(
+            EXTENSION, in_new_context(weakref.ref(app), app.extensions[BUILDER])
+        )
+    return app.extensions[EXTENSION]  # type: ignore[no-any-return]
 
 
 def current_runtime() -> Runtime:
@@ -171,8 +163,8 @@ def current_runtime() -> Runtime:
     app: Flask = current_app._get_current_object()  # type: ignore[attr-defined]
     runtime = runtime_of(app)
     database = runtime.store.database
-    if runtime.main_engine() is not database.engine:
+    database.used_at = monotonic()
+    if runtime.sessions.main_engine() is not database.engine:
         database.close()  # Its jobs go on for as long as a running attempt keeps it alive.
-        runtime = Runtime(app, runtime.db, database.tables, runtime.settings)
-        app.extensions[EXTENSION] = runtime
+        runtime = app.extensions[EXTENSION] = app.extensions[BUILDER]()
     return runtime

@@ -111,7 +111,7 @@ class Steps:
         """Run a step, or return its recorded result if an earlier attempt has finished it."""
 
         def encoded() -> str:
-            return self._results.encode(function(), f"step {name!r}")
+            return self._result_of(function, f"step {name!r}")
 
         if (journal := self._journal) is None:
             return values.decode(self._call(encoded))
@@ -136,7 +136,7 @@ class Steps:
                 " been deferred. Answer the request, and let the client send a new one."
             )
         if journal is None or self._is_in_step or self._mode is Mode.AT_MOST_ONCE:
-            result = self._results.encode(function(), what)
+            result = self._result_of(function, what)
             if not self._is_in_step:
                 self._watch.session.get().commit()
             return values.decode(result)
@@ -146,7 +146,7 @@ class Steps:
             if handoff:
                 self._with_next_step = handoff.schedule
             try:
-                result = self._results.encode(function(), what)
+                result = self._result_of(function, what)
             except Exception as error:
                 is_refusal = isinstance(error, HTTPException) and (error.code or 0) < 500
                 if handoff and self.reached[first:] and not is_refusal:
@@ -170,6 +170,15 @@ class Steps:
         recorded = TaskResult.decode(journal.steps[name])
         self.reached += [step for step in (*recorded.steps, name) if step not in self.reached]
         return values.decode(recorded.result)
+
+    def _result_of(self, function: Callable[[], Any], what: str) -> str:
+        """Run a step or a task, and return its result's text if its writes can commit with that."""
+        session = self._watch.session
+        session.check_unchanged()
+        with session.confine(f"The {what}"):
+            result = function()
+            session.check_unchanged()
+        return self._results.encode(result, what)
 
     def _check(self, name: str) -> None:
         if fault := self._fault(name):
@@ -237,7 +246,7 @@ class Steps:
                 self._with_next_step()
             session().commit()
         except Exception:
-            session().rollback()
+            self._watch.roll_back_view()
             raise
         finally:
             self._is_in_step = False

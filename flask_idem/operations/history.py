@@ -7,16 +7,16 @@ from datetime import datetime
 from typing import Literal, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.orm import SessionTransactionOrigin
+from sqlalchemy.orm import Session, SessionTransactionOrigin
 
+from ..commits.changes import CALLS, connections_of, connections_with, has_uncommitted_changes
+from ..commits.pending import expect_commit
 from ..commits.pin import pin_of
-from ..commits.sessions import has_uncommitted_changes
 from ..database.compiled import Row
 from ..lifecycle.runtime import Runtime
 from ..storage.history import Entry
 from ..storage.identity import caller_prefix
 from ..storage.tables import BY_LENGTH, REASON_LENGTH
-from ..tasks.pending import expect_commit
 from .arguments import PAGE, caller_of, checked_text, id_of, not_a_cursor
 from .times import from_milliseconds, to_milliseconds
 
@@ -59,17 +59,21 @@ class Audit:
     _connection: sa.Connection | None = None
     _has_entries = False
 
-    def __init__(self, runtime: Runtime, by: str | None, reason: str | None) -> None:
+    def __init__(
+        self, runtime: Runtime, by: str | None, reason: str | None, session: object = None
+    ) -> None:
         self._runtime = runtime
+        self._given = None if session is None else runtime.sessions.chosen(session)
         self._by = checked_text(by, "by", BY_LENGTH)
         self._reason = checked_text(reason, "reason", REASON_LENGTH)
 
     def transact(self, changes: Callable[[], T]) -> T:
         """Run ``changes`` in the app's transaction if it has one to commit, and else in our own."""
         runtime, database = self._runtime, self._runtime.store.database
-        connection = self._connection = runtime.main_connection() if self._joins() else None
-        if connection is None:
+        if (session := self._given or self._session_to_join()) is None:
+            self._connection = None
             return database.transact(changes)
+        connection = self._connection = runtime.main_connection(session)
         database.begin(connection)
         pooled = connection.connection
         is_autocommit = database.dialect.is_outside_transaction(pooled)
@@ -77,16 +81,29 @@ class Audit:
         with nullcontext() if is_autocommit else connection.begin_nested():
             result = database.transact(changes, pooled)
         if self._has_entries and not is_autocommit:
-            expect_commit(runtime.sessions.current(), database, connection)
+            expect_commit(session, connection, "A resolve, forget or erase")
         return result
 
-    def _joins(self) -> bool:
-        """Tell whether the app has a transaction that it has yet to commit."""
+    def _session_to_join(self) -> Session | None:
+        """Return the app's session if it has a transaction that it has yet to commit.
+
+        Any other is left alone. Committing it would end its locks and any streamed result.
+        """
         if (session := self._runtime.sessions.existing()) is None:
-            return False
+            return None
         transaction = session.get_transaction()
         is_explicit = transaction and transaction.origin is not SessionTransactionOrigin.AUTOBEGIN
-        return bool(is_explicit or pin_of(session) or has_uncommitted_changes(session))
+        joins = is_explicit or pin_of(session) or has_uncommitted_changes(session)
+        return session if joins or self._has_hidden_writes(session) else None
+
+    def _has_hidden_writes(self, session: Session) -> bool:
+        database, calling = self._runtime.store.database, connections_with(session, CALLS)
+        # Beyond the session's own transaction, the database would report earlier writes too.
+        return self._runtime.bound_connection(session) is None and any(
+            database.has_written(each.connection, has_called=each in calling)
+            for each in connections_of(session)
+            if database.is_reached_by(each) and not each.invalidated
+        )
 
     def enter(
         self,

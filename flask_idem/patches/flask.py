@@ -10,7 +10,8 @@ from typing import Any
 from flask import Blueprint, Flask, has_request_context
 from flask.blueprints import BlueprintSetupState
 
-from ..commits.authors import current_thread
+from ..commits.sessions import CLOSE_SESSION, context_notes
+from ..commits.threads import current_thread
 from ..lifecycle.context import current, find_attempt, standing_in_for
 from ..routing.delivery import Delivery
 from ..routing.exchange import EXCHANGE
@@ -84,6 +85,20 @@ def install_hooks(app: Flask) -> None:
             do_teardown_request=_wrap_teardown(app.do_teardown_request),
             async_to_sync=_wrap_async_to_sync(app.async_to_sync),
         )
+
+
+def close_sessions_after_teardown(app: Flask) -> None:
+    """Close a session that is ours to close, after all of the app's teardown functions."""
+    do_teardown_appcontext = app.do_teardown_appcontext
+
+    def tear_down(*arguments: Any) -> None:
+        try:
+            do_teardown_appcontext(*arguments)
+        finally:
+            if close := context_notes().pop(CLOSE_SESSION, None):
+                close()
+
+    vars(app)["do_teardown_appcontext"] = tear_down
 
 
 # Every request of the app comes through these, so they do little until it proves to be guarded.

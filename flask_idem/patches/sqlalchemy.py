@@ -13,21 +13,28 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
 from ..commits import forks
+from ..commits.changes import (
+    AWAITING_COMMIT,
+    CALLS,
+    FAILURES,
+    WRITES,
+    add_one,
+    forget_transaction,
+    note_connection,
+    note_transaction,
+)
+from ..commits.confinement import confinements, note_statement
+from ..commits.pending import IS_COMMITTING, check_commit, forget_rolled_back, report_dropped
 from ..commits.pin import pin_of, pins
 from ..commits.pooled import listener_of
-from ..commits.sessions import AWAITING_COMMIT, WRITTEN_DATABASES
-from ..commits.statements import may_write, text_of
+from ..commits.statements import calls_a_function, may_write, text_of
 from ..commits.watch import Watch, open_watches
 from ..database.pool import make_room
 from ..lifecycle.callbacks import CALLBACKS, HAS_COMMITTED, Callbacks
 from ..lifecycle.context import current, current_watch
-from ..lifecycle.domain_keys import (
-    refuse_the_functions_commit,
-    refuse_write_elsewhere,
-    running_functions,
-)
+from ..lifecycle.domain_keys import RUNNING, refuse_the_functions_commit
+from ..tasks.deferral import DEFERRED_AT
 from ..tasks.outbox import wake_worker
-from ..tasks.pending import COMMITTED_SINCE, check_commit, forget_rolled_back, report_dropped
 
 
 @cache
@@ -41,6 +48,7 @@ def listen() -> None:
     sa.event.listen(Session, "after_transaction_create", _transaction_created)
     sa.event.listen(Session, "after_begin", _session_began)
     sa.event.listen(Session, "before_flush", _flush_announced)
+    sa.event.listen(Session, "after_flush_postexec", _flush_done)
     sa.event.listen(Session, "before_commit", _commit_announced)
     sa.event.listen(Session, "after_commit", _session_committed)
     sa.event.listen(Session, "after_rollback", forget_rolled_back)
@@ -86,18 +94,21 @@ def _before_statement(cursor: object, sql: str, *rest: Any) -> bool:
     connection: sa.Connection = context.root_connection
     if type(sql) is not str:
         sql = text_of(sql, cursor)
-    if context.is_crud or (context.is_text and may_write(sql)):
-        if running_functions:
-            refuse_write_elsewhere(connection)
-        if (databases := vars(connection).get(WRITTEN_DATABASES)) is not None:
-            databases.add(connection.dialect)
     watch = current_watch() if open_watches else None
+    is_write = context.is_crud or (context.is_text and may_write(sql))
+    if is_write or calls_a_function(sql):
+        if confinements:
+            note_statement(connection, is_write=is_write)
+        if is_write and watch:
+            watch.before_write(connection)
+        add_one(connection, WRITES if is_write else CALLS)
     return watch is not None and watch.before_statement(connection, sql, context)
 
 
 def _statement_failed(context: ExceptionContext) -> None:
     connection = context.connection
     if connection and not (connection.closed or connection.invalidated):
+        add_one(connection, FAILURES)
         listener = listener_of(connection.connection)
         if listener:
             listener.statement_failed(context.original_exception)
@@ -117,26 +128,28 @@ def _watch_of(session: Session) -> Watch | None:
 def _callbacks_of(session: Session) -> Callbacks | None:
     """Return the attempt's callbacks if the session is the attempt's, and else the session's."""
     attempt = current.get()
-    has_callbacks = attempt and attempt.active_callbacks is not None
-    if (
-        attempt
-        and has_callbacks
-        and attempt.fork_depth == forks.depth
-        and attempt.watch.owns(session)
-    ):
-        return attempt.active_callbacks
+    if attempt and attempt.active_callbacks is not None and attempt.fork_depth == forks.depth:
+        return (
+            attempt.active_callbacks
+            if attempt.watch.owns(session)
+            else vars(session).get(CALLBACKS)
+        )
     return vars(session).get(CALLBACKS)
 
 
 def _transaction_created(session: Session, transaction: SessionTransaction) -> None:
     if open_watches and (watch := _watch_of(session)):
         watch.transaction_created(session, transaction)
-    if pins and transaction.parent is None and (pin := pin_of(session)):
-        pin.hand_to(session)
+    if transaction.parent is None:
+        note_transaction(session)
+        if (attempt := current.get()) and attempt.has_started:
+            attempt.session.note_use(session)
+        if pins and (pin := pin_of(session)):
+            pin.hand_to(session)
 
 
 def _session_began(session: Session, _transaction: object, connection: sa.Connection) -> None:
-    vars(connection)[WRITTEN_DATABASES] = vars(session).setdefault(WRITTEN_DATABASES, set())
+    note_connection(session, connection)
     if open_watches and (watch := _watch_of(session)):
         watch.session_began(session, connection)
 
@@ -146,10 +159,17 @@ def _flush_announced(session: Session, _context: object, _instances: object) -> 
         watch.authors.flush_announced(session)
 
 
+def _flush_done(session: Session, _context: object) -> None:
+    if AWAITING_COMMIT in vars(session):
+        check_commit(session)
+
+
 def _commit_announced(session: Session) -> None:
-    if running_functions:
+    if vars(session).get(RUNNING):
         refuse_the_functions_commit(session)
-    check_commit(session)
+    if not session.in_nested_transaction():
+        vars(session)[IS_COMMITTING] = True
+        check_commit(session)
 
 
 def _session_committed(session: Session) -> None:
@@ -159,7 +179,7 @@ def _session_committed(session: Session) -> None:
             watch.session_committed(session)
     if (callbacks := _callbacks_of(session)) is not None:
         callbacks.committed(session)
-    if COMMITTED_SINCE in vars(session) and not session.in_nested_transaction():
+    if DEFERRED_AT in vars(session) and not session.in_nested_transaction():
         wake_worker(session)
 
 
@@ -169,9 +189,11 @@ def _session_rolled_back(session: Session, transaction: SessionTransaction) -> N
 
 
 def _transaction_ended(session: Session, transaction: SessionTransaction) -> None:
-    watch = _watch_of(session) if open_watches else None
+    watch, dropped = _watch_of(session) if open_watches else None, None
     if transaction.parent is None:
-        vars(session).pop(WRITTEN_DATABASES, None)
+        forget_transaction(session)
+        pending = vars(session).pop(AWAITING_COMMIT, None)
+        dropped = None if vars(session).pop(IS_COMMITTING, False) else pending
         if watch:
             watch.session_ended(session)
     elif not transaction.nested:
@@ -180,5 +202,5 @@ def _transaction_ended(session: Session, transaction: SessionTransaction) -> Non
         return
     if (callbacks := _callbacks_of(session)) is not None:
         callbacks.ended(session, transaction)
-    if transaction.parent is None and AWAITING_COMMIT in vars(session):
-        report_dropped(session)
+    if dropped:
+        report_dropped(dropped)

@@ -11,7 +11,7 @@ from ..config.options import Options
 from ..config.settings import Settings
 from ..config.terms import Terms
 from ..errors import UsageError
-from ..lifecycle.runtime import runtime_of
+from ..lifecycle.runtime import check_set_up
 from ..signals import log
 from .marks import Decoration, View, is_exempt, is_exempt_endpoint, views_exempted_with
 from .placement import Endpoint, Enter
@@ -154,7 +154,7 @@ class Routes:
 
 def routes_of(app: Flask) -> Routes:
     if ROUTES not in app.extensions:
-        runtime_of(app)  # It raises an error that says how to set the app up.
+        check_set_up(app)
     routes: Routes = app.extensions[ROUTES]
     return routes
 

@@ -48,6 +48,7 @@ class Markers:
         self._fence = fence
         assert isinstance(database.dialect, SQLite)
         self._sqlite = database.dialect
+        self.is_locked = database.dialect.is_locked
         records, reservations, _ = database.tables
         key, binding = (sa.bindparam(name, None, records.c.id.type) for name in ("key", "binding"))
         is_progress = records.c.state.in_([State.STEPS.value, State.FINISHED.value])
@@ -57,9 +58,6 @@ class Markers:
         is_its = (reservations.c.id == key) | (reservations.c.id == binding)
         is_live = reservations.c.expires_at > database.dialect.now
         self._find_lease = database.compile(sa.select(reservations.c.id).where(is_its, is_live))
-
-    def is_locked(self, pooled: PoolProxiedConnection) -> bool:
-        return self._sqlite.is_locked(pooled.dbapi_connection)
 
     def commit_or_save(
         self,

@@ -31,14 +31,20 @@ class MainDatabase(Database):
     missing_table_advice = (
         "flask_idem's tables are missing or incomplete. Every app needs idempotency_records,"
         " idempotency_reservations and idempotency_history, and an app's first task adds"
-        " idempotency_tasks. Run `flask db migrate` and `flask db upgrade`, or db.create_all() or"
-        " its metadata's create_all(). Those see the tables only after Idempotency(db, ...) has"
-        " been created and the tasks have been declared."
+        " idempotency_tasks. With Flask-SQLAlchemy, run `flask db migrate` and `flask db upgrade`,"
+        " or db.create_all(). Otherwise use Alembic or metadata.create_all(). Those see the tables"
+        " only after Idempotency() has been created and the tasks have been declared."
     )
 
     def __init__(self, engine: sa.Engine, tables: Tables, *rest: Any) -> None:
         super().__init__(engine, tables.records, *rest)
         self.tables = tables
+        #: A session can be asked where it would send this.
+        self.sample_write = sa.insert(tables.records)
+
+    def is_reached_by(self, bind: sa.Engine | sa.Connection) -> bool:
+        """Tell whether ``bind`` leads here. A copy that ``execution_options`` has made does too."""
+        return bind.dialect is self.engine.dialect
 
 
 def find_table(metadata: sa.MetaData, name: str) -> sa.Table | None:

@@ -105,7 +105,7 @@ class TaskQueue:
 
     def __init__(self, database: MainDatabase, table: sa.Table) -> None:
         self.table = table
-        self._database = database
+        self.database = self._database = database
         self._now = now = database.dialect.now
         columns, compile_ = table.c, database.compile
         # SQLAlchemy keeps the columns' own names for itself in an UPDATE.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 
-from ..commits.sessions import has_uncommitted_changes
+from ..commits.changes import has_uncommitted_changes
 from ..database.failures import first_line
 from ..errors import GiveUp, IdempotencyError, Reason, UsageError
 from ..lifecycle.attempt import Attempt
@@ -67,14 +67,20 @@ def _handoff(runtime: Runtime, task: Definition, request_id: bytes, call: Call) 
     queue = runtime.store.task_queue()
 
     def remove_row() -> None:
-        queue.remove(runtime.main_connection(), request_id)
+        queue.remove(runtime.main_connection(runtime.sessions.current()), request_id)
 
     def add_row() -> None:
         if call.resumes and call.resumes.earlier_steps:
             remove_row()  # A worker that finished an earlier task may have left its row.
         payload = runtime.store.payloads.pack(request_id, call)
         delay_ms = runtime.store.resume_ms
-        queue.add(runtime.main_connection(), request_id, task.name, payload, delay_ms)
+        queue.add(
+            runtime.main_connection(runtime.sessions.current()),
+            request_id,
+            task.name,
+            payload,
+            delay_ms,
+        )
 
     return TaskHandoff(add_row, remove_row)
 
@@ -88,7 +94,7 @@ def _defer_on_give_up(runtime: Runtime, task: Definition, call: Call) -> Iterato
         if task.on_give_up:
             session = runtime.sessions.current()
             session.rollback()
-            defer(runtime, task.on_give_up.name, os.urandom(ID_BYTES), call, 0)
+            defer(runtime, session, task.on_give_up.name, os.urandom(ID_BYTES), call, 0)
             session.commit()
         raise
 

@@ -1,29 +1,48 @@
 """Writes a deferred task's row in the current transaction."""
 
-import sqlalchemy as sa
+from functools import partial
+from time import monotonic
 
-from ..commits.sessions import WRITTEN_DATABASES
-from ..errors import IdempotencyError
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from ..commits.changes import WRITES, count_of
+from ..commits.pending import expect_commit
+from ..errors import IdempotencyError, UsageError
 from ..lifecycle.context import running_attempt
 from ..lifecycle.runtime import Runtime
 from ..storage.records import Call, TaskKey
 from ..storage.store import Store
-from .pending import expect_commit
+
+#: In a session's ``vars``, the time at which it deferred the first task that no worker has heard
+#: of.
+DEFERRED_AT = "flask_idem.deferred_at"
 
 
-def defer(runtime: Runtime, name: str, task_id: bytes, call: Call, delay_ms: int) -> None:
-    """Add the task's row, unless its key is known."""
-    session, connection = runtime.sessions.current(), runtime.main_connection()
+def defer(
+    runtime: Runtime, session: Session, name: str, task_id: bytes, call: Call, delay_ms: int
+) -> None:
+    """Add the task's row in the session's transaction, unless its key is known."""
+    attempt = running_attempt()
+    if attempt and attempt.writes_only_outside(session):
+        raise UsageError(
+            f"Task {name!r} is deferred while the view's uncommitted writes are in another session"
+            " or connection, so the two could not commit together. Pass the session that has them,"
+            f" as in {name}.using(session=...).defer(). The default is {runtime.sessions.name}."
+        )
+    connection = runtime.main_connection(session)
     queue, payload = runtime.store.task_queue(), runtime.store.payloads.pack(task_id, call)
-    written = {*vars(session).get(WRITTEN_DATABASES, ())}
+    writes = count_of(connection, WRITES)
     if call.key is None:
         queue.add(connection, task_id, name, payload, delay_ms)
     elif not _add_with_key(runtime, connection, name, task_id, call.key, payload, delay_ms):
         return
     # The row does not count as a write, or a transaction that writes only to another bind would
     # seem to write to the main database too.
-    vars(session).setdefault(WRITTEN_DATABASES, set()).intersection_update(written)
-    expect_commit(session, runtime.store.database, connection, name)
+    vars(connection)[WRITES] = writes
+    vars(session).setdefault(DEFERRED_AT, monotonic())
+    find_row = partial(queue.read, connection, task_id, is_known=False)
+    expect_commit(session, connection, f"Task {name!r}", find_row)
 
 
 def _add_with_key(

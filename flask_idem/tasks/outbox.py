@@ -15,8 +15,8 @@ from ..database.compiled import Row
 from ..errors import UsageError
 from ..jobs.scheduler import Job
 from ..jobs.worker import BackgroundWorker, TryResult, Worker
-from ..lifecycle.runtime import Runtime, current_runtime, runtime_of
-from .pending import COMMITTED_SINCE
+from ..lifecycle.runtime import Runtime, check_set_up, current_runtime
+from .deferral import DEFERRED_AT
 from .registry import AppTasks, Registry
 from .tries import Try, postpone
 
@@ -70,9 +70,10 @@ class Outbox:
             request_started.connect(self._start_once, app)
 
     def _start_once(self, _app: Flask, **_: object) -> None:
-        request_started.disconnect(self._start_once)
         self._served_in = os.getpid()
-        self.start()
+        with suppress(UsageError):  # The app has yet to bind its sessions, so try the next request.
+            self.start()
+            request_started.disconnect(self._start_once)
 
     def start(self) -> BackgroundWorker | None:
         """Start and return this process's background worker, unless tasks are left to others.
@@ -92,8 +93,8 @@ class Outbox:
             started = worker, list[Job]()
             if self._background.setdefault(pid, started) is started:
                 runtime.start()
-                started[1].append(Job(worker.wake, seconds, "poll"))
-                started[1].append(Job(self._report, _REPORT_SECONDS, "poll"))
+                started[1].append(Job(worker.poll, seconds, "poll", may_wait=False))
+                started[1].append(Job(self._report, _REPORT_SECONDS, "poll", may_wait=True))
         return self._background[pid][0]
 
     def _report(self) -> None:
@@ -122,14 +123,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def outbox_of(app: Flask) -> Outbox:
-    runtime_of(app)  # If the app is not set up, this raises and says how.
+    check_set_up(app)
     outbox: Outbox = app.extensions[OUTBOX]
     return outbox
 
 
 def wake_worker(session: Session) -> None:
     """Wake the background worker after a commit of tasks, so that they need not await a poll."""
-    since = vars(session).pop(COMMITTED_SINCE)
+    since = vars(session).pop(DEFERRED_AT)
     outbox = current_app.extensions.get(OUTBOX) if has_app_context() else None
     if outbox and (worker := outbox.start()):
         worker.wake(due_since_seconds=monotonic() - since)

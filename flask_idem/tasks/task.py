@@ -67,6 +67,8 @@ class Task(Definition, Generic[P, R]):
         :param delay: A deferred task does not start before this has passed.
         :param caller: Whose the task is, for its case and for ``erase``. The default is the current
             attempt's caller. It is no part of the key.
+        :param session: The session with whose commit a task is deferred. The default is
+            ``idem.session``.
         """
         return PreparedTask(self, options)
 
@@ -96,8 +98,9 @@ class PreparedTask(Generic[P, R]):
         :param kwargs: The function's keyword arguments.
         """
         task_id, call = self._prepare(args, kwargs, is_called=False)
-        delay = self._options.get("delay", timedelta(0))
-        defer(current_runtime(), self._task.name, task_id, call, -(-delay // MILLISECOND))
+        runtime, delay = current_runtime(), self._options.get("delay", timedelta(0))
+        session = runtime.sessions.chosen(self._options.get("session"))
+        defer(runtime, session, self._task.name, task_id, call, -(-delay // MILLISECOND))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R | None:
         """Run the task now, commit its writes and return its result.
@@ -111,6 +114,8 @@ class PreparedTask(Generic[P, R]):
         """
         if "delay" in self._options:
             raise UsageError(f"A call runs at once. To delay task {self._task.name!r}, defer it.")
+        if self._options.get("session") is not None:
+            raise UsageError("A call runs in idem.session. Only defer() takes session=.")
         task_id, call = self._prepare(args, kwargs, is_called=True)
         if call.key:
             return cast(R | None, call_with_key(current_runtime(), self._task, task_id, call))

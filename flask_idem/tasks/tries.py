@@ -68,6 +68,7 @@ class Try:
         try:
             call = self._call
             with self._app.app_context(), runs.new_attempt(self._runtime) as attempt:
+                self._runtime.sessions.close_with_context()
                 return self._reserve_and_run(attempt, call)
         except Overtaken:
             has_diverged = self._attempt is not None and self._attempt.steps.has_diverged

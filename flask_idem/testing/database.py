@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from flask import Flask
 from sqlalchemy.orm import Session
 
-from ..commits.sessions import has_uncommitted_changes
+from ..commits.changes import has_uncommitted_changes
 from ..jobs.worker import Ending
 from ..lifecycle.runtime import runtime_of
 from ..tasks.outbox import outbox_of
@@ -64,7 +64,7 @@ def read_tables(app: Flask, ignored: Collection[str]) -> dict[str, Counter[str]]
     """
     runtime = runtime_of(app)
     ours = runtime.store.database.tables
-    metadatas = {ours.records.metadata, *getattr(runtime.db, "metadatas", {}).values()}
+    metadatas = {ours.records.metadata, *getattr(runtime.sessions.db, "metadatas", {}).values()}
     tables = {table for metadata in metadatas for table in metadata.tables.values()} - {*ours}
     contents: dict[str, Counter[str]] = {}
     with _session_of(app) as session:

@@ -10,7 +10,7 @@ from flask import abort
 from flask_idem import attempt, exempt, policies
 from tests.support.bank import EVERYWHERE, KEY, Gate, is_replay
 
-pytestmark = pytest.mark.databases(*EVERYWHERE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*EVERYWHERE)]
 
 
 def as_json(bank, *arguments):

@@ -11,7 +11,7 @@ from flask import abort
 from flask_idem import UsageError, attempt
 from tests.support.bank import EVERYWHERE, SERVERS, Gate, in_parallel, problem
 
-pytestmark = pytest.mark.databases(*EVERYWHERE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*EVERYWHERE)]
 
 
 @pytest.fixture
@@ -82,6 +82,7 @@ def test_reading_on_another_connection_is_fine(bank):
 
 
 @pytest.mark.databases("sqlite")
+@pytest.mark.flask_sqlalchemy_only
 def test_another_bind_is_an_escape_unless_it_is_deliberate(make_bank, tmp_path):
     bank = make_bank(SQLALCHEMY_BINDS={"audit": f"sqlite:///{tmp_path}/audit.db"})
     audit = bank.db.Table("audit", sa.Column("line", sa.Integer), bind_key="audit")

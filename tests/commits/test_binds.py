@@ -38,7 +38,7 @@ def shop(request, database_url, tmp_path):
     with app.app_context():
         db.create_all()
         yield SimpleNamespace(**locals(), pay=lambda: db.session.add(Payment()))
-        db.session.remove()
+        db.session.rollback()
         idem.close(app)
         for engine in db.engines.values():
             engine.dispose()

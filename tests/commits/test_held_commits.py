@@ -10,7 +10,7 @@ from flask_sqlalchemy.track_modifications import models_committed
 from flask_idem import UsageError
 from tests.support.bank import EVERYWHERE, SERVERS, THREE, Gate, ignoring_result, is_replay
 
-pytestmark = pytest.mark.databases(*EVERYWHERE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*EVERYWHERE)]
 
 
 @pytest.fixture
@@ -142,6 +142,7 @@ def test_get_bind_is_the_engine_to_app_code(bank):
 
 
 @pytest.mark.databases(*THREE)
+@pytest.mark.flask_sqlalchemy_only
 def test_after_commit_listeners_wait_for_the_real_commit(make_bank):
     bank, seen = make_bank(SQLALCHEMY_TRACK_MODIFICATIONS=True), []
 

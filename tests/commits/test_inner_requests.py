@@ -9,7 +9,7 @@ from flask import request
 from flask_idem import attempt
 from tests.support.bank import THREE, UNKNOWN, is_replay, problem
 
-pytestmark = pytest.mark.databases("memory", *THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases("memory", *THREE)]
 
 
 @pytest.fixture(params=["a shared session", "a session of its own"])

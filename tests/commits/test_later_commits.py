@@ -11,7 +11,7 @@ from flask_idem import idempotent
 from flask_idem.wire import streams
 from tests.support.bank import THREE, UNKNOWN, Gate, ignoring_result, is_replay, problem
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 def commit_at(bank, place, commit):

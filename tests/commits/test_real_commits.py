@@ -13,7 +13,7 @@ from flask import abort, after_this_request
 from tests.support.bank import SERVERS, THREE, Gate, in_parallel, is_replay
 from tests.support.redis import redis_server  # noqa: F401
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 @pytest.fixture(params=["unprotected", "protected"])

@@ -16,7 +16,7 @@ from flask_idem.policies import DEFAULT, OPERATOR, STRIPE, TANITAR, WALLET
 from tests.support.bank import KEY, Gate, is_replay, problem
 from tests.support.processes import free_port
 
-pytestmark = pytest.mark.databases("sqlite")
+pytestmark = [pytest.mark.any_session, pytest.mark.databases("sqlite")]
 
 HOUR = 3_600_000
 DAY = 24 * HOUR

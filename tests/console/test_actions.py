@@ -5,7 +5,7 @@ import pytest
 from tests.console.desk import Desk, forms_of, words
 from tests.support.bank import THREE, UNKNOWN, in_parallel, is_replay, problem
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 once = pytest.mark.databases("sqlite")
 
 

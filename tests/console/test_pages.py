@@ -9,7 +9,7 @@ from flask_idem.console import pages
 from tests.console.desk import Desk, link, words
 from tests.support.bank import KEY, THREE, Gate
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 def test_the_overview_says_whether_a_person_is_needed(desk, bank):

@@ -109,6 +109,7 @@ def test_a_user_who_may_open_no_more_connections(make_bank, mariadb, database_ur
     bank.idem.close(bank.app)
     with bank.app.app_context():
         assert bank.idem.once("award", 1, lambda: 7) == (7, True)
+        bank.session.commit()
 
 
 @pytest.mark.databases("postgresql", "mariadb")

@@ -92,7 +92,7 @@ def test_a_periodic_job_outlives_a_thread_that_cannot_start(monkeypatch):
 
     job = None
     monkeypatch.setattr(scheduler, "spawn", spawn_or_fail)
-    job = scheduler.Job(ran.set, 0.05, "test")
+    job = scheduler.Job(ran.set, 0.05, "test", may_wait=True)
     wait_until(lambda: not failures)
     ran.clear()
     assert ran.wait(20)

@@ -8,7 +8,7 @@ from flask import abort, redirect, request
 from flask_idem import attempt, policies
 from tests.support.bank import EVERYWHERE, THREE, is_replay, problem
 
-pytestmark = pytest.mark.databases("sqlite")
+pytestmark = [pytest.mark.any_session, pytest.mark.databases("sqlite")]
 
 
 @pytest.mark.databases(*EVERYWHERE)

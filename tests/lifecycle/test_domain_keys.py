@@ -9,7 +9,7 @@ from flask_idem import IdempotencyError, UsageError, attempt, policies
 from flask_idem.testing import expire_keys
 from tests.support.bank import EVERYWHERE, SERVERS, in_parallel, problem
 
-pytestmark = pytest.mark.databases(*EVERYWHERE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*EVERYWHERE)]
 
 
 def award(bank, trigger=1, name="award"):

@@ -1,12 +1,13 @@
 """What each way of ending a view does to its writes and to its key."""
 
 import pytest
+import sqlalchemy as sa
 from flask import abort, make_response, redirect, request
 
 from flask_idem import UsageError, attempt, policies
 from tests.support.bank import EVERYWHERE, THREE, UNKNOWN, ignoring_result, is_replay, problem
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 class Declined(Exception):
@@ -147,7 +148,7 @@ def test_the_setting_makes_atomic_the_default_and_a_route_can_opt_out(make_bank)
 def test_an_update_that_changed_no_row_is_not_a_write(bank):
     @bank.route()
     def view():
-        bank.session.execute(bank.db.update(bank.Payment).values(amount=0))
+        bank.session.execute(sa.update(bank.Payment).values(amount=0))
         bank.session.commit()
         abort(409)
 

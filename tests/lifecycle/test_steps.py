@@ -7,7 +7,7 @@ from flask_idem import UsageError, attempt
 from flask_idem.testing import expire_keys
 from tests.support.bank import EVERYWHERE, SERVERS, THREE, UNKNOWN, Gate, is_replay, problem
 
-pytestmark = pytest.mark.databases(*EVERYWHERE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*EVERYWHERE)]
 
 
 def step(bank, amount, calls=None):

@@ -13,7 +13,7 @@ from flask_idem.testing import run_tasks
 from tests.support.bank import EVERYWHERE, KEY, THREE, UNKNOWN, in_parallel, problem
 from tests.tasks.test_keys import in_context, reason_of
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 def call(bank, method, *args, **kwargs):

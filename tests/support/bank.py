@@ -12,6 +12,7 @@ from flask import Flask, request
 from flask_sqlalchemy import SQLAlchemy
 
 from flask_idem import Idempotency, idempotent
+from tests.support.plain_db import Forwarding, PlainDb
 
 KEY = "0123456789abcdef"
 BODY = {"amount": 5}
@@ -24,32 +25,46 @@ UNAVAILABLE = (503, "IDEMPOTENCY_STORE_UNAVAILABLE")
 SERVERS = ("postgresql", "psycopg2", "mariadb")
 
 
+def caller():
+    return request.headers.get("Caller")
+
+
 class Bank:
     """A Flask app with the extension and one `payment` table.
 
     The `Caller` header is the scope, and `config` adds to the app's settings. The sweep and the
     polling for tasks are off by default. `runs` counts the calls of views added by `route`.
+    `sessions` is "db" for Flask-SQLAlchemy, or else a kind of `PlainDb`.
     """
 
     #: Reading a response to its end waits until it is stored, as a test of our tables needs.
     reads_responses = True
 
-    def __init__(self, url, *, create_tables=True, session_options=None, **config):
+    def __init__(self, url, *, sessions="db", create_tables=True, session_options=None, **config):
         self.app = Flask(__name__)
         self.app.config.update(
             {"SQLALCHEMY_DATABASE_URI": url, "TESTING": True, "IDEMPOTENCY_SWEEP_SECONDS": 0}
         )
         self.app.config.update({"IDEMPOTENCY_POLL_SECONDS": 0} | config)
-        self.db = db = SQLAlchemy(self.app, session_options=session_options)
-        self.session = db.session
+        if sessions == "db":
+            self.db = db = SQLAlchemy(self.app, session_options=session_options)
+            self.idem = Idempotency(db, scope=caller, app=self.app)
+        else:
+            self.db = db = PlainDb(self.app, sessions, session_options)
+            self.idem = Idempotency(db.factory, metadata=db.metadata, scope=caller, app=self.app)
+        self.sessions = sessions
+        is_ours = sessions == "sessionmaker"
+        self.session = Forwarding(lambda: self.idem.session) if is_ours else self.idem.session
 
         class Payment(db.Model):
-            id = db.Column(db.Integer, primary_key=True)
-            amount = db.Column(db.Integer, nullable=False)
-            reference = db.Column(db.String(20), unique=True)
+            __tablename__ = "payment"
+            id = sa.Column(sa.Integer, primary_key=True)
+            amount = sa.Column(sa.Integer, nullable=False)
+            reference = sa.Column(sa.String(20), unique=True)
 
+        if sessions != "db":
+            type.__setattr__(Payment, "query", Forwarding(lambda: self.session.query(Payment)))
         self.Payment = Payment
-        self.idem = Idempotency(db, scope=lambda: request.headers.get("Caller"), app=self.app)
         with self.app.app_context():
             self.engines = dict(db.engines)
             self.engine = db.engine

@@ -14,7 +14,7 @@ from tests.support.proxy import Proxy
 from tests.tasks.test_giving_up import CLOSED, Payouts
 from tests.tasks.test_keys import in_context, reason_of
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 def refunded(bank, **options):

@@ -13,7 +13,7 @@ from tests.support.bank import THREE, is_replay
 from tests.tasks.test_keys import in_context
 from tests.tasks.test_outbox import crediting
 
-pytestmark = pytest.mark.databases("sqlite")
+pytestmark = [pytest.mark.any_session, pytest.mark.databases("sqlite")]
 
 
 @pytest.mark.databases(*THREE)
@@ -75,16 +75,16 @@ def test_any_other_drop_is_reported(make_bank, caplog, view, testing):
 
 @pytest.mark.databases("postgresql", "psycopg2")
 @pytest.mark.parametrize("testing", [False, True])
-def test_a_commit_of_an_aborted_transaction_is_a_drop(make_bank, caplog, testing):
+def test_the_commit_of_an_aborted_transaction_raises(make_bank, testing):
     bank = make_bank(TESTING=testing)
     credit = crediting(bank)
     with bank.app.app_context():
         credit.defer(6)
         with suppress(sa.exc.DataError):
             bank.run("SELECT 1 / 0")
-        with pytest.raises(UsageError, match="will not run") if testing else nullcontext():
+        with pytest.raises(UsageError, match="Task 'credit' was lost"):
             bank.session.commit()
-    assert ("will not run" in caplog.text, bank.count("tasks")) == (True, 0)
+    assert bank.count("tasks") == 0
 
 
 @pytest.mark.databases("postgresql", "psycopg2")

@@ -11,7 +11,7 @@ from flask_idem.testing import run_tasks
 from tests.support.bank import THREE, UNKNOWN, Gate, problem
 from tests.tasks.test_keys import in_context, reason_of
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 class Payouts:

@@ -15,7 +15,7 @@ from flask_idem.testing import expire_keys, run_tasks
 from tests.support.bank import THREE, Gate, in_parallel
 from tests.tasks.test_outbox import crediting
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 def in_context(bank, function, *arguments, **options):

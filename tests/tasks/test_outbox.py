@@ -14,7 +14,7 @@ from flask_idem.testing import expire_keys, run_tasks
 from tests.support.bank import THREE, Bank, Gate, in_parallel
 from tests.support.processes import wait_until
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 NO_PAUSE = timedelta(0)
 

@@ -10,7 +10,7 @@ from flask_idem import attempt
 from flask_idem.testing import expire_keys, run_tasks
 from tests.support.bank import IN_PROGRESS, KEY, THREE, Gate, is_replay, problem
 
-pytestmark = pytest.mark.databases(*THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
 
 
 class Payouts:

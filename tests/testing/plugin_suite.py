@@ -1,6 +1,7 @@
 """An app's own suite, which knows nothing of keys. test_plugin.py runs it with --idem-twice."""
 
 import io
+import os
 from functools import wraps
 
 import pytest
@@ -16,7 +17,8 @@ from tests.testing.test_rollback_fixtures import engines_replaced, session_repla
 
 @pytest.fixture
 def bank(tmp_path):
-    bank = Bank(f"sqlite:///{tmp_path}/bank.db", SECRET_KEY="secret")
+    sessions = os.environ.get("SUITE_SESSIONS", "db")
+    bank = Bank(f"sqlite:///{tmp_path}/bank.db", sessions=sessions, SECRET_KEY="secret")
     bank.idem.protect(bank.app, scope=lambda: g.get("user") or session.get("user", "guest"))
     yield bank
     bank.close()

@@ -19,7 +19,7 @@ from flask_idem.testing.timing import Timing
 from tests.support.bank import BODY, EVERYWHERE, SERVERS
 from tests.testing.test_rollback_fixtures import engines_replaced, session_replaced
 
-pytestmark = pytest.mark.databases("sqlite")
+pytestmark = [pytest.mark.any_session, pytest.mark.databases("sqlite")]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 from flask_idem.testing.send import HEADER_ON_FORM
 from flask_idem.testing.timing import Timing
 from flask_idem.testing.verdicts import Heading
+from tests.support.plain_db import PLAIN_SESSIONS
 from tests.support.servers import PROJECT
 
 
@@ -27,9 +28,11 @@ def summary_of(run):
     }
 
 
-@pytest.fixture(scope="module")
-def summary():
-    return summary_of(run_pytest("tests/testing/plugin_suite.py", "--idem-twice"))
+@pytest.fixture(scope="module", params=["db", *PLAIN_SESSIONS])
+def summary(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SUITE_SESSIONS", request.param)
+        return summary_of(run_pytest("tests/testing/plugin_suite.py", "--idem-twice"))
 
 
 def test_the_summary_lists_each_route_under_its_verdict(summary):

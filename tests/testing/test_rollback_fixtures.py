@@ -18,17 +18,24 @@ from tests.support.servers import PROJECT
 from tests.tasks.test_giving_up import CLOSED, Payouts
 from tests.tasks.test_keys import in_context
 
-pytestmark = pytest.mark.databases("memory", *THREE)
+pytestmark = [pytest.mark.any_session, pytest.mark.databases("memory", *THREE)]
 
 
 def engines_replaced(bank, connection, monkeypatch):
-    """Flask-SQLAlchemy's recipe."""
+    """Flask-SQLAlchemy's recipe, or its like for a plain factory."""
+    if bank.sessions != "db":
+        monkeypatch.setitem(bank.db.sessionmaker.kw, "bind", connection)
+        return
     with bank.app.app_context():
         monkeypatch.setitem(bank.db.engines, None, connection)
 
 
 def session_replaced(bank, connection, monkeypatch):
     """SQLAlchemy's."""
+    if bank.sessions != "db":
+        monkeypatch.setitem(bank.db.sessionmaker.kw, "join_transaction_mode", "create_savepoint")
+        engines_replaced(bank, connection, monkeypatch)
+        return
     factory = sa.orm.sessionmaker(connection, join_transaction_mode="create_savepoint")
     bank.session = bank.db.session = sa.orm.scoped_session(factory)
 

@@ -10,7 +10,7 @@ from .mysql import MySQL
 from .postgresql import PostgreSQL
 from .sqlite import SQLite
 
-__all__ = ["UNKNOWN_DIALECT", "Detector", "Dialect", "assume_a_write", "dialect_of"]
+__all__ = ["UNKNOWN_DIALECT", "Detector", "Dialect", "SQLite", "assume_a_write", "dialect_of"]
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "postgresql": PostgreSQL,

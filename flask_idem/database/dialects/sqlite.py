@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
-from sqlalchemy.pool import QueuePool
+from sqlalchemy.pool import PoolProxiedConnection, QueuePool
 
 from .. import failures
 from ..failures import Failure
@@ -57,8 +57,9 @@ class SQLite(Dialect):
             if raw.in_transaction:
                 raw.execute("ROLLBACK")
 
-    def is_locked(self, raw: Any) -> bool:
+    def is_locked(self, pooled: PoolProxiedConnection) -> bool:
         """Tell at once, on one of our own connections, whether another holds the write lock."""
+        raw: Any = pooled.dbapi_connection
         raw.execute("PRAGMA busy_timeout = 0")
         try:
             return not (self.try_to_send(raw, "BEGIN IMMEDIATE") and raw.execute("ROLLBACK"))
