@@ -186,8 +186,9 @@ def test_a_message_that_comes_twice_is_collected_once(tmp_path):
     names["idem"].close(names["app"])
 
 
-def test_a_webhook_that_is_delivered_twice_writes_one_row(tmp_path):
-    names = example_with("def payment_received", tmp_path)
+@pytest.mark.parametrize("text", ["once = idem.once(", "session=session"])
+def test_a_webhook_that_is_delivered_twice_writes_one_row(text, tmp_path):
+    names = example_with(text, tmp_path)
     app, event = names["app"], {"id": "evt_1", "amount": 5}
     names["idem"].protect(app)
     answers = [app.test_client().post("/webhooks/payments", json=event).json for _ in range(2)]
