@@ -30,6 +30,7 @@ SECTIONS = (
     "task-start",
     "task-drain",
     "task-backlog",
+    "tenants",
 )
 
 
