@@ -143,7 +143,9 @@ class PairStage:
     def _recover(self, move, error):
         """Go on as an app would. Only `once` promises to clean up after its own failure."""
         is_once = isinstance(move, Write) and move.pair == "once"
-        if is_once and isinstance(error, Abandon | UsageError):
+        # An undone key still counts as a write, and would draw later tasks to its connection.
+        is_split = self.view.routing == "payments"
+        if is_once and not is_split and isinstance(error, Abandon | UsageError):
             # A refusal rolls back the other sessions in which the function has left changes.
             self.account.open.clear()
         else:
@@ -152,9 +154,12 @@ class PairStage:
 
     def _tear_down(self, _error):
         if second := g.pop("places", {}).get("second"):
-            with suppress(sa.exc.SQLAlchemyError, UsageError), second:
-                if self.view.commits_in_teardown:
-                    second.commit()
+            try:
+                with second:
+                    if self.view.commits_in_teardown:
+                        second.commit()
+            except (UsageError, sa.exc.SQLAlchemyError):
+                self.account.roll_back("second")  # The app has been told.
 
     def _make(self, move):
         match move:
