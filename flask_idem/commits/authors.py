@@ -49,6 +49,8 @@ class Authors:
         self._apps_changes: WeakKeyDictionary[Session, Changes] = WeakKeyDictionary()
         #: The sessions that hold pending changes of a view that has stopped running.
         self.left_by_view: WeakSet[Session] = WeakSet()
+        #: The sessions that first had unflushed changes in ``attempt.outside_transaction()``.
+        self.left_out: WeakSet[Session] = WeakSet()
 
     def of_statement(self, *, is_on_main_connection: bool = False) -> Author:
         """Return the author of a statement that starts now."""
@@ -79,10 +81,15 @@ class Authors:
         """Count the block's statements as the app's, also on threads that copy its context."""
         earlier = _leaving_out.get()
         _leaving_out.set((*earlier, self))
+        changed = self._changed_sessions()
         try:
             yield
         finally:
             _leaving_out.set(earlier)
+            self.left_out |= self._changed_sessions() - changed
+
+    def _changed_sessions(self) -> set[Session]:
+        return {*filter(has_unflushed_changes, self.sessions if self.is_on_own_thread() else ())}
 
     def set_running(self, author: Author) -> None:
         """Let ``author`` run from now on, and note whose the pending changes are."""
@@ -117,6 +124,7 @@ class Authors:
         self.flushing = self._next_flush = None
         self._apps_changes.pop(session, None)
         self.left_by_view.discard(session)
+        self.left_out.discard(session)
 
     def has_unflushed_changes(self, author: Author) -> bool:
         if author is Author.VIEW and self.left_by_view:

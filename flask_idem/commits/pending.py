@@ -27,7 +27,9 @@ from .changes import (
 )
 
 #: In a session's ``vars``, from the start of its commit. Listeners may still write and defer then.
-IS_COMMITTING = "flask_idem.is_committing"
+_IS_COMMITTING = "flask_idem.is_committing"
+#: In a session's ``vars``, the innermost savepoint at the last ``before_commit`` event.
+_ANNOUNCED = "flask_idem.announced"
 
 _OTHER_BIND = (
     "{} is deferred in a transaction that writes only to another bind or connection, so the two"
@@ -79,33 +81,62 @@ def expect_commit(
     failures = count_of(connection, FAILURES)
     pending = _Pending(what, innermost(session), connection, failures, savepoint, find_task)
     vars(session).setdefault(AWAITING_COMMIT, []).append(pending)
-    check_commit(session)
+    check_commit(session, [pending])
 
 
-def check_commit(session: Session) -> None:
+def announce_commit(session: Session) -> None:
+    """Check a commit that is starting, unless it only releases a savepoint."""
+    savepoint, notes = session.get_nested_transaction(), vars(session)
+    # A transaction that commits over an open savepoint is announced, and then the savepoint is.
+    if savepoint is None or notes.get(_ANNOUNCED) is savepoint:
+        notes[_IS_COMMITTING] = True
+        check_commit(session)
+    else:
+        notes[_ANNOUNCED] = savepoint
+
+
+def check_commit(session: Session, pending: list[_Pending] | None = None) -> None:
     """Once a committing session has flushed all, raise if the commit would lose or part a write.
 
     We do not flush for it, since the app's own listeners may want to see what is unflushed.
     """
-    pending: list[_Pending] = vars(session).get(AWAITING_COMMIT, [])
-    if not (pending and IS_COMMITTING in vars(session)) or has_unflushed_changes(session):
+    pending = pending or vars(session).get(AWAITING_COMMIT)
+    if not (pending and _IS_COMMITTING in vars(session)):
         return
     written = connections_with(session, WRITES)
-    for each in pending:
-        if each.find_task and written and each.connection not in written:
-            raise UsageError(_OTHER_BIND.format(each.what))
+    parted = [each for each in pending if each.find_task and each.connection not in written]
     suspects = [each for each in pending if each.has_met_a_failure]
-    if suspects and _is_lost(lost := next((s for s in suspects if s.find_task), suspects[0])):
+    if not ((written and parted) or suspects) or has_unflushed_changes(session):
+        return
+    if written and parted:
+        raise UsageError(_OTHER_BIND.format(parted[0].what))
+    if _is_lost(lost := next((each for each in suspects if each.find_task), suspects[0])):
         raise UsageError(_LOST.format(lost.what))
 
 
+def is_aborted(connection: sa.Connection) -> bool:
+    """Tell whether PostgreSQL would answer a COMMIT with a rollback, and with no error."""
+    driver = dialect_of(connection.engine).driver
+    return not connection.invalidated and driver.has_failed(connection.connection.dbapi_connection)
+
+
 def _is_lost(pending: _Pending) -> bool:
-    connection = pending.connection
-    # PostgreSQL would answer the COMMIT with a rollback, and with no error.
-    if dialect_of(connection.engine).driver.has_failed(connection.connection.dbapi_connection):
+    if is_aborted(pending.connection):
         return True
     is_explained = pending.savepoint is not None and not pending.savepoint.is_active
     return pending.find_task is not None and not (is_explained or pending.find_task())
+
+
+def forget_committed(session: Session) -> None:
+    if AWAITING_COMMIT in vars(session) and not session.in_nested_transaction():
+        del vars(session)[AWAITING_COMMIT]
+
+
+def take_pending(session: Session) -> list[_Pending] | None:
+    """Forget a transaction that has ended, and return what it has left uncommitted."""
+    vars(session).pop(_IS_COMMITTING, None)
+    vars(session).pop(_ANNOUNCED, None)
+    return vars(session).pop(AWAITING_COMMIT, None)  # type: ignore[no-any-return]
 
 
 def forget_rolled_back(session: Session) -> None:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from ..signals import log
+from .pending import forget_committed
 from .sessions import RequestSession, current_context_id
 
 #: These modules' ``get_bind`` sends a table's reads and writes to the same engine.
@@ -116,6 +117,7 @@ class DeferredListeners:
 
     def __call__(self, session: Session) -> None:
         self._commits += 1
+        forget_committed(session)
         self._on_commit(session)
 
     def __getattr__(self, name: str) -> Any:

@@ -184,7 +184,10 @@ class RequestSession:
     def confine(self, what: str) -> Confinement:
         """Begin to follow a piece of work whose writes are to commit with this session."""
         advice = f"Only {self.sessions.name} commits with it. Write through that, or commit them."
-        return Confinement(what, advice, self.sessions.existing)
+        return Confinement(what, advice, self._existing)
+
+    def _existing(self) -> Session | None:
+        return self.sessions.existing() if self.context_id == current_context_id() else self.known
 
     def is_this(self, session: Session) -> bool:
         """Tell whether ``session`` is the request's session."""

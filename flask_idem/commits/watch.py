@@ -17,7 +17,6 @@ from .changes import (
     connections_of,
     connections_with,
     has_uncommitted_changes,
-    has_unflushed_changes,
     innermost,
     is_within,
 )
@@ -244,9 +243,9 @@ class Watch:
         has_others = any(each.has_writes for each in others) or any(
             self.authors.has_new_changes(each)
             for each in self.authors.sessions
-            if each is not session
+            if not (each is session or each in self.authors.left_out or is_ignored(each.bind))
         )
-        if not has_others or has_unflushed_changes(session):
+        if not has_others or self.authors.has_new_changes(session):
             return False
         writes.ask_the_database()
         return not any(

@@ -11,10 +11,11 @@ from sqlalchemy.orm import Session
 
 from ..commits import forks
 from ..commits.authors import Author
-from ..commits.changes import commit_lone_tasks
+from ..commits.changes import WRITES, commit_lone_tasks, connections_with
 from ..commits.confinement import Confinement
 from ..commits.hold import ROLLED_BACK
 from ..commits.journal import Journal
+from ..commits.pending import is_aborted
 from ..commits.sessions import current_context_id
 from ..commits.watch import Watch
 from ..commits.writes import Loss
@@ -313,8 +314,10 @@ class Attempt:
     def _commit_with_response(self) -> None:
         watch, writes, has_succeeded = self.watch, self.writes, self.state.has_succeeded
         if has_succeeded and self.terms.options.get("commit"):
-            watch.session.get().commit()
-            if writes.loss is Loss.FAILED:
+            session = watch.session.get()
+            is_lost = any(map(is_aborted, connections_with(session, WRITES)))  # Even with no key.
+            session.commit()
+            if is_lost or writes.loss is Loss.FAILED:
                 raise UsageError(ROLLED_BACK)
         if writes.hold:
             if not has_succeeded:

@@ -8,7 +8,7 @@ import flask
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
-from ..commits.changes import connections_of, innermost
+from ..commits.changes import WRITES, connections_of, count_of, innermost
 from ..commits.confinement import Confinement
 from ..commits.hold import ROLLED_BACK
 from ..commits.pending import expect_commit
@@ -99,7 +99,12 @@ def _all_or_nothing(
         raise UsageError("idem.once needs a transaction, and this session is in AUTOCOMMIT mode.")
     if not is_idle:
         with session.begin_nested() as savepoint:
-            yield savepoint
+            writes = count_of(connection, WRITES)
+            try:
+                yield savepoint
+            except BaseException:
+                vars(connection)[WRITES] = writes  # Or the undone key would attract later tasks.
+                raise
         return
     transaction = session.get_transaction()
     assert transaction is not None
@@ -146,7 +151,11 @@ def _call(
     try:
         with Confinement(f"The function of {what}", advice, lambda: session) as confinement:
             confinement.before_write = refuse_write_elsewhere
-            result = (attempt.results if attempt else Results()).encode(function(), what)
+            try:
+                result = (attempt.results if attempt else Results()).encode(function(), what)
+            except Exception:
+                confinement.check(may_flush=False)  # They would commit later, with no key.
+                raise
             if not transaction.is_active:
                 raise _ended_error(what)
             session.flush()

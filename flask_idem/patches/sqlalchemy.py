@@ -23,8 +23,15 @@ from ..commits.changes import (
     note_connection,
     note_transaction,
 )
-from ..commits.confinement import confinements, note_statement
-from ..commits.pending import IS_COMMITTING, check_commit, forget_rolled_back, report_dropped
+from ..commits.confinement import confinements, note_statement, running_confinements
+from ..commits.pending import (
+    announce_commit,
+    check_commit,
+    forget_committed,
+    forget_rolled_back,
+    report_dropped,
+    take_pending,
+)
 from ..commits.pin import pin_of, pins
 from ..commits.pooled import listener_of
 from ..commits.statements import calls_a_function, may_write, text_of
@@ -41,6 +48,7 @@ from ..tasks.outbox import wake_worker
 def listen() -> None:
     """Add permanent listeners to all engines and sessions, including those that are made later."""
     _wrap_checkouts()
+    _wrap_close()
     for name in ("do_execute", "do_executemany", "do_execute_no_params"):
         # First, since a listener that runs the statement itself silences those after it.
         sa.event.listen(sa.Engine, name, _before_statement, insert=True)
@@ -50,6 +58,7 @@ def listen() -> None:
     sa.event.listen(Session, "before_flush", _flush_announced)
     sa.event.listen(Session, "after_flush_postexec", _flush_done)
     sa.event.listen(Session, "before_commit", _commit_announced)
+    sa.event.listen(Session, "after_commit", forget_committed, insert=True)
     sa.event.listen(Session, "after_commit", _session_committed)
     sa.event.listen(Session, "after_rollback", forget_rolled_back)
     sa.event.listen(Session, "after_soft_rollback", _session_rolled_back)
@@ -117,6 +126,21 @@ def _statement_failed(context: ExceptionContext) -> None:
 # Sessions
 
 
+def _wrap_close() -> None:
+    """Show confinements each session that closes. It drops its objects before any event."""
+    close = Session.close
+
+    @wraps(close)
+    def close_watched(session: Session) -> None:
+        try:
+            for confinement in running_confinements() if confinements else ():
+                confinement.note_close(session)
+        finally:
+            close(session)
+
+    Session.close = close_watched  # type: ignore[method-assign, assignment]
+
+
 def _watch_of(session: Session) -> Watch | None:
     """Return the watch for the session's events, or ``None`` if it is another thread's session."""
     attempt = current.get()
@@ -142,6 +166,8 @@ def _transaction_created(session: Session, transaction: SessionTransaction) -> N
         watch.transaction_created(session, transaction)
     if transaction.parent is None:
         note_transaction(session)
+        for confinement in running_confinements() if confinements else ():
+            confinement.unconnected.add(session)
         if (attempt := current.get()) and attempt.has_started:
             attempt.session.note_use(session)
         if pins and (pin := pin_of(session)):
@@ -150,6 +176,8 @@ def _transaction_created(session: Session, transaction: SessionTransaction) -> N
 
 def _session_began(session: Session, _transaction: object, connection: sa.Connection) -> None:
     note_connection(session, connection)
+    for confinement in running_confinements() if confinements else ():
+        confinement.note_begin(session, connection)
     if open_watches and (watch := _watch_of(session)):
         watch.session_began(session, connection)
 
@@ -167,9 +195,7 @@ def _flush_done(session: Session, _context: object) -> None:
 def _commit_announced(session: Session) -> None:
     if vars(session).get(RUNNING):
         refuse_the_functions_commit(session)
-    if not session.in_nested_transaction():
-        vars(session)[IS_COMMITTING] = True
-        check_commit(session)
+    announce_commit(session)
 
 
 def _session_committed(session: Session) -> None:
@@ -192,8 +218,7 @@ def _transaction_ended(session: Session, transaction: SessionTransaction) -> Non
     watch, dropped = _watch_of(session) if open_watches else None, None
     if transaction.parent is None:
         forget_transaction(session)
-        pending = vars(session).pop(AWAITING_COMMIT, None)
-        dropped = None if vars(session).pop(IS_COMMITTING, False) else pending
+        dropped = take_pending(session)
         if watch:
             watch.session_ended(session)
     elif not transaction.nested:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 
 from ..commits.changes import has_uncommitted_changes
+from ..commits.savepoints import first_error
 from ..database.failures import first_line
 from ..errors import GiveUp, IdempotencyError, Reason, UsageError
 from ..lifecycle.attempt import Attempt
@@ -115,7 +116,7 @@ def call_with_key(runtime: Runtime, task: Definition, task_id: bytes, call: Call
     runtime.start()
     operation = runs.operation_of(task.name, task_id, call)
     try:
-        with runs.new_attempt(runtime) as attempt:
+        with first_error(), runs.new_attempt(runtime) as attempt:
             finding = runs.reserve(attempt, operation)
             if finding.verdict != "reserved":
                 return _earlier_result(runtime, task, finding)

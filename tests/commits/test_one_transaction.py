@@ -449,7 +449,7 @@ def test_a_hook_adds_a_row_that_the_view_completes(bank, status):
         return ({}, 201) if request.json == 201 else abort(400)
 
     assert bank.post(json=status).status_code == status
-    assert bank.amounts() == ([11, 3, 5] if status == 201 else [1, 2, 3])
+    assert bank.amounts() == ([11, 3, 5] if status == 201 else [11, 3])
 
 
 def test_the_record_joins_a_session_that_the_view_opens(bank):

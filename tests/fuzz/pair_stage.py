@@ -143,9 +143,7 @@ class PairStage:
     def _recover(self, move, error):
         """Go on as an app would. Only `once` promises to clean up after its own failure."""
         is_once = isinstance(move, Write) and move.pair == "once"
-        # An undone key still counts as a write, and would draw later tasks to its connection.
-        is_split = self.view.routing == "payments"
-        if is_once and not is_split and isinstance(error, Abandon | UsageError):
+        if is_once and isinstance(error, Abandon | UsageError):
             # A refusal rolls back the other sessions in which the function has left changes.
             self.account.open.clear()
         else:

@@ -140,6 +140,4 @@ class _Author:
         if pair != "once" and place in ("second", "block"):
             passes = True  # Nothing else tells a task which write it goes with.
         raises = pair == "once" and chance.random() < 0.15
-        if place == "second" and not passes:
-            raises = False  # What a failed function leaves in another session is not rolled back.
         return [Write(next(self._marks), place, self._how(), pair, passes, raises)]

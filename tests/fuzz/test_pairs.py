@@ -41,8 +41,7 @@ def check_view(stage, view, caplog):
     if status == 201:
         assert account.committed <= writes, "A commit raised nothing, and yet lost a write."
         lost = account.kept() - writes
-        # With no key, the guard does not notice that PostgreSQL has aborted the transaction.
-        if view.mode == "commit" and (view.keyed or "app" not in account.aborted):
+        if view.mode == "commit":
             assert not lost, f"A success lacks the rows {lost}."
         for n in (lost & account.watched()) | (writes & account.late - ours):
             assert f"'mark {n}'" in caplog.text, f"Pair {n} was dropped in silence."
