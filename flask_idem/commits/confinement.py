@@ -179,8 +179,8 @@ def _holds_a_write(transaction: sa.RootTransaction, detector: Detector) -> bool:
     if not transaction.is_active or connection.invalidated:
         return False
     driver, raw = dialect_of(connection.engine).driver, connection.connection.dbapi_connection
-    # A connection that is streaming a query's rows cannot be asked.
-    can_tell = detector is assume_a_write or not driver.is_busy(raw)
+    # A connection cannot be asked while it streams a query's rows, or once it is aborted.
+    can_tell = detector is assume_a_write or not (driver.is_busy(raw) or driver.has_failed(raw))
     return driver.in_transaction(raw) and can_tell and detector(False)
 
 

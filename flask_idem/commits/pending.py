@@ -132,11 +132,14 @@ def forget_committed(session: Session) -> None:
         del vars(session)[AWAITING_COMMIT]
 
 
-def take_pending(session: Session) -> list[_Pending] | None:
+def take_pending(session: Session) -> list[_Pending]:
     """Forget a transaction that has ended, and return what it has left uncommitted."""
-    vars(session).pop(_IS_COMMITTING, None)
-    vars(session).pop(_ANNOUNCED, None)
-    return vars(session).pop(AWAITING_COMMIT, None)  # type: ignore[no-any-return]
+    notes = vars(session)
+    notes.pop(_ANNOUNCED, None)
+    pending: list[_Pending] = notes.pop(AWAITING_COMMIT, [])
+    if notes.pop(_IS_COMMITTING, False):  # A commit that has met a failure has raised already.
+        return [each for each in pending if count_of(each.connection, FAILURES) == each.failures]
+    return pending
 
 
 def forget_rolled_back(session: Session) -> None:

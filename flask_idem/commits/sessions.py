@@ -184,10 +184,13 @@ class RequestSession:
     def confine(self, what: str) -> Confinement:
         """Begin to follow a piece of work whose writes are to commit with this session."""
         advice = f"Only {self.sessions.name} commits with it. Write through that, or commit them."
-        return Confinement(what, advice, self._existing)
+        context_id = current_context_id()
 
-    def _existing(self) -> Session | None:
-        return self.sessions.existing() if self.context_id == current_context_id() else self.known
+        def find_session() -> Session | None:
+            # A nested app context has a session of its own, which we do not commit.
+            return self.sessions.existing() if context_id == current_context_id() else self.known
+
+        return Confinement(what, advice, find_session)
 
     def is_this(self, session: Session) -> bool:
         """Tell whether ``session`` is the request's session."""

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles, deregister
 from sqlalchemy.orm import Session, configure_mappers
 from sqlalchemy_continuum import VersioningManager, make_versioned, remove_versioning
 
@@ -14,6 +15,16 @@ from tests.support.bank import THREE, is_replay
 pytestmark = pytest.mark.databases(*THREE)
 
 INSERTED, UPDATED = 0, 1
+
+# Importing Continuum changes BIGINT on SQLite for the whole process, and so for other tests.
+deregister(sa.BigInteger)
+
+
+@pytest.fixture(autouse=True)
+def _continuums_integers():
+    compiles(sa.BigInteger, "sqlite")(lambda *_, **__: "INTEGER")
+    yield
+    deregister(sa.BigInteger)
 
 
 @pytest.fixture
