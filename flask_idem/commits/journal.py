@@ -247,6 +247,9 @@ class Journal:
             if not self.has_written and self._writer.confirmed.state in (None, _CASE):
                 self._writer.write_alone(self._progress(steps))  # It could not join that commit.
 
+    def has_room_for(self, result: str) -> bool:
+        return self._store.fence.fits(len(result) + sum(map(len, self.steps.values())))
+
     def note_divergence(self) -> None:
         self.has_written = self.has_diverged = True
 
@@ -284,7 +287,7 @@ class Journal:
     def prepare_outcome(self, response: StoredResponse) -> bool:
         """Build the outcome for a later commit. Return whether it is small enough to send."""
         self.outcome = self._outcome(response, self.operation.id)
-        return self._store.fence.fits(self.outcome)
+        return self._store.fence.fits(len(self.outcome.payload))
 
     def let_outcome_skip_the_flush(self) -> None:
         self._must_flush_outcome = False

@@ -4,6 +4,7 @@ Each ``TypedDict`` serves two readers: type checkers use its types, and ``check_
 marshmallow field in each annotation. The public function's docstring says what the options mean.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, TypedDict
@@ -18,6 +19,7 @@ from ..errors import UsageError
 from ..policies import Policy
 from .schemas import describe_errors, schema_of
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 MILLISECOND = timedelta(milliseconds=1)
 Id = str | int | UUID
 Scope = Id | tuple[Id, ...]
@@ -98,6 +100,13 @@ class OnceOptions(TypedDict, total=False):
     payload: Annotated[Any, Raw(allow_none=True)]
     session: Annotated[AnySession | None, Raw(allow_none=True)]
     retention: Annotated[timedelta, _duration(least=MILLISECOND)]
+
+
+def check_storable(text: str, what: str) -> str:
+    """Return ``text``, or raise ``UsageError`` if it could not be stored as UTF-8."""
+    if _SURROGATE.search(str(text)):
+        raise UsageError(f"{what} has a lone surrogate, which cannot be stored: {text!a}.")
+    return text
 
 
 def check_options(options: Options) -> Options:

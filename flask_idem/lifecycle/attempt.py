@@ -21,7 +21,7 @@ from ..commits.watch import Watch
 from ..commits.writes import Loss
 from ..config.terms import Mode, Terms
 from ..database.pool import Work
-from ..errors import UsageError
+from ..errors import GiveUp, UsageError
 from ..signals import OpenedCase, announce_case, case_opened
 from ..storage import identity
 from ..storage.fence import Overtaken
@@ -406,14 +406,20 @@ class Attempt:
         self._undo_held_commits()
         self._undo_uncommitted_writes()
 
-    def has_known_outcome(self, is_deliberate: bool) -> bool:
-        """Tell whether the steps account for all that a task has done, as it gives up.
+    def may_be_undone_after(self, error: BaseException) -> bool:
+        """Tell whether a task that ends with ``error`` has failed, and its steps are all it did.
 
-        Under ``atomic=False`` only the task itself can say so, by a deliberate ``GiveUp``.
+        Under ``atomic=False`` only the task itself can say so, by a deliberate ``GiveUp``. After an
+        outage, the try may have done its work and failed only to record that.
         """
-        assert self._journal is not None
-        is_vouched_for = is_deliberate or self._mode is not Mode.AT_MOST_ONCE
-        return is_vouched_for and not self._journal.has_unaccounted_writes
+        is_vouched_for = isinstance(error, GiveUp) or self._mode is not Mode.AT_MOST_ONCE
+        is_unknown = (
+            self._journal.has_unaccounted_writes if self._journal else self.writes.fatal.error
+        )
+        is_outage = self.runtime.store.database.is_transient(error)
+        return is_vouched_for and not (
+            is_unknown or is_outage or self.steps.is_inner_failure(error)
+        )
 
     def give_up(self, park: Work[None], *, is_final: bool) -> None:
         """Run ``park``, which turns a task into a case. With ``is_final``, no retry resumes it."""

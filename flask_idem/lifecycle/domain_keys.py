@@ -12,7 +12,7 @@ from ..commits.changes import WRITES, connections_of, count_of, innermost
 from ..commits.confinement import Confinement
 from ..commits.hold import ROLLED_BACK
 from ..commits.pending import expect_commit
-from ..config.options import MILLISECOND, OnceOptions, Scope, check_against
+from ..config.options import MILLISECOND, OnceOptions, Scope, check_against, check_storable
 from ..errors import UsageError
 from ..storage import identity, values
 from ..storage.records import State
@@ -45,7 +45,7 @@ def run_once(
     if not isinstance(name, str) or not parts or not all(parts):
         raise UsageError("idem.once takes a name that is a str, and a key with no empty part.")
     check_against(OnceOptions, options)
-    record_id = identity.domain_id(name, parts)
+    record_id = identity.domain_id(check_storable(name, "A domain key's name"), parts)
     # With no payload the id serves as the fingerprint, and nothing is compared.
     fingerprint = _fingerprint(record_id, options["payload"]) if "payload" in options else record_id
     retention_ms = options["retention"] // MILLISECOND if "retention" in options else None

@@ -27,7 +27,7 @@ class Results:
         """Return the text to store. The first run gets its result from that, as later ones do."""
         try:
             text = values.encode(value, _convert_with_apps_json)
-        except (TypeError, ValueError, RecursionError) as error:
+        except Exception as error:  # The app's JSON provider may raise anything.
             raise UsageError(f"The result of {what} must be JSON: {error}.") from error
         return self.vetted(text, f"The result of {what}")
 

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from werkzeug.exceptions import HTTPException
 
 from ..commits.journal import Journal
 from ..commits.sessions import current_context_id
 from ..commits.watch import Watch
+from ..config.options import check_storable
 from ..config.terms import Mode
-from ..errors import UsageError
+from ..errors import GiveUp, UsageError
 from ..signals import log
 from ..storage import values
 from ..storage.fence import Overtaken
@@ -59,6 +60,8 @@ class Steps:
         self.reached: list[str] = []
         #: The tasks whose functions have returned.
         self.returned: set[str] = set()
+        #: The last error of a task that another called, if it must not have that one undone.
+        self.inner_error: BaseException | None = None
         self._mode = mode
         self._state = state
         self._watch = watch
@@ -83,6 +86,31 @@ class Steps:
             yield
         finally:
             self.is_in_task = was_in_task
+
+    @contextmanager
+    def in_inner_task(self) -> Iterator[None]:
+        """Note an error of a task that another has called, whose work may be done by now."""
+        journal = self._journal
+        had_progress = journal is not None and journal.has_progress
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, GiveUp) or had_progress or (journal and journal.steps):
+                self.inner_error = error
+            raise
+
+    def is_inner_failure(self, error: BaseException | None) -> bool:
+        """Tell whether a task ends for another's error. Its own ``GiveUp`` says that it knows."""
+        while error and error is not self.inner_error and not isinstance(error, GiveUp):
+            error = error.__context__
+        return error is not None and error is self.inner_error
+
+    def stop_as_unknown(self, what: str, mistake: UsageError) -> NoReturn:
+        """Leave a case, even if the error is caught. Another try would only repeat the effects."""
+        if self._journal:
+            self._journal.committed({f"({what})": []})
+            self._writes.count_for_outer()
+        self._writes.fatal.throw(mistake)
 
     def check_answer(self, status: int) -> None:
         """Keep an answer from becoming the outcome if that would leave steps' work unfinished."""
@@ -178,11 +206,17 @@ class Steps:
         with session.confine(f"The {what}"):
             result = function()
             session.check_unchanged()
-        return self._results.encode(result, what)
+        try:
+            text = self._results.encode(result, what)
+            if self._journal and not self._journal.has_room_for(text):
+                raise UsageError(f"The result of {what} is too large for the database to store.")
+        except UsageError as mistake:
+            self.stop_as_unknown(what, mistake)
+        return text
 
     def _check(self, name: str) -> None:
-        if fault := self._fault(name):
-            self._writes.fatal.check()
+        self._writes.fatal.check()
+        if fault := self._fault(check_storable(name, "A step's name")):
             self._writes.fatal.throw(UsageError(fault))
 
     def _fault(self, name: str) -> str | None:

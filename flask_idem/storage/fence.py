@@ -90,9 +90,8 @@ class Fence:
         route = route[:ROUTE_LENGTH]
         return Record(record_id, str(state), random_number(), fingerprint, payload, route, status)
 
-    def fits(self, record: Record) -> bool:
-        """Tell whether the record is small enough for the server to accept."""
-        size = len(record.payload)
+    def fits(self, size: int) -> bool:
+        """Tell whether a payload of this size is small enough for the server to accept."""
         return size < 2**18 or size <= (self._database.payload_limit or size)
 
     def write(

@@ -35,6 +35,21 @@ _DETAILS = {
 def call_without_key(runtime: Runtime, task: Definition, call: Call) -> object:
     """Run the task as part of the current attempt, or by itself if there is none."""
     attempt = running_attempt()
+    if attempt is None or not attempt.steps.is_in_task:
+        return _call_without_key(runtime, attempt, task, call)
+    if task.on_give_up:
+        mistake = UsageError(
+            f"Task {task.name!r} has on_give_up, which cannot run when another task calls it."
+            f" Defer it instead, with {task.name}.defer()."
+        )
+        attempt.steps.stop_as_unknown(f"task {task.name!r}", mistake)
+    with attempt.steps.in_inner_task():
+        return _call_without_key(runtime, attempt, task, call)
+
+
+def _call_without_key(
+    runtime: Runtime, attempt: Attempt | None, task: Definition, call: Call
+) -> object:
     if attempt and attempt.can_be_joined():
         with acting_for(attempt):
             return _run_within(attempt, task, call)
@@ -50,7 +65,7 @@ def _run_within(attempt: Attempt, task: Definition, call: Call) -> object:
     if attempt.steps.is_in_task:  # A worker would finish it as part of the task that called it.
         return runs.run_as_a_step(attempt, task, call.arguments, None)
     if operation is None:
-        with _defer_on_give_up(attempt.runtime, task, call):
+        with _defer_on_give_up(attempt, task, call):
             return runs.run_as_a_step(attempt, task, call.arguments, None)
     request = operation.fingerprint, operation.caller, operation.route
     resumes = Resumption(*request, attempt.terms.retention_ms, [*attempt.steps.reached])
@@ -87,13 +102,13 @@ def _handoff(runtime: Runtime, task: Definition, request_id: bytes, call: Call) 
 
 
 @contextmanager
-def _defer_on_give_up(runtime: Runtime, task: Definition, call: Call) -> Iterator[None]:
+def _defer_on_give_up(attempt: Attempt, task: Definition, call: Call) -> Iterator[None]:
     """Defer the ``on_give_up`` task if the block gives up. With no key, no case is opened."""
     try:
         yield
-    except GiveUp:
-        if task.on_give_up:
-            session = runtime.sessions.current()
+    except GiveUp as error:
+        if task.on_give_up and attempt.may_be_undone_after(error):
+            runtime, session = attempt.runtime, attempt.session.get()
             session.rollback()
             defer(runtime, session, task.on_give_up.name, os.urandom(ID_BYTES), call, 0)
             session.commit()

@@ -7,7 +7,7 @@ from typing import Any
 
 from flask import current_app
 
-from ..config.options import Options, TaskOptions, check_against
+from ..config.options import Options, TaskOptions, check_against, check_storable
 from ..errors import UsageError
 from ..storage import identity, values
 
@@ -24,7 +24,7 @@ class Definition:
             raise UsageError("A task must not yield, since calling it would not run its body.")
         check_against(TaskOptions, options)
         self.function = function
-        self.name = options.get("name", function.__name__)
+        self.name = check_storable(options.get("name", function.__name__), "A task's name")
         self.retries = options.get("retries", 20)
         self.backoff = options.get("backoff", timedelta(seconds=1))
         self.on_give_up: Definition | None = options.get("on_give_up")

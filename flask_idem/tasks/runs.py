@@ -148,8 +148,7 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     attempt.undo_for_giving_up()
     assert operation is not None
     is_deliberate = isinstance(error, GiveUp)
-    # After an outage, the try may have done its work and failed only to record that.
-    is_known = attempt.has_known_outcome(is_deliberate) and not store.database.is_transient(error)
+    is_known = attempt.may_be_undone_after(error)
     # A task that has returned has done its work, whatever has gone wrong since.
     compensation = task.on_give_up if is_known and task.name not in attempt.steps.returned else None
     message = str(error) if is_deliberate else None

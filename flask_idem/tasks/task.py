@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from flask import current_app
 
-from ..config.options import MILLISECOND, TaskOptions, UsingOptions, check_against
+from ..config.options import MILLISECOND, TaskOptions, UsingOptions, check_against, check_storable
 from ..errors import UsageError
 from ..lifecycle import facts
 from ..lifecycle.context import running_attempt
@@ -88,6 +88,7 @@ class PreparedTask(Generic[P, R]):
         self._options = options
         self._key = _parts(options["key"], "A task's key") if "key" in options else None
         self._caller = _parts(options["caller"], "A caller") if "caller" in options else None
+        check_storable("".join(self._caller or ()), "A caller")
 
     def defer(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Have a worker run the task after the current transaction commits, and only if it does.
