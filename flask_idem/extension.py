@@ -206,6 +206,7 @@ class Idempotency:
         :param name: The name under which the task is stored. The default is the function's name.
         :param retries: How many times a failed task is tried again. The default is 20.
         :param backoff: The first pause between tries, which then doubles. The default is a second.
+            A function instead gets the number of tries and the error, and returns each pause.
         :param atomic: How the task's commits are treated, as for ``idempotent``.
         :param on_give_up: A task to defer with the same arguments when this one raises ``GiveUp``
             or uses up its retries. This one is then never resumed.

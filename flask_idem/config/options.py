@@ -40,10 +40,14 @@ def _flag(*, or_none: bool = False) -> Raw:
     return _must_be("True or False", lambda value: isinstance(value, bool), or_none=or_none)
 
 
+def is_duration(value: object) -> bool:
+    return isinstance(value, timedelta) and timedelta(0) <= value <= timedelta(days=36_525)
+
+
 def _duration(least: timedelta) -> Raw:
     return _must_be(
         "a positive timedelta of at most 100 years" if least else "a timedelta from 0 to 100 years",
-        lambda value: isinstance(value, timedelta) and least <= value <= timedelta(days=36_525),
+        lambda value: is_duration(value) and value >= least,
     )
 
 
@@ -80,7 +84,13 @@ class TaskOptions(TypedDict, total=False):
     name: Annotated[str, String(validate=Length(1, 200))]
     atomic: Annotated[bool | None, _flag(or_none=True)]
     retries: Annotated[int, Integer(strict=True, validate=Range(0, 10_000))]
-    backoff: Annotated[timedelta, _duration(least=timedelta(0))]
+    backoff: Annotated[
+        timedelta | Callable[[int, BaseException], timedelta],
+        _must_be(
+            "a timedelta from 0 to 100 years, or a function",
+            lambda v: callable(v) or is_duration(v),
+        ),
+    ]
     on_give_up: Annotated[Any, Raw()]
 
 

@@ -57,8 +57,9 @@ class _Lane:
 class Worker:
     """Shares its threads fairly between the names. Each thread calls ``drain``.
 
-    A free thread goes to the due name with the fewest running. With several threads and several
-    names, no name gets them all, so a provider that hangs holds up only its own tasks.
+    A free thread goes to the due name with the fewest running. With several names, the last one
+    goes only to a name that has nothing running, so a provider that hangs holds up only its own
+    tasks.
     """
 
     is_stopping = False
@@ -152,11 +153,12 @@ class Worker:
 
     def _fairest(self) -> tuple[str, _Lane | None]:
         """Pick the due name with the fewest running, and then the longest since a start."""
-        most = self._threads - 1 if self._threads > 1 and len(self._names) > 1 else self._threads
+        free = self._threads - sum(lane.running for lane in self._lanes.values())
+        may_share = free > (len(self._names) > 1)
         ready = [
             (lane.running, lane.last_started, name)
             for name, lane in self._lanes.items()
-            if (lane.taken or lane.is_due) and lane.running < most
+            if (lane.taken or lane.is_due) and (may_share or not lane.running)
         ]
         name = min(ready)[2] if ready else ""
         return name, self._lanes.get(name)

@@ -1,17 +1,22 @@
 """Holds a task's function and options, and encodes the arguments of its calls."""
 
 import inspect
+import random
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 from flask import current_app
 
-from ..config.options import Options, TaskOptions, check_against, check_storable
+from ..config.options import Options, TaskOptions, check_against, check_storable, is_duration
 from ..errors import UsageError
+from ..signals import log
 from ..storage import identity, values
 
 MAX_ARGUMENT_BYTES = 1024 * 1024
+_FIRST_BACKOFF, _LONGEST_BACKOFF = timedelta(seconds=1), timedelta(hours=1)
+#: The module's own generator is the app's, which may have seeded it.
+_jitter = random.SystemRandom()
 
 
 class Definition:
@@ -26,7 +31,7 @@ class Definition:
         self.function = function
         self.name = check_storable(options.get("name", function.__name__), "A task's name")
         self.retries = options.get("retries", 20)
-        self.backoff = options.get("backoff", timedelta(seconds=1))
+        self.backoff = options.get("backoff", _FIRST_BACKOFF)
         self.on_give_up: Definition | None = options.get("on_give_up")
         if not isinstance(self.on_give_up, Definition | None):
             raise UsageError("on_give_up takes another task. Declare that one with @idem.task.")
@@ -72,6 +77,24 @@ class Definition:
             if name in given and repr(given[name]) != repr(parameter.default)
         }
         return identity.digest((task_id, values.encode(by_place, sort_keys=True)))
+
+    def pause_after(self, tries: int, error: BaseException) -> timedelta:
+        """Return how long to wait before the next try."""
+        first = self.backoff
+        if callable(first):
+            try:
+                if not is_duration(pause := first(tries, error)):
+                    raise TypeError(
+                        f"It must return a timedelta from 0 to 100 years, not {pause!r}."
+                    )
+                return pause
+            except Exception:
+                log.exception("The backoff function of task %r failed.", self.name)
+                first = _FIRST_BACKOFF
+        # The pause doubles with each try. Jitter keeps tasks that failed together from staying so.
+        longest = max(first, _LONGEST_BACKOFF).total_seconds()
+        seconds = min(first.total_seconds() * 2 ** min(tries - 1, 40), longest)
+        return timedelta(seconds=seconds * _jitter.uniform(0.75, 1))
 
     def call(self, arguments: str) -> Any:
         """Call the function with arguments decoded from text, so that every run gets the same."""

@@ -1,14 +1,13 @@
 """Runs one try of a task that a worker has taken, and decides what becomes of its row."""
 
-import random
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from functools import cached_property
 
 from flask import Flask
 
+from ..config.options import MILLISECOND
 from ..database.compiled import Row
 from ..errors import GiveUp, UsageError
 from ..jobs.worker import Ending, TryResult
@@ -20,10 +19,6 @@ from ..storage.payloads import is_known_format
 from ..storage.records import Call, CaseKind, Finding, Operation
 from . import runs
 from .definition import Definition
-
-_LONGEST_BACKOFF = timedelta(hours=1)
-#: The module's own generator is the app's, which may have seeded it.
-_jitter = random.SystemRandom()
 
 #: Runs a try. It is given the task's name, and the ``traceparent`` of whatever deferred it.
 Observer = Callable[[str, str | None, Callable[[], TryResult]], TryResult]
@@ -77,7 +72,7 @@ class Try:
         except BaseException as error:
             if not isinstance(error, GiveUp):
                 log.exception("Task %r failed on try %d.", self._task.name, row.tries)
-            result = self._fail(type(error).__name__)
+            result = self._fail(error)
             is_main_thread = threading.current_thread() is threading.main_thread()
             if isinstance(error, KeyboardInterrupt) and is_main_thread:
                 raise
@@ -142,9 +137,10 @@ class Try:
         runs.point_to_result(self._runtime.store, self._row.id, call)
         return TryResult(Ending.DONE, runs.retention_of(call))
 
-    def _fail(self, error: str) -> TryResult:
+    def _fail(self, cause: BaseException) -> TryResult:
         """Schedule the next try, or make the task a case if it must not be tried again."""
         attempt, task, tries = self._attempt, self._task, self._row.tries
+        error = type(cause).__name__
         if self._has_given_up:
             return TryResult(Ending.FAILED)
         if attempt and attempt.state.has_succeeded:  # It was a callback that raised.
@@ -153,10 +149,7 @@ class Try:
         # With no retries left, a try that could not give up is followed by the extra one.
         if is_case or tries > task.retries + 1 or (attempt is None and tries > task.retries):
             return self._park(error)
-        # The pause doubles with each try. Jitter keeps tasks that failed together from staying so.
-        longest = max(task.backoff, _LONGEST_BACKOFF).total_seconds()
-        seconds = min(task.backoff.total_seconds() * 2 ** min(tries - 1, 40), longest)
-        delay_ms = int(seconds * _jitter.uniform(750, 1000))
+        delay_ms = -(-task.pause_after(tries, cause) // MILLISECOND)
         self._queue.put_back([self._row], delay_ms, was_tried=True, error=error)
         return TryResult(Ending.FAILED)
 
