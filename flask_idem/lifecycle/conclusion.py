@@ -18,6 +18,11 @@ from .runtime import Runtime
 from .state import AttemptState
 from .steps import Steps
 
+_STORED_REFUSAL = (
+    "{} answered 4xx after leaving something behind, so that answer is stored and a retry gets it"
+    " again. Pass on_refusal='keep' to let a retry run, or on_refusal='undo' to take back the"
+    " view's commits. If storing it is meant, add the status to the policy's stored_refusals."
+)
 #: A prompt retry looks again only at a young case under a live lease. Half of that youth is for the
 #: attempt, and half for its response and the retry to travel.
 _QUICK_ATTEMPT_SECONDS = JUST_COMMITTED_MS / 1000 / 2
@@ -164,7 +169,7 @@ class Conclusion:
             fate = self.fate()
         if fate is Fate.STORED:
             if self._is_refusal_beyond_policy:
-                self._runtime.explain_stored_refusal(journal.operation.route)
+                self._runtime.warn_once(_STORED_REFUSAL.format(journal.operation.route))
             journal.store_outcome()
             leases.let_lapse(journal.operation)  # An outcome counts for more than a live lease.
             return

@@ -56,7 +56,7 @@ class Runtime:
         self.leases = Leases(self.store, settings, are_renewed=not self._database.in_memory)
         self._pid: int | None = None
         self._jobs: list[Job] = []
-        self._explained_routes: set[str] = set()
+        self._warnings: set[str] = set()
 
     def owns(self, engine: sa.Engine) -> bool:
         """Look up whether ``engine`` is one that the app has given us, or a copy of one."""
@@ -112,17 +112,10 @@ class Runtime:
         self.leases.give_up()
         self._database.close()
 
-    def explain_stored_refusal(self, route: str) -> None:
-        """Warn, once for each route, that a 4xx has been stored."""
-        if route not in self._explained_routes:
-            self._explained_routes.add(route)
-            log.warning(
-                "%s answered 4xx after leaving something behind, so that answer is stored and a"
-                " retry gets it again. Pass on_refusal='keep' to let a retry run, or"
-                " on_refusal='undo' to take back the view's commits. If storing it is meant, add"
-                " the status to the policy's stored_refusals.",
-                route,
-            )
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning("%s", message)
 
     def _sweep(self) -> None:
         with suppress(UsageError):  # The tables are gone, as they are between an app's tests.

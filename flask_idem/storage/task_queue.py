@@ -87,6 +87,7 @@ class DueTasks:
 
 
 #: The ``owner`` of the row that a keyed call adds in case it does not finish. No worker uses it.
+#: A defer that meets such a row leaves it due soon, and puts its own due time there, negated.
 _CALL = -1
 #: The ``error`` of a task that has run for longer than an attempt should.
 OVERDUE = "overdue"
@@ -126,7 +127,13 @@ class TaskQueue:
         self._withdraw = compile_(sa.delete(table).where(is_calls))
         sooner = sa.case((columns.due_at > due_at, due_at), else_=columns.due_at)
         self._make_deferred = compile_(
-            sa.update(table).where(is_calls).values(owner=None, due_at=sooner)
+            sa.update(table).where(is_calls).values(owner=zero - due_at, due_at=sooner)
+        )
+        is_promised = sa.and_(this_task, columns.owner < _CALL, columns.due_at.is_not(None))
+        self._delay_again = compile_(
+            sa.update(table)
+            .where(is_promised)
+            .ordered_values((columns.due_at, -columns.owner), (columns.owner, None))
         )
         self._bring_forward = compile_(sa.update(table).where(this_task).values(due_at=sooner))
         parked = {name: given[name] for name in ("name", "payload", "error")}
@@ -199,8 +206,9 @@ class TaskQueue:
         self._bring_forward.run(pooled, {"its_id": task_id, "delay_ms": delay_ms})
 
     def withdraw_call(self, pooled: PoolProxiedConnection, task_id: bytes) -> None:
-        """Delete a keyed call's row, unless it has been deferred or parked since."""
-        self._withdraw.run(pooled, {"its_id": task_id})
+        """Delete a keyed call's row. If it has been deferred since, let it wait as that asked."""
+        if not self._withdraw.run(pooled, {"its_id": task_id}).count:
+            self._delay_again.run(pooled, {"its_id": task_id})
 
     def park(
         self, pooled: PoolProxiedConnection, task_id: bytes, name: str, payload: bytes, error: str

@@ -14,6 +14,11 @@ from ..lifecycle.runtime import Runtime
 from ..storage.records import Call, TaskKey
 from ..storage.store import Store
 
+_IN_MEMORY = (
+    "SQLite in memory has no background worker, so a deferred task runs only when you call"
+    " flask_idem.testing.run_tasks(app). Use a file or a server to have tasks run by themselves."
+)
+
 #: In a session's ``vars``, the time at which it deferred the first task that no worker has heard
 #: of.
 DEFERRED_AT = "flask_idem.deferred_at"
@@ -30,6 +35,8 @@ def defer(
             " or connection, so the two could not commit together. Pass the session that has them,"
             f" as in {name}.using(session=...).defer(). The default is {runtime.sessions.name}."
         )
+    if runtime.store.database.in_memory:
+        runtime.warn_once(_IN_MEMORY)
     connection = runtime.main_connection(session)
     queue, payload = runtime.store.task_queue(), runtime.store.payloads.pack(task_id, call)
     writes = count_of(connection, WRITES)
