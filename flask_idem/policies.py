@@ -64,9 +64,9 @@ class Header:
 
 @dataclass(frozen=True)
 class BodyField:
-    """Says that the key is a top-level member of the JSON body, as a string or an integer.
+    """Says that the key is a member of the JSON body, as a string or an integer.
 
-    :param name: The member's name.
+    :param name: A top-level member's name, or a path with dots as for ``ignore=``.
     """
 
     name: str

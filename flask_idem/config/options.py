@@ -12,7 +12,7 @@ from uuid import UUID
 
 from marshmallow import ValidationError
 from marshmallow.fields import Integer, List, Raw, String
-from marshmallow.validate import Length, OneOf, Range
+from marshmallow.validate import Length, OneOf, Range, Regexp
 from sqlalchemy.orm import Session, scoped_session
 
 from ..errors import UsageError
@@ -52,7 +52,8 @@ def _duration(least: timedelta) -> Raw:
 
 
 def _names() -> "List[str]":  # Not generic before marshmallow 4.
-    return List(String(validate=Length(min=1)))
+    is_path = Regexp(r"(?!\$(\[|\.?$)).", error="Name a field, as in meta.traceId or $.id.")
+    return List(String(validate=is_path))
 
 
 class Options(TypedDict, total=False):

@@ -13,7 +13,7 @@ from ..commits.router import StatementRouter
 from ..config.terms import Mode, Terms
 from ..errors import IdempotencyError
 from ..lifecycle.runtime import Runtime
-from ..policies import Policy
+from ..policies import FormField, Policy
 from ..storage.records import Finding, Operation, StoredResponse
 from ..wire import receipts
 
@@ -135,9 +135,11 @@ def withhold(
 ) -> IdempotencyError | None:
     """Return an error if a retry that was refused above the gate may not see ``stored``."""
     # Apps answer 404 to hide what a caller may no longer see. Only a DELETE causes its own 404.
-    if refusal == 404 and method != "DELETE":
+    # A 400 may be a validator's "name taken", or as well a bad signature.
+    is_form = isinstance(policy.key, FormField)
+    if (refusal == 404 and method != "DELETE") or (refusal == 400 and not is_form):
         return policy.error("not_stored", _WITHHELD, first_status=int(stored.status[:3]))
-    # A logout also makes a CSRF token stale, and that check comes before the one for a login.
+    # A form's view may clear the session, which makes its CSRF token stale. So does a logout.
     if refusal == 400 and not stored.status.startswith(_PAGE_REDIRECTS):
         return policy.error("already_sent", _ALREADY_SENT)
     return None

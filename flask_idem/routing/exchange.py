@@ -35,7 +35,7 @@ from .routes import GUARDED_METHODS, Route, describe
 #: The exchange's name in ``vars(request)``. It is not in ``g``, which tests share between requests.
 EXCHANGE = "idempotency_exchange"
 #: A check above the gate may refuse a retry with these, because the first attempt has succeeded.
-_REFUSALS_THAT_SUCCESS_CAUSES = frozenset({402, 404, 409, 410, 412, 422})
+_REFUSALS_THAT_SUCCESS_CAUSES = frozenset({400, 402, 404, 409, 410, 412, 422})
 
 
 class TurnedBack(BaseException):
@@ -269,7 +269,7 @@ class Exchange:
         if self._replay:
             return self._replay.refreshed(response)
         if not self.attempt.has_started:
-            if not has_reached_gate and self._may_be_due_to_success(response.status_code):
+            if not has_reached_gate and response.status_code in _REFUSALS_THAT_SUCCESS_CAUSES:
                 return self._answer_if_duplicate(response.status_code) or response
         elif self.capture and self._reporter.kind is None:
             on_stream_end = self._after_stream if self.is_served else None
@@ -277,12 +277,6 @@ class Exchange:
         else:
             self.attempt.finish(response.status_code, None)
         return response
-
-    def _may_be_due_to_success(self, status: int) -> bool:
-        """Tell whether a refusal above the gate may be caused by an earlier attempt's success."""
-        # A form's view may clear the session, after which a CSRF check refuses the second click.
-        is_stale_form = status == 400 and isinstance(self.route.terms.policy.key, FormField)
-        return is_stale_form or status in _REFUSALS_THAT_SUCCESS_CAUSES
 
     def after_teardown(self, status: int | None) -> None:
         """End the attempt, unless it awaits a stream. ``status`` is ``None`` if the app raised."""
@@ -341,7 +335,8 @@ class Exchange:
         if self._operation is None:
             return None
         operation, finding = self._find_try(self._operation, self._find)
-        if finding is None:
+        is_invalid = status == 400 and not isinstance(terms.policy.key, FormField)
+        if finding is None or (is_invalid and finding.verdict != "done"):
             return None
         if finding.verdict == "done":
             stored = duplicates.stored_response(self._runtime, operation, finding)

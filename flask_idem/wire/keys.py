@@ -1,5 +1,6 @@
 """Finds the key in a request."""
 
+import json
 import re
 from functools import cache
 
@@ -10,6 +11,7 @@ from . import exact_json
 from .body import Body
 from .forms import FORM_TYPES, read_field
 from .json_pieces import TooDeep, pieces, whole
+from .paths import Paths
 
 _STRING = r'(?:[^"\\]|\\["\\])*+'
 # A structured field (RFC 9651) may have parameters, which mean nothing to us.
@@ -45,10 +47,15 @@ def read_key(request: Request, body: Body, policy: Policy) -> str | None:
 
 
 def _member(request: Request, body: Body, name: str) -> object:
-    """Return a top-level member of the JSON body, or ``None`` if there is none."""
+    """Return a member of the JSON body, or ``None`` if there is none. Several make a list."""
     if not body.is_json:
         return None
     try:
+        if "." in name:
+            with body.rewound() as file:
+                document = json.loads(whole(file.read()))
+            found = [holder[key] for holder, key in Paths([name]).locate(document)]
+            return found[0] if len(found) == 1 else found or None
         if (data := body.if_small()) is not None:
             return exact_json.member([whole(data)], name)
         with body.rewound() as file:
