@@ -11,6 +11,7 @@ from werkzeug.wsgi import get_content_length
 
 from ..policies import BodyField, Header, Policy
 from ..wire.forms import BROWSER_COOKIE, browser_of
+from ..wire.paths import Paths
 
 Environ = dict[str, Any]
 
@@ -68,8 +69,16 @@ def _add_member(request: BareRequest, body: bytes, name: str, key: str) -> bytes
     document = request.get_json(silent=True)
     if not isinstance(document, dict):
         return None
-    if name in document:
+    if name in document or ("." in name and any(Paths([name]).locate(document))):
         return body
+    if "." in name:
+        *parents, last = name.removeprefix("$.").split(".")
+        holder = document
+        for parent in parents:
+            if not isinstance(holder := holder.setdefault(parent, {}), dict):
+                return None
+        holder[last] = key
+        return json.dumps(document).encode()
     member = json.dumps({name: key})[:-1] + ("," if document else "")
     return body.replace(b"{", member.encode(), 1)
 

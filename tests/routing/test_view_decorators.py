@@ -470,7 +470,15 @@ def test_a_404_gives_way_to_the_stored_answer_only_for_a_delete(bank, method):
     assert bank.amounts() == [5]
 
 
-@pytest.mark.parametrize("status", [400, 401, 403, 429, 503])
+def test_a_400_for_a_retry_of_a_success_says_that_it_ran(bank):
+    add_view(bank, refusing_once_paid(bank, 400))
+    bank.idem.protect(bank.app)
+    first, retry, other = bank.post(), bank.post(), bank.post(key="another-key-0123")
+    assert problem(retry) == (410, "IDEMPOTENCY_RESPONSE_NOT_STORED")
+    assert (first.status_code, retry.json["firstStatus"], other.status_code) == (201, 201, 400)
+
+
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
 def test_any_other_refusal_stands(bank, status):
     add_view(bank, refusing_once_paid(bank, status))
     bank.idem.protect(bank.app)

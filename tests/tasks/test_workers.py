@@ -77,6 +77,23 @@ def test_a_provider_that_hangs_leaves_a_thread_for_other_tasks(make_bank):
     wait_until(lambda: bank.count("tasks") == 0, 30)
 
 
+def test_two_providers_that_hang_leave_the_last_thread_for_a_third_name(make_bank):
+    bank, gate, runs = make_bank(IDEMPOTENCY_POLL_SECONDS=0.02), threading.Event(), []
+    hung = [bank.task(lambda n: runs.append(n) or gate.wait(30), name=name) for name in "ab"]
+    credit = crediting(bank)
+    for task in hung:
+        defer(bank, task, *range(4))
+    bank.serve_a_request()
+    try:
+        wait_until(lambda: len(runs) >= 3, 30)
+        defer(bank, credit, 1)
+        wait_until(bank.amounts, 10)
+        assert len(runs) == 3
+    finally:
+        gate.set()
+    wait_until(lambda: bank.count("tasks") == 0, 30)
+
+
 def test_a_free_thread_goes_to_the_name_with_the_fewest_running(make_bank):
     bank, order = make_bank(), []
     tasks = [bank.task(lambda n, name=name: order.append(name), name=name) for name in "ab"]
