@@ -400,6 +400,13 @@ class Attempt:
         """Whether a retry would go on from steps or a derived key that this attempt has left."""
         return self.fate is Fate.FREED and not (self.has_left_nothing or self._has_given_up)
 
+    @property
+    def invites_a_retry(self) -> bool:
+        """Whether a retry would find an outcome, a case or work to resume."""
+        if self._has_given_up:
+            return self._journal is not None and self._journal.is_given_up
+        return self.fate is not None and not self.has_left_nothing
+
     # Giving up
 
     def undo_for_giving_up(self) -> None:

@@ -64,9 +64,13 @@ class Delivery:
         return self._written.append  # WSGI's write(), which middleware inside ours may use.
 
     def _send(self, exchange: Exchange, body: Iterable[bytes]) -> Iterable[bytes]:
-        self._after_teardown(int(self._head[0][:3]) if self._head else 200)
+        self._after_teardown(status := int(self._head[0][:3]) if self._head else 200)
         if self._head:
-            write = self._start_response(*self._head)
+            line, headers, *rest = self._head
+            # A later hook may have raised, or committed.
+            write = self._start_response(
+                line, [*headers, *exchange.retry_headers(status, headers)], *rest
+            )
             for data in self._written:
                 write(data)
         streamed = exchange.capture and exchange.capture.streamed

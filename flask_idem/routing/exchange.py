@@ -1,6 +1,6 @@
 """Takes a guarded request through Flask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
@@ -25,7 +25,7 @@ from ..wire.body import Body
 from ..wire.forms import SUBMISSION
 from ..wire.keys import may_have_key
 from ..wire.negotiation import policy_for
-from ..wire.responses import Replay, invite_retry
+from ..wire.responses import Replay
 from . import duplicates, shown_again
 from .admission import admit, has_caller, key_of
 from .capture import Capture
@@ -259,8 +259,7 @@ class Exchange:
         if self._undo_session_with_the_writes():
             del response.headers["Set-Cookie"]
         self._status = response.status_code
-        if self._status >= 500 and self.attempt.will_resume:
-            invite_retry(response, self.route.terms.policy)
+        response.headers.extend(self.retry_headers(self._status, response.headers))
         if not (self.capture and self.capture.is_streaming):
             self._announce()
         return response
@@ -277,6 +276,17 @@ class Exchange:
         else:
             self.attempt.finish(response.status_code, None)
         return response
+
+    def retry_headers(
+        self, status: int, headers: Iterable[tuple[str, str]]
+    ) -> list[tuple[str, str]]:
+        """Return what a response lacks to tell its client that a retry with the key is of use."""
+        if status < 500 or self._reporter.kind or not self.attempt.invites_a_retry:
+            return []
+        sent, wanted = {name.lower() for name, _ in headers}, {"Retry-After": "1"}
+        if name := self.route.terms.policy.error_format.retry_header:
+            wanted[name] = "true"
+        return [(name, value) for name, value in wanted.items() if name.lower() not in sent]
 
     def after_teardown(self, status: int | None) -> None:
         """End the attempt, unless it awaits a stream. ``status`` is ``None`` if the app raised."""

@@ -64,13 +64,6 @@ def with_body(stored: StoredResponse, body: bytes) -> StoredResponse:
     return replace(stored, headers=_without(stored.headers, _BODY_DIGESTS), body=body)
 
 
-def invite_retry(response: BaseResponse, policy: Policy) -> None:
-    """Add the headers that tell a client to retry a 5xx with the same key."""
-    response.headers.setdefault("Retry-After", "1")
-    if header := policy.error_format.retry_header:
-        response.headers.setdefault(header, "true")
-
-
 class Replay:
     """Builds a response from a stored one, or raises the policy's error if no body was stored."""
 
