@@ -67,6 +67,8 @@ def fields_of(case: RecoveryCase) -> dict[str, Any]:
         "key": case.key,
         "trace_id": case.trace_id,
         "commits": case.commits,
+        "changed_rows": Json(case.changed_rows),
+        "derived_keys": Json(case.derived_keys),
         "steps": case.steps,
         "results": Json(case.results),
         "notes": Json(case.notes),

@@ -15,6 +15,8 @@ from ..storage.records import Written
 from .statements import Kind, Statement
 
 _KEYS_FOR_EACH_TABLE = 20
+#: In a summary, this leads a table's name if its keys are of updated or deleted rows, and not new.
+CHANGED = "\0"
 
 
 def merged(*summaries: Written | None) -> Written:
@@ -35,17 +37,21 @@ def in_database(written: Written, engine: sa.Engine | None) -> Written:
     return {f"{table} in {name}": keys for table, keys in (written or {"(query)": []}).items()}
 
 
-def inserted_keys(context: DefaultExecutionContext) -> list[str]:
-    """Return the first primary keys that an insert has made, as far as SQLAlchemy knows them."""
-    if not context.isinsert:
-        return []
+def rows_of(table: str, context: DefaultExecutionContext) -> Written:
+    """Summarise a statement, with the first primary keys that SQLAlchemy knows of."""
     # Asking for the attribute would compute it, perhaps before the database has supplied it.
     rows: Iterable[Any] | None = vars(context).get("inserted_primary_key_rows")
-    if rows is None:
-        columns = context.compiled.statement.table.primary_key  # type: ignore[union-attr]
-        rows = ([values.get(c.key) for c in columns] for values in context.compiled_parameters)
-    first = islice(rows, _KEYS_FOR_EACH_TABLE)
-    return [", ".join(map(str, row)) for row in first if row and None not in row]
+    if rows is None and context.is_crud and not context.is_text:
+        columns = getattr(context.compiled.statement.table, "primary_key", ())  # type: ignore[union-attr]
+        # The ORM names an update's condition after the column's table too.
+        names = [
+            f"{c.table.fullname.replace('.', '_')}_{c.name}" if context.isupdate else c.key
+            for c in columns
+        ]
+        rows = ([values.get(name) for name in names] for values in context.compiled_parameters)
+    first = islice(rows or (), _KEYS_FOR_EACH_TABLE)
+    keys = [", ".join(map(str, row)) for row in first if row and None not in row]
+    return {table: keys} if context.isinsert or not keys else {table: [], CHANGED + table: keys}
 
 
 class Transaction:
@@ -283,7 +289,7 @@ class TrackedConnection:
             return
         vars(context.root_connection).pop(_LAST_WRITE, None)
         if context.rowcount != 0:
-            transaction.add_write({statement.table: inserted_keys(context)})
+            transaction.add_write(rows_of(statement.table, context))
 
     def table_without_transactions(self, statement: Statement) -> str | None:
         """Return a table of ``statement`` that keeps each write at once, such as a MyISAM one."""

@@ -29,7 +29,7 @@ from ..storage.records import (
 )
 from ..storage.store import Store
 from ..storage.task_results import progress_state
-from .connection import merged
+from .connection import CHANGED, merged
 from .record_writer import RecordWriter, Revision
 from .router import StatementRouter
 
@@ -339,7 +339,7 @@ class Journal:
     @property
     def _has_late_facts(self) -> bool:
         """Whether there are facts that may have come after the last record."""
-        return bool(self.facts.error or self.facts.notes)
+        return bool(self.facts.error or self.facts.notes or self.facts.derived_keys)
 
     def leave_case(self) -> None:
         """Make sure that the case is stored, and that it lists all that was written."""
@@ -389,15 +389,21 @@ class Journal:
         is_given_up: bool = False,
     ) -> Record:
         operation = self.operation
+        commits = self._commits if written is None else _with_commit(self._commits, written)
+        changed = {t[1:]: keys for t, keys in merged(*commits).items() if t.startswith(CHANGED)}
         case = Case(
             operation.caller,
             operation.key if self._is_at_most_once else None,
             self._retention_ms,
-            self._commits if written is None else _with_commit(self._commits, written),
+            [
+                {t: keys for t, keys in each.items() if not t.startswith(CHANGED)}
+                for each in commits
+            ],
             steps or self.steps,
             self.has_diverged,
             is_given_up or self.is_given_up,
             self.facts,
+            changed,
         )
         return self._build(operation.id, _CASE, case, int(case.kind))
 

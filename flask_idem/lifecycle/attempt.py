@@ -173,11 +173,13 @@ class Attempt:
         """Return the derived key for ``name``, after binding the key to this request."""
         if (journal := self._journal) is None:
             return self._derived_key_with_no_key(name)
+        key = identity.derived_key(journal.operation.id, name)
         with journal.lock:
             if self.state.phase is not Phase.CONCLUDED:
+                journal.facts = facts.with_derived_key(journal.facts, name, key)
                 self.writes.count_for_outer()
                 journal.bind()
-        return identity.derived_key(journal.operation.id, name)
+        return key
 
     def _derived_key_with_no_key(self, name: str) -> str:
         if self.outer and self.outer.has_started:

@@ -18,6 +18,7 @@ from .results import Results
 
 #: The most that one attempt's notes may take, as JSON.
 NOTES_BYTES = 4096
+_MOST_DERIVED_KEYS = 20
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _LIBRARIES = (
@@ -57,10 +58,19 @@ def with_notes(facts: Facts, notes: Mapping[str, object], results: Results) -> F
     return replace(facts, notes=text)
 
 
+def with_derived_key(facts: Facts, name: str, key: str) -> Facts:
+    if len(facts.derived_keys) >= _MOST_DERIVED_KEYS:
+        return facts
+    return replace(facts, derived_keys=facts.derived_keys | {_storable(str(name)[:200]): key})
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
 def with_error(facts: Facts, error: BaseException) -> Facts:
     """Add the exception's type, and the last line of the app's own that it came through."""
     places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
     own = [place for place in places if not place[0].startswith(_LIBRARIES)]
     file, line = (own or places or [("", 0)])[-1]
-    file = file.encode(errors="backslashreplace").decode()
-    return replace(facts, error=ErrorPlace(type(error).__name__, file, line or 0))
+    return replace(facts, error=ErrorPlace(type(error).__name__, _storable(file), line or 0))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from time import time
 from typing import Any, Literal, TypedDict
 
 from ..errors import CaseKindName, GiveUp, UsageError
@@ -23,6 +24,11 @@ from .times import from_milliseconds, to_milliseconds
 _POSITIONS = 10_000
 _KINDS = {kind.label: kind for kind in CaseKind}
 
+_FORGOTTEN = (
+    " It sends its derived key again, which is up to {:,.0f} hours old. A provider that has"
+    " forgotten that key acts a second time, so ask the provider first."
+)
+
 Resolution = Literal["free", "answer", "discard"]
 
 
@@ -39,6 +45,9 @@ class RecoveryCase:
     :param key: The idempotency key, which is stored only under ``atomic=False``.
     :param commits: For each commit, its tables, with the primary keys that it inserted where they
         are known.
+    :param changed_rows: By table, the primary keys that the ORM updated or deleted in those
+        commits. It may be incomplete.
+    :param derived_keys: By name, the derived keys that were handed out. It may be incomplete.
     :param steps: The names of the steps that have finished.
     :param task: The name of the task that is left to finish, if there is one.
     :param arguments: That task's positional and keyword arguments.
@@ -75,6 +84,8 @@ class RecoveryCase:
     actions: dict[Resolution, str] = field(default_factory=dict)
     revision: str = ""
     cursor: str = ""
+    changed_rows: Written = field(default_factory=dict)
+    derived_keys: dict[str, str] = field(default_factory=dict)
 
 
 class Choice(TypedDict, total=False):
@@ -170,14 +181,14 @@ def caller_in(case: Case | None, call: Call | None) -> tuple[str, ...]:
 
 def describe(store: Store, stored: Stored) -> RecoveryCase:
     """Build the case that an operator sees. If it cannot be read, its ``error`` says why."""
-    time, task = opened_at(store, stored), stored.task
+    opened, task = opened_at(store, stored), stored.task
     details: dict[str, Any] = {
         "id": stored.id.hex(),
-        "opened_at": from_milliseconds(time),
+        "opened_at": from_milliseconds(opened),
         "route": route_of_stored(stored),
         "task": task and task.name,
         "revision": revision_of(stored),
-        "cursor": cursor_of(Position(time, stored.id)),
+        "cursor": cursor_of(Position(opened, stored.id)),
     }
     try:
         case, call = open_payloads(store, stored)
@@ -186,7 +197,7 @@ def describe(store: Store, stored: Stored) -> RecoveryCase:
     # A task that has given up has put what its last try knew in its row.
     facts = call.facts if call else NO_FACTS
     facts = case.facts if case and not facts.error else facts
-    place = facts.error
+    place, derived_keys = facts.error, _derived_keys(case, call)
     error = (task and task.error) or (place.type if place else None)
     if call and call.reason and error == GiveUp.__name__:
         error = f"{error}: {call.reason}"
@@ -195,6 +206,8 @@ def describe(store: Store, stored: Stored) -> RecoveryCase:
         caller=caller_in(case, call),
         key=(case and case.key) or None,
         commits=case.commits if case else [],
+        changed_rows=case.changed_rows if case else {},
+        derived_keys=derived_keys,
         steps=list(case.steps) if case else [],
         results=step_results(case.steps) if case else {},
         arguments=tuple(values.decode(call.arguments)) if call else None,
@@ -207,6 +220,10 @@ def describe(store: Store, stored: Stored) -> RecoveryCase:
         actions=actions_for(stored, case, call),
         **details,
     )
+
+
+def _derived_keys(case: Case | None, call: Call | None) -> dict[str, str]:
+    return (call.facts.derived_keys if call else {}) | (case.facts.derived_keys if case else {})
 
 
 def _kind(stored: Stored, case: Case | None) -> CaseKind:
@@ -228,6 +245,9 @@ def actions_for(stored: Stored, case: Case | None, call: Call | None) -> dict[Re
         is_unknown = kind is CaseKind.OUTCOME_UNKNOWN
         caution = " What it wrote outside steps is written again, so reverse that first."
         actions["free"] = f"{who} runs {what} again{rest}.{caution if is_unknown else ''}"
+        if _derived_keys(case, call):
+            began_at = min(each.facts.began_at or 0 for each in (case, call) if each)
+            actions["free"] += _FORGOTTEN.format((time() - began_at / 1000) / 3600)
     actions["answer"] = (
         "Nothing runs again. The client's next retry gets the status and body that you supply."
         if is_request

@@ -118,6 +118,8 @@ class Facts(Struct, frozen=True, array_like=True):
     #: The text of what ``attempt.note`` has been given.
     notes: str | None = None
     error: ErrorPlace | None = None
+    #: By name, the first derived keys that have been handed out.
+    derived_keys: dict[str, str] = {}
 
 
 NO_FACTS = Facts()
@@ -138,6 +140,8 @@ class Case(Struct, frozen=True, array_like=True):
     #: Whether its task has given up and been undone by another, so that it must never resume.
     is_given_up: bool = False
     facts: Facts = NO_FACTS
+    #: The rows that the ORM has updated or deleted in those commits, as far as we know them.
+    changed_rows: Written = {}
 
     @property
     def kind(self) -> CaseKind:

@@ -264,6 +264,7 @@ class TaskQueue:
         *,
         was_tried: bool,
         error: str | None = None,
+        payload: bytes | None = None,
     ) -> None:
         """Release rows that were taken together, to be due after a delay. ``None`` parks them."""
         columns = self.table.c
@@ -274,6 +275,7 @@ class TaskQueue:
             .values(
                 created_at=self._now if delay_ms is None else columns.created_at,
                 due_at=None if delay_ms is None else self._now + delay_ms,
+                payload=payload or columns.payload,
                 tries=rows[0].tries - (not was_tried),
                 error=error[:ROUTE_LENGTH] if error else rows[0].error,
             )

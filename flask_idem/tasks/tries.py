@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from flask import Flask
+from msgspec.structs import replace
 
 from ..config.options import MILLISECOND
 from ..database.compiled import Row
@@ -50,6 +51,17 @@ class Try:
     @cached_property
     def _call(self) -> Call:
         return self._runtime.store.payloads.unpack(self._row.id, self._row.payload, Call)
+
+    @property
+    def _payload(self) -> bytes | None:
+        """The row's new payload, if this try has used a derived key that a case should show."""
+        if (
+            not self._attempt
+            or (keys := self._attempt.facts.derived_keys) == self._call.facts.derived_keys
+        ):
+            return None
+        call = replace(self._call, facts=replace(self._call.facts, derived_keys=keys))
+        return self._runtime.store.payloads.pack(self._row.id, call)
 
     def _trace(self) -> str | None:
         with suppress(UsageError):  # The try reports a row that cannot be read.
@@ -150,13 +162,21 @@ class Try:
         if is_case or tries > task.retries + 1 or (attempt is None and tries > task.retries):
             return self._park(error)
         delay_ms = -(-task.pause_after(tries, cause) // MILLISECOND)
-        self._queue.put_back([self._row], delay_ms, was_tried=True, error=error)
+        self._queue.put_back(
+            [self._row], delay_ms, was_tried=True, error=error, payload=self._payload
+        )
         return TryResult(Ending.FAILED)
 
     def _park(self, error: str | None) -> TryResult:
         """Make the task a case, with no ``on_give_up``: we do not know what it has done."""
         log.error("Task %r has become the case %s.", self._task.name, self._row.id.hex())
-        self._queue.put_back([self._row], None, was_tried=self._attempt is not None, error=error)
+        self._queue.put_back(
+            [self._row],
+            None,
+            was_tried=self._attempt is not None,
+            error=error,
+            payload=self._payload,
+        )
         if not (self._attempt and self._attempt.opened_case):
             kind = CaseKind.FAILED_TASK if error else CaseKind.OUTCOME_UNKNOWN
             announce_case(self._app, OpenedCase(self._row.id.hex(), kind.label, self._route))
