@@ -316,7 +316,7 @@ class Idempotency:
 
     def resolve(
         self,
-        case: RecoveryCase | str | Iterable[RecoveryCase | str] | None = None,
+        case: resolution.Named | Iterable[resolution.Named] | None = None,
         /,
         *,
         free: bool = False,
@@ -340,15 +340,16 @@ class Idempotency:
         If ``idem.session`` has uncommitted writes, or is inside ``begin()``, the change joins that
         transaction and you must commit it. Otherwise it commits by itself.
 
-        :param case: A case, a case's id, or an iterable of either. A ``RecoveryCase`` that has
-            changed since it was read is not closed.
-        :param free: Let the work run again, from after any finished steps.
-        :param discard: Drop the case's task, so that it never runs again.
+        :param case: A case or a waiting task, its id, or an iterable of those. A ``RecoveryCase``
+            that has changed since it was read is not closed.
+        :param free: Let the work run again, from after any finished steps. A waiting task runs now.
+        :param discard: Drop the task, so that it never runs again. A waiting one that has been
+            tried becomes a case instead, without its ``on_give_up``.
         :param status: Declare the work done. Retries get this status, from 200 to 499.
         :param body: The JSON body that goes with ``status``. Bytes are taken to be JSON already.
         :param headers: The headers that go with ``status``.
         :param revision: The ``revision`` of a single case that is named by its id. The case is not
-            closed if it has changed since.
+            closed if it has changed since. An id that has been freed before needs it.
         :param by: Who made the decision, for the history.
         :param reason: Why it was made, for the history.
         :param session: A session in whose transaction to make the change. You must commit it.

@@ -101,8 +101,8 @@ def cases(runtime: Runtime, as_json: bool, limit: int | None, **which: Any) -> N
 @command
 @click.argument("case_id", metavar="[ID]", type=record_id, required=False)
 @_case_filter_options
-@click.option("--free", is_flag=True, help="The work did not take effect: let it run again.")
-@click.option("--discard", is_flag=True, help="Close a task's case without running it.")
+@click.option("--free", is_flag=True, help="Let the work run again, or a waiting task run now.")
+@click.option("--discard", is_flag=True, help="Drop a task. One that was tried becomes a case.")
 @click.option("--status", type=click.IntRange(200, 499), help="The status to replay for done work.")
 @click.option("--body", help="The JSON body to replay.")
 @click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="A header to replay.")
@@ -123,7 +123,7 @@ def resolve(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Close one case or many: free them, supply an answer or discard their tasks."""
+    """Close one case or many, or run or cancel the waiting task with this ID."""
     which = _filters(options)
     if (case_id is None) == all(value is None for value in which.values()):
         raise click.UsageError(
@@ -141,7 +141,12 @@ def resolve(
         ) from None
     retry = "runs" if free else "is told that the key is used" if discard else f"gets {status}"
     if case_id is not None:
+        before = recovery.find_one(runtime, case_id.hex())
         resolution.resolve(runtime, audit, case_id.hex(), revision, {}, decision)
+        if free and before and before.derived_keys:
+            click.echo(before.actions["free"], err=True)
+        if discard and recovery.find_one(runtime, case_id.hex()):
+            retry = "is refused: the task had been tried, and is now a case"
         print_fields({"id": case_id.hex(), "a_retry": retry}, as_json)
         return
     which = resolution.until_now(runtime, which)

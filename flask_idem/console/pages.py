@@ -10,7 +10,7 @@ from werkzeug.wrappers import Response
 
 from ..errors import UsageError
 from ..lifecycle.runtime import current_runtime
-from ..operations.cases import RecoveryCase
+from ..operations.cases import WAITING, RecoveryCase
 from ..operations.history import REASON_LENGTH, HistoryEntry
 from ..operations.keys import KeyRecord
 from ..operations.stats import census
@@ -73,7 +73,7 @@ class Pages:
         return self._show_case(inputs.record_id(case_id))
 
     def resolve(self, case_id: str) -> Response:
-        case_id = inputs.record_id(case_id)
+        case_id, is_task = inputs.record_id(case_id), request.form.get("revision") == WAITING
         try:
             self._idem.resolve(
                 case_id,
@@ -82,17 +82,23 @@ class Pages:
                 reason=inputs.required("reason", "Give a reason, for the history."),
                 by=operator(),
             )
-        except BadInput as error_page:
-            return self._show_case(case_id, error_page)
-        except UsageError as error:
-            return self._show_case(case_id, ErrorPage(409, "That was refused", str(error)))
+        except (BadInput, UsageError) as error:
+            page = (
+                error
+                if isinstance(error, BadInput)
+                else ErrorPage(409, "That was refused", str(error))
+            )
+            if is_task:
+                raise page from None
+            return self._show_case(case_id, page)
         # If authorize has left changes in the app's session, resolve has joined that transaction.
         if session := current_runtime().sessions.existing():
             session.commit()
         return redirect(url_for(".case", case_id=case_id), 303)
 
     def tasks(self) -> Response:
-        return render("tasks.html", listing=_listing(self._idem.tasks, name=inputs.text("name")))
+        listing = _listing(self._idem.tasks, name=inputs.text("name"))
+        return render("tasks.html", listing=listing, revision=WAITING, reason_length=REASON_LENGTH)
 
     def search(self) -> Response:
         return render("search.html", scope=None)

@@ -22,6 +22,8 @@ from .times import from_milliseconds, to_milliseconds
 
 #: Finding a page of positions reads every case, so it pays to find many at once.
 _POSITIONS = 10_000
+#: The revision of a task that waits, however often it is tried.
+WAITING = "waiting"
 _KINDS = {kind.label: kind for kind in CaseKind}
 
 _FORGOTTEN = (
@@ -155,6 +157,8 @@ def opened_at(store: Store, stored: Stored) -> int:
 
 
 def revision_of(stored: Stored) -> str:
+    if stored.is_waiting:
+        return WAITING
     record, parked = stored.record, stored.parked
     return f"{record.revision if record else 0:x}-{parked.created_at if parked else 0:x}"
 

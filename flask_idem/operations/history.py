@@ -24,7 +24,7 @@ __all__ = ["BY_LENGTH", "REASON_LENGTH"]
 
 T = TypeVar("T")
 
-Action = Literal["free", "answer", "discard", "forget", "erase"]
+Action = Literal["free", "answer", "discard", "stop", "forget", "erase"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,8 @@ class HistoryEntry:
 
     :param id: The record's id, or ``None`` for the erasure of a caller.
     :param route: The record's route, or a domain key's name.
-    :param action: ``"free"``, ``"answer"``, ``"discard"``, ``"forget"`` or ``"erase"``.
+    :param action: ``"free"``, ``"answer"``, ``"discard"``, ``"forget"`` or ``"erase"``. It is
+        ``"stop"`` if discarding a task that had been tried has made it a case.
     :param status: The status of a supplied answer.
     :param by: Who did it.
     :param reason: The reason that they gave.

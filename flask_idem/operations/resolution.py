@@ -19,13 +19,18 @@ from ..storage.store import Store
 from ..storage.task_results import progress_state
 from ..tasks import runs
 from ..wire.responses import completed, copy_head
-from . import cases
+from . import cases, waiting_tasks
 from .arguments import PAGE, headers_of, id_of, json_body
 from .cases import Choice, RecoveryCase, Resolution
-from .history import Audit
+from .history import Action, Audit
+from .tasks import PendingTask
 from .times import from_milliseconds, to_milliseconds
 
 _HAS_CHANGED = "The case has changed since it was read. Look at it again before you decide."
+_FREED_BEFORE = (
+    "This id has been freed before, so this may be a later case than the one that you read. Read it"
+    " again, and give its revision."
+)
 _NOT_A_TASK = "Only a task's case can be discarded. Free this one, or supply its answer."
 _DONE_OR_DISCARDED = (
     "A call with this task's key would take the body for the result of a success. Give a 2xx status"
@@ -40,6 +45,10 @@ _RESUMES_ANYWAY = (
     "A retry already resumes these steps, so there is nothing to free. Have the client retry with"
     " the same key. Or finish or reverse the work by hand, and close the case with a status."
 )
+
+
+#: A case or a waiting task, or the id of either.
+Named = RecoveryCase | PendingTask | str
 
 
 class Decision(NamedTuple):
@@ -90,7 +99,7 @@ def decide(
 def resolve(
     runtime: Runtime,
     audit: Audit,
-    named: RecoveryCase | str | Iterable[RecoveryCase | str] | None,
+    named: Named | Iterable[Named] | None,
     revision: str | None,
     filters: Choice,
     decision: Decision,
@@ -101,7 +110,7 @@ def resolve(
     """
     if (named is None) == all(value is None for value in filters.values()):
         raise UsageError("Name the cases, or choose them by route, since, until, caller and kind.")
-    if isinstance(named, RecoveryCase | str):
+    if isinstance(named, Named):
         one = (
             _reference(named)
             if revision is None
@@ -117,9 +126,7 @@ def resolve(
     return _close_many(runtime, audit, chosen, decision)
 
 
-def _close_many(
-    runtime: Runtime, audit: Audit, chosen: Iterable[RecoveryCase | str], decision: Decision
-) -> int:
+def _close_many(runtime: Runtime, audit: Audit, chosen: Iterable[Named], decision: Decision) -> int:
     """Close the cases that can be closed, one page in each transaction, and count them."""
     named, resolved = map(_reference, chosen), 0
     while page := list(islice(named, PAGE)):
@@ -136,9 +143,11 @@ def until_now(runtime: Runtime, filters: Choice) -> Choice:
     }
 
 
-def _reference(case: RecoveryCase | str) -> _CaseReference:
+def _reference(case: Named) -> _CaseReference:
     if isinstance(case, RecoveryCase):
         return _CaseReference(id_of(case.id), case.revision)
+    if isinstance(case, PendingTask):
+        return _CaseReference(id_of(case.id), cases.WAITING)
     return _CaseReference(id_of(case), None)
 
 
@@ -151,27 +160,60 @@ def _close_together(
         found = store.cases.read([named.id for named in page], lock=True)
         for named, stored in zip(page, found, strict=True):
             try:
-                case, call = _check(store, stored, named.revision, decision)
+                action = _carry_out(store, stored, named, decision)
             except UsageError as objection:
                 yield str(objection)
             else:
-                close(store, stored, case, call, decision)
-                caller, route = cases.caller_in(case, call), cases.route_of_stored(stored)
-                prefix = caller_prefix(caller) if caller else None
-                audit.enter(decision.action, stored.id, route, prefix, decision.status)
+                caller = cases.caller_in(*cases.open_payloads(store, stored))
+                prefix, route = (
+                    caller_prefix(caller) if caller else None,
+                    cases.route_of_stored(stored),
+                )
+                audit.enter(action, stored.id, route, prefix, decision.status)
                 yield None
 
     return audit.transact(lambda: list(close_each()))
 
 
-def _check(
-    store: Store, stored: Stored, revision: str | None, decision: Decision
-) -> tuple[Case | None, Call | None]:
-    """Return a case's payloads, or raise a ``UsageError`` if the decision cannot apply to it."""
-    if not (stored.unsettled or stored.parked):
-        raise UsageError("That is not an open case. `flask idem cases` lists them.")
-    if revision not in (None, cases.revision_of(stored)):
+def _carry_out(store: Store, stored: Stored, named: _CaseReference, decision: Decision) -> Action:
+    """Carry the decision out and say what was done, or raise ``UsageError`` before any change."""
+    if not (stored.unsettled or stored.task):
+        raise UsageError(
+            "That is not an open case or a waiting task. `flask idem cases` lists cases."
+        )
+    if named.revision not in (None, cases.revision_of(stored)):
         raise UsageError(_HAS_CHANGED)
+    if stored.is_waiting:
+        return _decide_on_waiting_task(store, stored, decision)
+    if named.revision is None and store.history.has_freed(stored.id):
+        raise UsageError(_FREED_BEFORE)
+    close(store, stored, *_check(store, stored, decision), decision)
+    return decision.action
+
+
+def _decide_on_waiting_task(store: Store, stored: Stored, decision: Decision) -> Action:
+    if decision.answer:
+        raise UsageError("A waiting task has no answer yet. Free it to run it now, or discard it.")
+    (_, call), row, queue = cases.open_payloads(store, stored), stored.task, store.task_queue()
+    assert call is not None
+    assert row is not None
+    waiting_tasks.hold_key(store, stored, call)
+    if decision.action == "free":
+        store.database.run(lambda pooled: queue.bring_forward(pooled, stored.id, 0))
+    elif waiting_tasks.has_been_tried(store, stored):
+        case = waiting_tasks.as_case(store, stored, call)
+        _write(store, stored, call, State.UNKNOWN, case, None, int(case.kind))
+        store.database.run(
+            lambda p: queue.park(p, stored.id, row.name, row.payload, row.error or "")
+        )
+        return "stop"
+    else:
+        close(store, stored, None, call, decision)
+    return decision.action
+
+
+def _check(store: Store, stored: Stored, decision: Decision) -> tuple[Case | None, Call | None]:
+    """Return a case's payloads, or raise a ``UsageError`` if the decision cannot apply to it."""
     if stored.unsettled and stored.unsettled.running:
         raise UsageError("That attempt is still running. Wait for it to end.")
     case, call = cases.open_payloads(store, stored)

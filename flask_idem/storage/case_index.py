@@ -52,6 +52,13 @@ class Stored(NamedTuple):
         return self.task if self.task and self.task.due_at is None else None
 
     @property
+    def is_waiting(self) -> bool:
+        """Whether it is a task that a worker will try."""
+        return bool(self.task) and not (
+            self.parked or (self.record and self.record.state == State.UNKNOWN)
+        )
+
+    @property
     def is_case(self) -> bool:
         return bool(self.parked or (self.record and self.record.is_case))
 

@@ -40,6 +40,11 @@ class History:
         else:
             self._insert.execute(connection, values)
 
+    def has_freed(self, record_id: bytes) -> bool:
+        entry = self._table.c
+        query = sa.select(entry.number).where(entry.record_id == record_id, entry.action == "free")
+        return bool(self._database.rows(query.limit(1)))
+
     def page(
         self, record_id: bytes | None, caller_hash: str | None, before: int | None, limit: int
     ) -> list[Row]:

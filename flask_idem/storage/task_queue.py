@@ -368,6 +368,11 @@ class TaskQueue:
         self._database.execute(waiting.values(due_at=self._now))
 
 
+def is_called(row: Row) -> bool:
+    """Tell whether a keyed call has added this row, and so has run the task."""
+    return row.owner is not None and row.owner <= _CALL
+
+
 def _existing_row(payload: bytes, owner: int | None, due_at: int | None) -> ExistingRow:
     return ExistingRow(bytes(payload), owner == _CALL, due_at is None)
 
