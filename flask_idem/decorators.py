@@ -9,6 +9,7 @@ from flask import Flask
 
 from .config.options import Options, check_options
 from .errors import UsageError
+from .operations.recovery import recovering
 from .routing.gate import enter_decorated_gate
 from .routing.marks import DECORATION, Decoration, View, exempt_endpoint, mark_exempt
 from .routing.placement import gated
@@ -54,6 +55,9 @@ def idempotent(view: View | None = None, /, **options: Unpack[Options]) -> Any:
     :param on_refusal: What to do when a 4xx follows a commit. ``"keep"`` keeps the writes and frees
         the key. ``"undo"`` rolls them back and implies ``atomic=True``. By default the writes are
         kept and the 4xx is stored.
+    :param recover: A function that a retry runs in place of the view if the outcome is unknown. It
+        gets the ``RecoveryCase`` and only looks. It returns what the view would have, or ``None``
+        to leave the case open.
     :param document_as_optional: If true, OpenAPI documents show a required key as optional.
     :param skip_decorators: For ``protect()``: check the key above the view's decorators, so that a
         replay skips them.
@@ -78,7 +82,10 @@ def _decorate(decoration: Decoration, view: View) -> View:
             "@idempotent takes a function, and options by keyword. In a class-based view, put it"
             " on a method or in `decorators`."
         )
-    gate = gated(view, partial(enter_decorated_gate, decoration))
+    recover = decoration.options.get("recover")
+    gate = gated(
+        recovering(view, recover) if recover else view, partial(enter_decorated_gate, decoration)
+    )
     setattr(gate, DECORATION, decoration)
     return gate
 

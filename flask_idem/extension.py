@@ -152,11 +152,15 @@ class Idempotency:
         ``exempt`` to leave a view out.
 
         :param target: The app or the blueprint, which is also returned.
-        :param options: Any of the options of ``idempotent``. A blueprint's options override its
-            app's, and a view's own ``@idempotent`` overrides both.
+        :param options: Any option of ``idempotent`` but ``recover``. A blueprint's options override
+            its app's, and a view's own ``@idempotent`` overrides both.
         """
         if not isinstance(target, Flask | Blueprint):
             raise UsageError("protect() takes an app or a blueprint. For a view, use @idempotent.")
+        if "recover" in options:
+            raise UsageError(
+                "recover= gives one route's answer, so pass it to that view's @idempotent."
+            )
         protect(target, Protection(self._defaults, check_options(options)))
         return target
 

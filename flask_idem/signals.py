@@ -11,7 +11,7 @@ from .errors import CaseKindName, Reason
 
 log = logging.getLogger("flask_idem")
 
-Kind = Literal["completed", "replayed", "refused", "failed", "unprotected"] | Reason
+Kind = Literal["completed", "recovered", "replayed", "refused", "failed", "unprotected"] | Reason
 
 outcome_reached = Namespace().signal(
     "idempotency-outcome-reached",
@@ -27,8 +27,9 @@ case_opened = Namespace().signal(
 class Outcome:
     """Describes how one guarded request ended. It holds no key, caller or body.
 
-    :param kind: ``"completed"``, ``"replayed"``, ``"refused"`` (under 500, and not stored),
-        ``"failed"``, ``"unprotected"``, or the ``reason`` of the guard's error.
+    :param kind: ``"completed"``, ``"recovered"`` (by ``recover``), ``"replayed"``, ``"refused"``
+        (under 500, and not stored), ``"failed"``, ``"unprotected"``, or the ``reason`` of the
+        guard's error.
     :param route: The method and URL rule, such as ``POST /orders/<int:id>/void``.
     :param policy: The name of the route's policy.
     :param status: The response's status, or ``None`` if the request ended in an exception that the

@@ -85,6 +85,8 @@ class Journal:
     #: Under ``atomic=False`` the case is opened before the view, and holds the key itself.
     _is_at_most_once = False
     _step: _CommittingStep | None = None
+    #: Set for an attempt that has found a case and only looks. It is called before any write.
+    refuse_write: Callable[[], object] | None = None
 
     def __init__(
         self,
@@ -149,6 +151,8 @@ class Journal:
 
     def record_ahead(self, written: Written, *, may_rewrite: bool, is_for_thread: bool) -> None:
         """Open a case, and count ``written`` as committed, whether or not it then is."""
+        if self.refuse_write:
+            self.refuse_write()
         with self.lock:
             is_new = not self._commits or any(self._is_unlisted(*each) for each in written.items())
             if is_for_thread:
@@ -180,6 +184,8 @@ class Journal:
         """
         with self.lock:
             self.stop_if_overtaken()
+            if written and self.refuse_write:
+                self.refuse_write()
             writer = self._writer
             state = None if writer.unconfirmed else writer.confirmed.state
             state = _CASE if writer.has_marker else state
@@ -198,6 +204,8 @@ class Journal:
     def record_to_carry(self, written: Written, *, is_last: bool) -> Record | None:
         """Return what has to commit with ``written``. ``is_last`` says that no write is to come."""
         self.stop_if_overtaken()
+        if self.refuse_write:
+            self.refuse_write()
         if self._step:
             steps, has_other_writes = self._step
             is_case = self.has_written or has_other_writes
@@ -325,14 +333,14 @@ class Journal:
         assert self.outcome is not None
         self._writer.confirm(self.outcome)
 
-    def store_outcome(self) -> None:
+    def store_outcome(self, in_same_transaction: Work[None] | None = None) -> None:
         """Write the outcome unless a commit has included it, and delete any binding."""
         writer = self._writer
         assert self.outcome is not None
         if writer.confirmed.number != self.outcome.revision:
             # If a crash loses a case's replacement, the case still keeps the view from running.
             flush = self._must_flush_outcome and writer.confirmed.state != _CASE
-            writer.write_alone(self.outcome, flush=flush)
+            writer.write_alone(self.outcome, flush=flush, in_same_transaction=in_same_transaction)
         if self.binding not in (Binding.NONE, Binding.BY_THE_TASKS_ROW):
             self._unbind()
 
@@ -345,7 +353,7 @@ class Journal:
         """Make sure that the case is stored, and that it lists all that was written."""
         # If the only commit's reply was lost, the case has committed with it or neither has.
         is_stored = self._is_at_most_once and not (self._has_late_facts or self._writer.unconfirmed)
-        if not self.has_written or is_stored:
+        if not self.has_written or is_stored or self.refuse_write:
             return
         # A commit whose reply was lost has stored its own case, which lists more than ours would.
         if not self.read_landed_commit() and self._writer.read().state != _DONE:

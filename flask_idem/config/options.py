@@ -74,6 +74,7 @@ class Options(TypedDict, total=False):
     commit: Annotated[bool, _flag()]
     atomic: Annotated[bool | None, _flag(or_none=True)]
     on_refusal: Annotated[Literal["undo", "keep"], String(validate=OneOf(["undo", "keep"]))]
+    recover: Annotated[Callable[[Any], object], _must_be("a function of the case", callable)]
     document_as_optional: Annotated[bool, _flag()]
     skip_decorators: Annotated[bool, _flag()]
     repeat_decorators: Annotated[bool, _flag()]

@@ -8,7 +8,7 @@ from .options import MILLISECOND, Options, check_together
 from .settings import Settings
 
 #: The options that affect a running attempt, but have no attribute of their own on ``Terms``.
-_PLAIN_OPTIONS = ("scope", "vary", "ignore", "commit", "on_refusal")
+_PLAIN_OPTIONS = ("scope", "vary", "ignore", "commit", "on_refusal", "recover")
 
 
 class Mode(Enum):
@@ -47,6 +47,12 @@ class Terms:
         self.retention_ms = self._retention_ms(settings)
         undoes = options.get("on_refusal") == "undo"
         self.mode = Mode(undoes or options.get("atomic", settings.atomic or None))
+
+    def for_recovery(self, settings: Settings) -> "Terms":
+        """Return the terms for ``recover``, which has nothing to commit, hold or undo."""
+        options = self.options | Options(commit=False, atomic=None)
+        options.pop("on_refusal", None)
+        return Terms(options, settings)
 
     def agree_with(self, other: "Terms") -> bool:
         """Return whether an attempt would behave the same under ``other`` as under these terms."""

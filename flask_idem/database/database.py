@@ -117,15 +117,16 @@ class Database:
 
     def together(self, function: Callable[[], T], deadlines: Deadlines, via: Via = None) -> T:
         """Run all the statements of ``function`` on one connection, and under one deadline."""
-
-        def work(pooled: PoolProxiedConnection) -> T:
-            token = _together.set((self, pooled))
-            try:
-                return function()
-            finally:
-                _together.reset(token)
-
+        work = partial(self.on, function=function)
         return self.run_in(via, work) if via else self.run(work, deadlines)
+
+    def on(self, pooled: PoolProxiedConnection, function: Callable[[], T]) -> T:
+        """Run all the statements of ``function`` on this connection."""
+        token = _together.set((self, pooled))
+        try:
+            return function()
+        finally:
+            _together.reset(token)
 
     def transact(self, function: Callable[[], T], via: Via = None) -> T:
         """Run all the statements of ``function`` in one transaction: ours, or that of ``via``."""

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import partial
+from typing import NoReturn
 
 from flask import Flask, has_app_context, has_request_context
 from sqlalchemy.exc import DBAPIError
@@ -25,7 +26,7 @@ from ..errors import GiveUp, UsageError
 from ..signals import OpenedCase, announce_case, case_opened
 from ..storage import identity
 from ..storage.fence import Overtaken
-from ..storage.records import NO_FACTS, CaseKind, Facts, Finding, Operation, StoredResponse
+from ..storage.records import NO_FACTS, CaseKind, Facts, Finding, Operation, State, StoredResponse
 from . import facts
 from .callbacks import Callbacks
 from .conclusion import Conclusion
@@ -33,7 +34,7 @@ from .fate import Fate
 from .results import Results
 from .runtime import Runtime
 from .state import AWAITING_CONCLUSION, AttemptState, Phase
-from .steps import Steps
+from .steps import ONLY_LOOKS, Steps
 
 _UNCOMMITTED = (
     "The view reported success but left writes uncommitted, and with atomic=True there is no later"
@@ -122,7 +123,9 @@ class Attempt:
     def start(self, terms: Terms, reserved: tuple[Operation, Finding] | None) -> None:
         """Let the view run, under the key that has been ``reserved`` or with none."""
         runtime, watch, state = self.runtime, self.watch, self.state
-        self.terms = terms
+        found = reserved[1].record if reserved else None
+        state.is_recovery = found is not None and found.state == State.UNKNOWN
+        self.terms = terms = terms.for_recovery(runtime.settings) if state.is_recovery else terms
         if reserved:
             self.operation, self._mode = reserved[0], terms.mode
             self._journal = self._open_journal(reserved)
@@ -157,6 +160,9 @@ class Attempt:
     def _prepare_for_view(self, journal: Journal) -> None:
         watch, self.writes.journal = self.watch, journal
         self.router.keep_lease(self.runtime.leases, journal.operation)
+        if self.state.is_recovery:
+            self.steps.reached += journal.steps
+            journal.refuse_write = self._refuse_in_recovery
         if self._mode is Mode.AT_MOST_ONCE:
             self.writes.count_for_outer()
             watch.commit_inside_a_test()
@@ -175,7 +181,7 @@ class Attempt:
             return self._derived_key_with_no_key(name)
         key = identity.derived_key(journal.operation.id, name)
         with journal.lock:
-            if self.state.phase is not Phase.CONCLUDED:
+            if self.state.phase is not Phase.CONCLUDED and not self.state.is_recovery:
                 journal.facts = facts.with_derived_key(journal.facts, name, key)
                 self.writes.count_for_outer()
                 journal.bind()
@@ -272,7 +278,9 @@ class Attempt:
 
     def _answer(self, status: int, response: StoredResponse | None) -> None:
         state, writes = self.state, self.writes
-        if status < 500:
+        if status < 500 and state.is_recovery:
+            self.check_recovery()  # Its decorators have run since.
+        elif status < 500:
             writes.fatal.check()
         if state.is_undone and status < 400 and not state.free_was_called:
             self._fail()  # An error handler reports success, but the writes are rolled back.
@@ -409,6 +417,29 @@ class Attempt:
             return self._journal is not None and self._journal.is_given_up
         return self.fate is not None and not self.has_left_nothing
 
+    # Recovering
+
+    def _refuse_in_recovery(self) -> NoReturn:
+        self.writes.fatal.throw(UsageError(ONLY_LOOKS))
+
+    def free(self) -> None:
+        if self.state.is_recovery:
+            self._refuse_in_recovery()
+        self.state.free()
+
+    def check_recovery(self) -> None:
+        """Raise if ``recover`` has written, even if it has caught the refusal."""
+        if self.writes.find_uncommitted() or self.writes.are_committed:
+            self._refuse_in_recovery()
+        self.writes.fatal.check()
+
+    def leave_case(self) -> None:
+        """End a recovery that has no answer, and drop whatever it has tried to write."""
+        self.state.note_undone()
+        self._fail()
+        if self.writes.find_uncommitted():
+            self.watch.roll_back_sessions()
+
     # Giving up
 
     def undo_for_giving_up(self) -> None:
@@ -473,7 +504,7 @@ class Attempt:
     @property
     def opened_case(self) -> OpenedCase | None:
         """The case that this attempt has left, if it has left one."""
-        journal, is_case = self._journal, self.fate is Fate.CASE
+        journal, is_case = self._journal, self.fate is Fate.CASE and not self.state.is_recovery
         if journal is None or journal.is_overtaken or not (is_case or self._has_given_up):
             return None
         kind = journal.case_kind if is_case else CaseKind.FAILED_TASK

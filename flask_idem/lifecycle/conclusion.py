@@ -1,5 +1,9 @@
 """Stores an attempt's outcome, leaves its case or frees its key."""
 
+from functools import partial
+
+from sqlalchemy.pool import PoolProxiedConnection
+
 from ..commits.journal import Journal
 from ..commits.router import StatementRouter
 from ..config.terms import Terms
@@ -8,6 +12,8 @@ from ..database.pool import Collect
 from ..errors import UsageError
 from ..signals import log
 from ..storage.fence import Overtaken
+from ..storage.history import Entry
+from ..storage.identity import caller_prefix
 from ..storage.records import StoredResponse
 from ..storage.reservations import JUST_COMMITTED_MS
 from ..wire.redaction import redact
@@ -57,6 +63,7 @@ class Conclusion:
             state.status,
             self._terms,
             is_given_up=journal.is_given_up,
+            recovered=state.has_recovered if state.is_recovery else None,
             free_was_called=state.free_was_called,
             left_writes=assuming_writes or journal.has_written or journal.may_have_written,
             left_progress=journal.has_progress,
@@ -72,7 +79,7 @@ class Conclusion:
             return
         assert response is not None
         journal, status = self._journal, self._state.status or 0
-        if self._state.is_undone:
+        if self._state.is_undone or self._state.is_recovery:
             response = without_browser_state(response)
         if self._is_refusal_beyond_policy:
             response = without_header(response, "retry-after")  # A retry would get it again.
@@ -158,6 +165,20 @@ class Conclusion:
             )
             leases.keep_trying(operation, self._carry_out)
 
+    def _enter_in_history(self, pooled: PoolProxiedConnection) -> None:
+        operation, store = self._journal.operation, self._runtime.store
+        caller_hash = caller_prefix(operation.caller).hex()
+        entry = Entry(
+            operation.id,
+            operation.route,
+            "answer",
+            self._state.status,
+            "recover",
+            None,
+            caller_hash,
+        )
+        store.database.on(pooled, partial(store.history.add, entry, None))
+
     def _carry_out(self) -> None:
         """Update the record, and then end the reservation. This is safe to repeat."""
         journal, state, leases = self._journal, self._state, self._runtime.leases
@@ -168,9 +189,9 @@ class Conclusion:
             journal.may_have_committed(None)
             fate = self.fate()
         if fate is Fate.STORED:
-            if self._is_refusal_beyond_policy:
+            if self._is_refusal_beyond_policy and not state.is_recovery:
                 self._runtime.warn_once(_STORED_REFUSAL.format(journal.operation.route))
-            journal.store_outcome()
+            journal.store_outcome(self._enter_in_history if state.is_recovery else None)
             leases.let_lapse(journal.operation)  # An outcome counts for more than a live lease.
             return
         if fate is Fate.CASE:

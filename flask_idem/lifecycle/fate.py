@@ -25,6 +25,7 @@ def decide(
     terms: Terms,
     *,
     is_given_up: bool,
+    recovered: bool | None,
     free_was_called: bool,
     left_writes: bool,
     left_progress: bool,
@@ -33,6 +34,7 @@ def decide(
     """Return the fate of an attempt that answered with ``status``, which is ``None`` if it failed.
 
     :param is_given_up: A task has given up, and its ``on_give_up`` task is deferred.
+    :param recovered: Whether ``recover`` has given an answer, or ``None`` if the view has run.
     :param free_was_called: The view has called ``attempt.free()``.
     :param left_writes: A write has committed outside any step, or may have. Under
         ``atomic=False`` that is always so.
@@ -43,6 +45,8 @@ def decide(
     left_something = left_writes or left_progress
     if is_given_up:
         return Fate.CASE
+    if recovered is not None:
+        return Fate.STORED if recovered and status is not None and status < 500 else Fate.CASE
     if free_was_called:
         return Fate.FREED
     if status is None or status >= 500 or (status >= 400 and skipped_steps):

@@ -67,7 +67,7 @@ class CurrentAttempt:
 
     def free(self) -> None:
         """Free the key so that a retry runs. The answer is not stored, whatever its status."""
-        _running().state.free()
+        _running().free()
 
     @contextmanager
     def outside_transaction(self) -> Iterator[None]:

@@ -39,6 +39,8 @@ class AttemptState:
     free_was_called = False
     #: Whether we have rolled back writes that the view made.
     is_undone = False
+    #: Whether the attempt has found a case, and whether ``recover`` has given an answer for it.
+    is_recovery = has_recovered = _has_begun_recovery = False
 
     def move_to(self, phase: Phase) -> None:
         assert phase in TRANSITIONS[self.phase], f"No move leads from {self.phase!r} to {phase!r}."
@@ -55,6 +57,11 @@ class AttemptState:
     def free(self) -> None:
         if self.phase is not Phase.CONCLUDED:  # A write that is retried must not change its mind.
             self.free_was_called = True
+
+    def begin_recovery(self) -> bool:
+        """Tell whether ``recover`` is due. It may itself call a view, which then runs as usual."""
+        is_due, self._has_begun_recovery = self.is_recovery and not self._has_begun_recovery, True
+        return is_due
 
     def note_undone(self) -> None:
         self.is_undone = True

@@ -21,6 +21,11 @@ from .callbacks import Callbacks
 from .results import Results
 from .state import AttemptState, Phase
 
+ONLY_LOOKS = (
+    "recover only looks. It may not write, run a step or a task, or free the key, since the first"
+    " attempt may only be frozen. Put work that must be finished in steps."
+)
+
 
 class Diverged(Overtaken):
     """A resumed attempt has left out recorded steps. If it went on, it could repeat their work."""
@@ -157,7 +162,7 @@ class Steps:
         Its steps count as the attempt's. Its remaining writes and its result commit as a last step.
         """
         what, name, journal = f"task {task!r}", task_step(task), self._journal
-        self._writes.fatal.check()
+        self._check_may_go_on()
         if journal and journal.is_given_up:
             raise UsageError(
                 f"Task {task!r} is called after a task has given up and its on_give_up task has"
@@ -214,8 +219,13 @@ class Steps:
             self.stop_as_unknown(what, mistake)
         return text
 
-    def _check(self, name: str) -> None:
+    def _check_may_go_on(self) -> None:
+        if self._state.is_recovery:
+            self._writes.fatal.keep(UsageError(ONLY_LOOKS))
         self._writes.fatal.check()
+
+    def _check(self, name: str) -> None:
+        self._check_may_go_on()
         if fault := self._fault(check_storable(name, "A step's name")):
             self._writes.fatal.throw(UsageError(fault))
 

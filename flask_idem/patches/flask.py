@@ -133,7 +133,7 @@ def _wrap_preprocess_request(app: Flask, preprocess_request: Method) -> Method:
             return preprocess_request(*context)
         except BaseException as error:
             # Authentication reads the body or the database, so it may be the first to fail.
-            return exchange.recover(error)
+            return exchange.answer_exception(error)
 
     return begin
 
@@ -151,7 +151,7 @@ def _wrap_dispatch_request(dispatch_request: Method) -> Method:
             if EXCHANGE not in state:
                 raise
             if TURNED_BACK not in state or not isinstance(error, Exception):
-                return state[EXCHANGE].recover(error)
+                return state[EXCHANGE].answer_exception(error)
             result = None
         finally:
             state[IS_DISPATCHING] = False

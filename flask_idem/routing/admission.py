@@ -51,6 +51,7 @@ def admit(request: Request, terms: Terms, settings: Settings) -> Operation | Non
         caller=caller,
         key=key,
         route=describe(request),
+        may_recover="recover" in options,
         first_fingerprint=partial(first_fingerprint, request, body),
     )
 

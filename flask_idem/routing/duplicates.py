@@ -11,7 +11,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 
 from ..commits.router import StatementRouter
 from ..config.terms import Mode, Terms
-from ..errors import IdempotencyError
+from ..errors import IdempotencyError, Reason
 from ..lifecycle.runtime import Runtime
 from ..policies import FormField, Policy
 from ..storage.records import Finding, Operation, StoredResponse
@@ -114,12 +114,16 @@ def prepare_replay(
     """Return the response to replay and apply its session changes, or raise the policy's error."""
     assert finding.verdict != "reserved"
     if finding.verdict != "done":
-        raise policy.error(finding.verdict, _DETAILS[finding.verdict])
+        raise error_for(policy, finding.verdict)
     stored = stored_response(runtime, operation, finding)
     if _is_sent_again(policy, stored, finding.age_ms):
         location = Headers(stored.headers).get("Location")
         raise policy.error("already_sent", _ALREADY_SENT, location=location)
     return receipts.for_replay(stored, finding.age_ms)
+
+
+def error_for(policy: Policy, reason: Reason) -> IdempotencyError:
+    return policy.error(reason, _DETAILS[reason])
 
 
 def _is_sent_again(policy: Policy, stored: StoredResponse, age_ms: int) -> bool:

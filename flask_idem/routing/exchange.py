@@ -65,9 +65,9 @@ class Exchange:
     1. ``begin``, before any ``before_request`` function.
     2. ``before_decorators``, before the view's decorators.
     3. ``pass_gate``, beneath them, where the key is reserved or the request is turned back.
-    4. The attempt's ``leave_view`` when the decorators have returned, or ``recover`` if they have
-    raised. 5. ``_take``, as the last ``after_this_request`` function, where the response is final.
-    6. ``after_teardown``. With that, or with the end of a stream, the attempt ends.
+    4. The attempt's ``leave_view`` when the decorators have returned, or ``answer_exception`` if
+    they have raised. 5. ``_take``, as the last ``after_this_request`` function, where the response
+    is final. 6. ``after_teardown``. With that, or with the end of a stream, the attempt ends.
     """
 
     capture: Capture | None = None
@@ -187,7 +187,7 @@ class Exchange:
 
     # Out of the view
 
-    def recover(self, error: BaseException) -> Response:
+    def answer_exception(self, error: BaseException) -> Response:
         """Return our answer to an exception, or raise it for the app's error handling."""
         self.attempt.leave_view()
         if isinstance(error, TurnedBack):
@@ -255,7 +255,7 @@ class Exchange:
         except BaseException as error:
             response.close()
             self.fail()
-            response = self.recover(error)
+            response = self.answer_exception(error)
         if self._undo_session_with_the_writes():
             del response.headers["Set-Cookie"]
         self._status = response.status_code

@@ -1,7 +1,7 @@
 """Finds or opens the request's exchange when a view is called, and passes its gate."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from flask import Flask, Request, has_request_context
 from flask.globals import current_app, request
@@ -36,9 +36,14 @@ def _pass(exchange: Exchange) -> None:
     try:
         exchange.pass_gate()
     except BaseException as error:
-        response = error.response if isinstance(error, TurnedBack) else exchange.recover(error)
-        vars(current_request())[TURNED_BACK] = response
-        raise TurnedBack(response) from None
+        turn_back(error)
+
+
+def turn_back(error: BaseException) -> NoReturn:
+    """Send our answer to ``error`` in place of the view's, whatever its decorators do."""
+    state = vars(current_request())
+    state[TURNED_BACK] = response = state[EXCHANGE].answer_exception(error)
+    raise TurnedBack(response) from None
 
 
 def enter_placed_gate(gate: View, call: Callable[[], Any]) -> Any:
@@ -73,4 +78,4 @@ def enter_decorated_gate(decoration: Decoration, call: Callable[[], Any]) -> Any
         exchange.pass_gate()
         return call()
     except BaseException as error:
-        return exchange.recover(error)
+        return exchange.answer_exception(error)

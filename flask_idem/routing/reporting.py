@@ -65,5 +65,5 @@ class Reporter:
         if self.kind:
             return self.kind
         if attempt.fate is Fate.STORED:
-            return "completed"
+            return "recovered" if attempt.state.is_recovery else "completed"
         return "refused" if status < 500 else "failed"

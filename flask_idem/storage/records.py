@@ -206,6 +206,8 @@ class Operation(Struct, frozen=True):
     #: A task needs no binding, since its row holds its arguments. Its outcome may also skip the
     #: wait for the disk, since a crash that loses the outcome leaves the row.
     is_task: bool = False
+    #: Whether it takes the reservation of a key whose outcome is unknown, to look into that.
+    may_recover: bool = False
     facts: Facts = NO_FACTS
 
 

@@ -178,7 +178,7 @@ class Reservations:
             elif look.owner not in (None, operation.owner):
                 if not self._try_to_take_over(pooled, values):
                     break
-            elif look.state == State.UNKNOWN:
+            elif look.state == State.UNKNOWN and not operation.may_recover:
                 self._release.run(pooled, values)
                 return Finding("outcome_unknown")
             elif look.owner == operation.owner:
