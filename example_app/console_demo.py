@@ -1,4 +1,4 @@
-"""Mounts the operator's console for the demo, and creates two recovery cases to show in it."""
+"""Mounts the operator's console for the demo, and has the failures that the demo shows."""
 
 from collections.abc import Callable
 from uuid import UUID, uuid4
@@ -6,7 +6,7 @@ from uuid import UUID, uuid4
 import requests
 from flask import Blueprint, Flask
 
-from flask_idem import GiveUp, attempt, idempotent
+from flask_idem import GiveUp, RecoveryCase, attempt, idempotent
 
 from . import ledger
 from .auth import require_api_key
@@ -25,6 +25,21 @@ def grant_bonus(player_id: UUID, campaign: int) -> None:
     ledger.credit(ledger.find_player(player_id), 250, "bonus")
     db.session.commit()
     raise Refusal(502, "CAMPAIGN_SERVICE_DOWN", f"Campaign {campaign} could not be told.")
+
+
+def find_cashback(case: RecoveryCase) -> tuple[dict[str, int], int] | None:
+    """Answer from the entry that the case names. The view commits nothing after it."""
+    entry = db.session.get(ledger.Entry, int(case.commits[0][ledger.Entry.__tablename__][0]))
+    return ({"balance": entry.balance}, 201) if entry else None
+
+
+@blueprint.post("/players/<uuid:player_id>/cashback")
+@idempotent(recover=find_cashback)
+def pay_cashback(player_id: UUID) -> None:
+    """Commit a cashback and then fail. Its retry settles the case."""
+    ledger.credit(ledger.find_player(player_id), 50, "cashback")
+    db.session.commit()
+    raise Refusal(502, "MAILER_DOWN", "The player could not be told.")
 
 
 @idem.task

@@ -86,6 +86,7 @@ def main(port: int) -> None:
         payout_id = show_abandoned_payout(client, player, bank)
         show_webhook(receiver, payout_id)
         show("7. The balance", client.send(player))
+        show_recovery(client)
         console_demo.create_sample_cases(app, client.send)
         wait_for(lambda: console_demo.is_ready(app))
         show_next_steps(client, player)
@@ -149,6 +150,15 @@ def show_webhook(receiver: Flask, payout_id: str) -> None:
     click.secho("\n6. The merchant has its signed webhook, by way of the outbox", bold=True)
     for event in events:
         click.echo(f"   {json.dumps(event)}")
+
+
+def show_recovery(client: Client) -> None:
+    player_id = client.send("/operator/players", {"name": "Loyal player"}, str(uuid4())).json()[
+        "id"
+    ]
+    path, key = f"/operator/players/{player_id}/cashback", str(uuid4())
+    show("8. A cashback of 50 to another player fails after its commit", client.send(path, {}, key))
+    show("   The retry finds the entry, and nobody has to step in", client.send(path, {}, key))
 
 
 def wait_for(find: Callable[[], Any]) -> Any:

@@ -437,7 +437,7 @@ class Attempt:
         """End a recovery that has no answer, and drop whatever it has tried to write."""
         self.state.note_undone()
         self._fail()
-        if self.writes.find_uncommitted():
+        if self.writes.fatal.error or self.writes.find_uncommitted():
             self.watch.roll_back_sessions()
 
     # Giving up

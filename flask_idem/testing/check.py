@@ -14,6 +14,8 @@ from werkzeug.test import EnvironBuilder, TestResponse
 from ..config.terms import Mode, Terms
 from ..errors import UsageError
 from ..lifecycle.runtime import runtime_of
+from ..operations import resolution
+from ..operations.history import Audit
 from ..routing.routes import routes_of
 from ..storage.records import Record, State
 from .database import commit_fixtures, is_in_test_transaction, read_tables
@@ -51,7 +53,8 @@ def check_endpoint(
 
     The first send is made to fail before its commit, and must leave no write. The second must
     succeed. The third must be replayed, and write nothing. The fourth is changed, and must be
-    refused. A send that does not apply to the route is skipped, and the report says so::
+    refused. With ``recover``, more sends fail after each commit in turn, and are retried. A send
+    that does not apply to the route is skipped, and the report says so::
 
         report = check_endpoint(client, "/payments", json={"amount": 5})
 
@@ -71,6 +74,8 @@ def check_endpoint(
         first = _check_success(probe)
         findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
         findings += _check_duplicate(probe), _check_change(probe, first.send, changed)
+        if "recover" in probe.terms.options:
+            findings.append(_check_recover(probe, first))
     # Take the riskiest timing of all the sends, since steps commit only in the one that fails.
     findings += [f"{timing}." for timing in Timing if timing in probe.timings][-1:]
     if first.send.has_header_on_form:
@@ -139,6 +144,34 @@ def _check_change(probe: "_Probe", first: Send, changed: Mapping[str, Any] | Non
     return "A changed request with the same key was refused."
 
 
+def _check_recover(probe: "_Probe", first: "_Result") -> str:
+    """Fail the request after each commit in turn, and check what ``recover`` tells its retry."""
+    if is_in_test_transaction(probe.app):
+        return "recover was not tried: inside the test's own transaction, no commit is real."
+    retries: list[_Result] = []
+    runtime, free = runtime_of(probe.app), resolution.Decision("free")
+    while True:
+        probe.key = str(uuid4())
+        with _failing_after_commits(probe.app, len(retries) + 1) as failed_ids:
+            probe.send()
+        if not failed_ids:
+            break
+        retries.append(probe.send())
+        with probe.app.app_context(), suppress(UsageError):  # It may have been recovered.
+            audit = Audit(runtime, "check_endpoint", "A test has caused this case.")
+            resolution.resolve(runtime, audit, failed_ids[0].hex(), None, {}, free)
+    if not retries:
+        return "recover was not tried: no further send with a new key could leave a case."
+    for number, retry in enumerate(retries[:-1], 1):
+        if retry.send.kind == "recovered" and not retry.is_refusal:
+            probe.fail(f"recover claims success after commit {number} of {len(retries)}: {retry}.")
+    if retries[-1].shape != first.shape:
+        probe.fail(
+            f"after the last commit, recover should answer as the view does, but {retries[-1]}."
+        )
+    return "recover gave the view's answer after its last commit, and no success before that."
+
+
 class _InjectedFailure(Exception):
     """Raised on purpose inside the request that ``check_endpoint`` makes fail."""
 
@@ -164,6 +197,24 @@ def _failing_before_the_commit(app: Flask) -> Iterator[list[bytes]]:
 
     with patch.object(fence, "build", build_or_fail):
         yield steps
+
+
+@contextmanager
+def _failing_after_commits(app: Flask, count: int) -> Iterator[list[bytes]]:
+    """Fail a request once, when this many commits have left it a case. Yield a list of its id."""
+    fence, commits, failed = runtime_of(app).store.fence, list[bytes](), list[bytes]()
+    build = fence.build
+
+    def build_or_fail(record_id: bytes, state: State, *args: Any, **kwargs: Any) -> Record:
+        if state in (State.UNKNOWN, State.DONE) and len(commits) == count and not failed:
+            failed.append(record_id)
+            raise _InjectedFailure("check_endpoint fails this request on purpose.")
+        if state == State.UNKNOWN:
+            commits.append(record_id)
+        return build(record_id, state, *args, **kwargs)
+
+    with patch.object(fence, "build", build_or_fail):
+        yield failed
 
 
 @contextmanager
@@ -193,6 +244,14 @@ class _Result:
     def is_refusal(self) -> bool:
         return self.response is not None and self.response.status_code >= 400
 
+    @property
+    def shape(self) -> object:
+        """The response's status, and the names of its JSON fields."""
+        if self.response is None:
+            return None
+        body = self.response.get_json(silent=True)
+        return self.response.status_code, set(body) if isinstance(body, dict) else None
+
     def __str__(self) -> str:
         if self.response is None:
             return f"it raised {self.send.error!r}"
@@ -221,7 +280,7 @@ class _Probe:
         commit_fixtures(self.app)  # The injected failure would roll their rows back.
         self.terms = self._find_terms()
         self.timings: set[Timing | None] = set()
-        self._key = str(uuid4())
+        self.key = str(uuid4())
         self._globals = shared_globals(self.app).copy()
 
     def _find_terms(self) -> Terms:
@@ -249,7 +308,7 @@ class _Probe:
         If the test shares its ``g`` with requests, the send starts from the original contents, and
         what it adds is dropped. With ``keeps_globals``, ``g`` is left alone.
         """
-        send, response = Send(self.app, self._key), None
+        send, response = Send(self.app, self.key), None
         request = {**self._request, **(changes or {}), "buffered": True, "follow_redirects": False}
         before = read_tables(self.app, self._ignored)
         shared = {} if keeps_globals else shared_globals(self.app)

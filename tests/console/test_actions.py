@@ -1,5 +1,8 @@
 """Settling a case through its forms."""
 
+import re
+from datetime import timedelta
+
 import pytest
 
 from tests.console.desk import Desk, forms_of, words
@@ -41,6 +44,21 @@ def test_a_failed_task_is_tried_again_or_discarded(desk, bank, action, sent):
     desk.is_broken = False
     bank.work()
     assert (desk.sent, desk.ask("cases")) == (sent, [])
+
+
+@pytest.mark.parametrize(("action", "amounts"), [("free", [5]), ("discard", [])])
+def test_a_waiting_task_is_run_or_cancelled(desk, bank, action, amounts):
+    pay = bank.task(lambda: bank.add() and None, name="pay")
+    with bank.app.app_context():
+        pay.using(delay=timedelta(days=1)).defer()
+        bank.session.commit()
+    page = desk.get("/tasks")
+    (form,) = [each for each in forms_of(page) if "revision" in each]
+    path = re.search(r'method="post" action=".*(/cases/.*?)"', page.text)[1]
+    sent = desk.post(path, form | {"action": action, "reason": "Asked to."}, follow_redirects=True)
+    bank.work()
+    assert (sent.status_code, bank.amounts(), bank.count("tasks")) == (200, amounts, 0)
+    assert len(desk.ask("history")) == 1
 
 
 def test_simultaneous_clicks_act_once(desk, bank):

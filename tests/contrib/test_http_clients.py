@@ -143,10 +143,9 @@ def test_it_waits_out_the_lease_of_a_killed_worker(send):
     assert set(paid.answers[1:-1]) <= {"IDEMPOTENCY_KEY_IN_PROGRESS"}
 
 
-def test_it_stops_at_a_final_409(send):
+def test_it_raises_for_an_unknown_outcome(send):
     paid = send("kill", path="/payments", skips_pauses=False)
-    assert (paid.status, paid.payments) == (409, 1)
-    assert json.loads(paid.text)["code"] == "IDEMPOTENCY_OUTCOME_UNKNOWN"
+    assert (paid.key in paid.error, paid.payments) == (True, 1)
     assert paid.answers.count("IDEMPOTENCY_OUTCOME_UNKNOWN") == 1
 
 
@@ -186,13 +185,13 @@ def test_it_keeps_its_key_for_a_500_whose_work_will_go_on(bank, url, post, body)
     assert (paid["status"], paid["pauses"], bank.amounts()) == (201, [1, 1], [5])
 
 
-@pytest.mark.parametrize("commits", [False, True])
-def test_it_stops_at_any_other_500(bank, url, post, commits):
-    @bank.route(scope=lambda: "ann")
-    def view():
-        if commits:
-            bank.pay()
-        return {}, 500
+def test_it_retries_a_500_that_left_a_case_and_gets_its_recovery(bank, url, post):
+    bank.route(scope=lambda: "ann", recover=lambda _: ("", 201))(lambda: bank.pay() and ({}, 500))
+    paid = post(f"{url}/pay", {"id": KEY}, skips_pauses=True)
+    assert (paid["status"], paid["pauses"], bank.amounts()) == (201, [1], [5])
 
+
+def test_it_stops_at_any_other_500(bank, url, post):
+    bank.route(scope=lambda: "ann")(lambda: ({}, 500))
     failed = post(f"{url}/pay", {"id": KEY}, skips_pauses=True)
     assert (failed["status"], failed["pauses"]) == (500, [])

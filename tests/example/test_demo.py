@@ -67,6 +67,7 @@ def assert_tour(output):
     assert re.search(r'"status": "paid".*"state": "completed"', finished)
     assert webhook.count('"type": "payout.paid"') == 1
     assert '"balance": 3000' in balance
+    assert re.search(r'(?s)502  Retry-After: 1.*201\n.*"balance": 50}', "".join(rest[5:]))
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")

@@ -33,6 +33,7 @@ def main(conditions):
     headers = ["After the end of", "Longest refusal or stall, s"]
     click.echo("\n" + tabulate(rows, headers=headers, floatfmt=".2f"))
     show("Runs beside a live attempt", report.overlaps)
+    show("Cases settled by", report.settled_by)
     show("Answers", report.answers)
     exit_with_verdict(report.violations)
 

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import uuid
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,11 +17,13 @@ from flask_idem import Idempotency, attempt, idempotent
 from tests.soak import sabotage, visits
 from tests.soak.factory import AppFactory
 from tests.soak.ledger import accounts, entries, metadata, open_accounts
-from tests.soak.plan import AFTER_COMMIT, BEFORE_COMMIT, IN_SLOW_VIEW
+from tests.soak.operator import WHO
+from tests.soak.plan import AFTER_COMMIT, BEFORE_COMMIT, COMMITS, IN_SLOW_VIEW
 
 PAUSE_SECONDS = 1
 SLOW_VIEW_LEASES = 2.5
 TERMS = {"atomic": False} if os.environ.get("SOAK_AT_MOST_ONCE") else {}
+RECOVERS = "SOAK_RECOVER" in os.environ
 
 if "FAKETIME" in os.environ:
     # libfaketime 0.9.10 fails the system call behind time.sleep with EINVAL. This waits as long.
@@ -91,8 +94,24 @@ def tell_what_happened(response):
     return response
 
 
+def recover(case):
+    receipts = [receipt for commit in case.commits for receipt in commit["entries"]]
+    is_finished = len(receipts) == COMMITS.get(case.route.split()[-1])
+    return is_finished and ({"receipts": receipts, "nonce": ""}, 201)
+
+
+def resolve_finished_cases():
+    for case in idem.cases():
+        if found := recover(case):
+            idem.resolve(case, status=201, body=found[0], **WHO)
+
+
+def count_settlers():
+    return Counter(entry.by for entry in idem.history())
+
+
 @decorated.post("/deposits")
-@idempotent(**TERMS)
+@idempotent(**TERMS, **{"recover": recover} if RECOVERS else {})
 def deposit():
     with running() as (credit,):
         receipt = post(credit)
@@ -102,6 +121,7 @@ def deposit():
 
 
 @hooked.post("/transfers")
+@(idempotent(recover=recover) if RECOVERS else lambda view: view)
 def transfer():
     with running() as (debit, credit):
         debited = post(debit)
@@ -158,7 +178,8 @@ def running():
 
 def answer(*receipts):
     # The nonce sets two runs apart even when steps or a domain key give them the same receipts.
-    return {"receipts": receipts, "nonce": uuid.uuid4().hex}, 201
+    nonce = "" if RECOVERS and request.path in COMMITS else uuid.uuid4().hex
+    return {"receipts": receipts, "nonce": nonce}, 201
 
 
 def post(posting):

@@ -111,6 +111,8 @@ def _check_case(case, entries):
     has_reason = case.receipts or case.is_in_doubt or operation.runs_at_most_once
     if not (operation.may_leave_a_case and has_reason):
         yield Violation(NEEDLESS_CASE, f"{name} has a case, with the receipts {case.receipts}")
+    if operation.has_recover and len(case.receipts) == len(operation.postings):
+        yield Violation(NEEDLESS_CASE, f"{name} made its last commit, and was not recovered")
     for receipt in case.receipts:
         if _posting(entries.get(receipt)) not in operation.postings:
             yield Violation(WRONG_CASE, f"{name} is said to have committed {receipt}")

@@ -13,7 +13,7 @@ BLACK_HOLE, PARTITION = NETWORK_FAULTS = "black hole", "partition"
 OUTAGES = DATABASE, *NETWORK_FAULTS
 BEFORE_COMMIT, AFTER_COMMIT, AT_RANDOM = "before a commit", "after a commit", "at random"
 IN_SLOW_VIEW = "in a slow view"
-DEFAULT, ATOMIC, AT_MOST_ONCE = MODES = "default", "atomic", "at-most-once"
+DEFAULT, ATOMIC, AT_MOST_ONCE, RECOVER = MODES = "default", "atomic", "at-most-once", "recover"
 
 # Dealt like a deck of cards, so that even a short run meets every kind.
 FAULT_DECK = (KILL,) * 6 + (FREEZE,) * 3 + (DATABASE,)
@@ -21,6 +21,8 @@ NETWORK_DECK = (KILL,) * 3 + (FREEZE,) * 2 + (DATABASE,) + (BLACK_HOLE,) * 4 + (
 PATH_WEIGHTS = {"/deposits": 50, "/transfers": 15, "/awards": 15, "/refunds": 10, "/payouts": 10}
 # The others leave their commit to the guard, or write only in steps.
 PATHS_THAT_COMMIT = {"/deposits", "/transfers", "/awards"}
+#: The paths that can have `recover`, and how often each commits.
+COMMITS = {"/deposits": 1, "/transfers": 2}
 COPY_WEIGHTS = {1: 75, 2: 20, 4: 5}
 SHARE_THAT_RAISES = 0.01
 SLOW_EVERY = 100
@@ -48,6 +50,7 @@ class Operation:
     raises: bool = False  # the first copy raises after its commit
     is_slow: bool = False  # the first copy outlasts its lease
     runs_at_most_once: bool = False
+    has_recover: bool = False
     fault: Fault | None = None
     answers: list = field(default_factory=list)
     given_up: bool = False
@@ -92,9 +95,10 @@ def make_plan(count, seed, fault_every, deck=FAULT_DECK, mode=DEFAULT):
             if last_award and dice.random() < SHARE_OF_AWARDS_CLAIMED_AGAIN:
                 postings = last_award
             last_award = postings
-        may_leave_a_case = mode == AT_MOST_ONCE or (mode == DEFAULT and path in PATHS_THAT_COMMIT)
+        may_leave_a_case = mode == AT_MOST_ONCE or (mode != ATOMIC and path in PATHS_THAT_COMMIT)
         operation = Operation(key, path, postings, may_leave_a_case, _pick(COPY_WEIGHTS, dice))
         operation.runs_at_most_once = mode == AT_MOST_ONCE
+        operation.has_recover = mode == RECOVER and path in COMMITS
         if number % fault_every == fault_every // 2:
             operation.fault = next(faults)
         else:

@@ -1,21 +1,31 @@
 """One soak from start to finish."""
 
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 
 from tests.soak import sabotage
-from tests.soak.app import create_tables, list_cases
+from tests.soak.app import (
+    count_settlers,
+    create_tables,
+    list_cases,
+    local_app,
+    resolve_finished_cases,
+)
 from tests.soak.cases import EXCEPTION, count_by_cause, pair_with_operations
 from tests.soak.checker import check
 from tests.soak.clients import Clients, clock_offset
 from tests.soak.faults import Injector
 from tests.soak.ledger import read_ledger
-from tests.soak.plan import AT_MOST_ONCE, make_plan
+from tests.soak.operator import operating
+from tests.soak.plan import AT_MOST_ONCE, RECOVER, make_plan
 from tests.soak.setups import APP_SERVERS
 from tests.soak.stage import staged
 from tests.soak.timing import Timing
 from tests.soak.visits import read_visits
+
+#: About as often as a client retries, so that the two race.
+OPERATOR_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Report:
     closed_cases: int
     #: Operations whose response could not be stored in an outage, so that a retry built another.
     answered_afresh: int
+    #: How many cases `recover` and the operator have closed.
+    settled_by: Counter
     #: These two are as in `Timing`.
     recoveries: dict
     overlaps: Counter
@@ -48,13 +60,17 @@ def soak(conditions, progress=lambda: None):
         settings = {"FLASK_PAUSED_DIRECTORY": paused, "FLASK_VISITS_FILE": visits_file}
         if conditions.mode == AT_MOST_ONCE and conditions.sabotaged != sabotage.EARLY_CASE:
             settings["SOAK_AT_MOST_ONCE"] = "yes"
+        if conditions.mode == RECOVER:
+            settings["SOAK_RECOVER"] = "yes"
         environments = [stage.environment(number) | settings for number in range(APP_SERVERS)]
         servers = stage.app_servers("tests.soak.app", environments)
         clock_offsets = [clock_offset(server) for server in servers]
         injector = stage.enter_context(closing(Injector(stage, servers, paused)))
         callers = Clients(servers, injector)
 
-        stage.for_each(plan, callers.perform, progress)
+        operator = operating(local_app, setup.url, resolve_finished_cases, OPERATOR_SECONDS)
+        with operator if conditions.mode == RECOVER else nullcontext():
+            stage.for_each(plan, callers.perform, progress)
         injector.wait_for_repairs()
         callers.hear_late_answers()
         stage.for_each(plan, callers.ask_again, progress)
@@ -72,6 +88,8 @@ def soak(conditions, progress=lambda: None):
         callers.hear_late_answers()
         ledgers = [read_ledger(url) for url in setup.ledger_urls()]
         visits = read_visits(visits_file)
+        with local_app(setup.ledger_urls()[0]):
+            settled_by = count_settlers()
 
     strikes = injector.strikes
     timing = Timing(plan, visits, strikes, conditions.lease, is_pool_shared=setup.is_pool_shared)
@@ -89,6 +107,7 @@ def soak(conditions, progress=lambda: None):
         cases=count_by_cause(unacknowledged, ledgers[0], strikes),
         acknowledged_cases=count_by_cause(acknowledged, ledgers[0], strikes),
         closed_cases=sum(map(_had_its_case_closed, plan)),
+        settled_by=settled_by,
         answered_afresh=sum(len(operation.different_successes) > 1 for operation in plan),
         recoveries={} if setup.is_contended else timing.recoveries,
         overlaps=timing.overlaps,

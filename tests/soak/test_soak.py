@@ -12,6 +12,7 @@ from tests.soak.plan import (
     FREEZE,
     KILL,
     PARTITION,
+    RECOVER,
 )
 from tests.soak.run import soak
 from tests.soak.setups import SETUPS
@@ -38,6 +39,7 @@ def thorough(*values, marks=()):
         ("postgresql", DEFAULT, DATABASE, {}),
         ("mariadb", DEFAULT, DATABASE, {}),
         ("postgresql", ATOMIC, DATABASE, {}),
+        ("postgresql", RECOVER, DATABASE, {}),
         thorough("sqlite", DEFAULT, DATABASE, {}),
         thorough("postgresql", ATOMIC, BLACK_HOLE, {"driver": "psycopg2"}),
         thorough("postgresql", AT_MOST_ONCE, PARTITION, {"gevent": True}),

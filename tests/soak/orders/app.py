@@ -101,7 +101,8 @@ def payout():
 def deferred_payout():
     reference, amount = asked()
     receipt = post(books.PAYOUT_REQUEST, reference, amount)
-    pay_out.defer(reference, amount)
+    delay = timedelta(seconds=0.2 * (amount == plan.CANCELLED_EARLY))
+    pay_out.using(delay=delay).defer(reference, amount)
     meet(plan.AFTER_DEFER, reference)
     return {"receipts": [receipt]}, 201
 

@@ -15,6 +15,7 @@ from tests.soak.checker import (
 )
 from tests.soak.orders import books
 from tests.soak.orders.plan import (
+    CANCELLED_EARLY,
     DEFERRED_PAYOUTS,
     LATE_ORDERS,
     MESSAGES,
@@ -53,7 +54,9 @@ def check(plan, found):
     yield from _check_doubles(found)
     yield from _check_orders(plan, found)
     yield from _check_other_tasks(plan, found)
-    yield from _check_payouts(found)
+    yield from _check_payouts(
+        found, {each.key for each in plan if each.trouble and found.cases_of(each)}
+    )
     yield from _check_refunds(found)
     yield from _check_answers(plan, found)
     yield from _check_cases(plan, found)
@@ -96,7 +99,8 @@ def _check_other_tasks(plan, found):
     yield from _compare(books.TOP_UP, keys(TOP_UP_MESSAGES), found.references(books.TOP_UP))
     payouts = found.references(books.PAYOUT_REQUEST) | keys(PAYOUT_MESSAGES)
     held = found.references(books.HOLD) & keys(DEFERRED_PAYOUTS, PAYOUT_MESSAGES)
-    yield from _compare(books.HOLD, payouts, held)
+    cancelled = {each.key for each in plan if each.trouble and each.trouble >= CANCELLED_EARLY}
+    yield from _compare(books.HOLD, payouts - (cancelled - held), held)
 
 
 def _compare(kind, due, done):
@@ -108,9 +112,10 @@ def _compare(kind, due, done):
         )
 
 
-def _check_payouts(found):
-    held, settled = found.references(books.HOLD), found.references(books.SETTLEMENT)
-    paid = set(found.payments)
+def _check_payouts(found, stopped):
+    """A payout that has stopped as a case is left to a person, but must not be refunded."""
+    held, settled = found.references(books.HOLD) - stopped, found.references(books.SETTLEMENT)
+    paid = set(found.payments) - stopped
     for reference in held - settled - found.references(books.REFUND) - set(found.refusals):
         yield Violation(STILL_HELD, f"{reference} was held, and neither settled nor refunded")
     for reference in (paid | settled) - (paid & settled & held):
@@ -156,7 +161,9 @@ def _check_cases(plan, found):
     unexplained = list(found.cases)
     for checkout in plan:
         is_refused = checkout.key in found.refusals
-        if is_refused or checkout.may_leave_a_case:
+        if checkout.trouble:
+            unexplained = [case for case in unexplained if case not in found.cases_of(checkout)]
+        elif is_refused or checkout.may_leave_a_case:
             kind = "failed task" if is_refused else "outcome unknown"
             if expected := [case for case in found.cases_of(checkout) if case.kind == kind]:
                 unexplained.remove(expected[0])

@@ -58,6 +58,9 @@ MOMENTS = {
 }
 FAULT_MOMENTS = [*dict.fromkeys(each for path in MOMENTS for each in MOMENTS[path]), AT_RANDOM]
 
+#: A deferred payout of one of these amounts has that trouble, and may end as a case.
+RECEIPT_GIVES_UP, UNSTORABLE, CANCELLED_EARLY, CANCELLED_AFTER_HOLD = TROUBLES = range(1, 5)
+
 SHARE_THAT_NEVER_RETRIES = 1 / 3
 SHARE_THAT_RAISES = 0.1
 SHARE_REFUSED = 0.3
@@ -70,6 +73,11 @@ class Checkout(Operation):
     retries: bool = True
     #: The moment at which its view or its task raises, the first time that it gets there.
     raises_at: str | None = None
+
+    @property
+    def trouble(self):
+        amount = self.postings[0].amount
+        return amount if self.path == DEFERRED_PAYOUTS and amount in TROUBLES else None
 
     @property
     def prize(self):
@@ -112,7 +120,9 @@ def _checkout(dice, number, fault):
     if not fault and dice.random() < SHARE_THAT_RAISES:
         moment = checkout.raises_at = dice.choice(MOMENTS[path])
     is_refused = moment in _IF_REFUSED or (moment not in _IF_PAID and dice.random() < SHARE_REFUSED)
-    amount = dice.randint(1, LIMIT) + (LIMIT if is_refused else 0)
+    amount = max(dice.randint(1, LIMIT), TROUBLES.stop) + (LIMIT if is_refused else 0)
+    if path == DEFERRED_PAYOUTS and not (fault or checkout.raises_at or is_refused):
+        amount = [*TROUBLES, amount][number % 5]
     checkout.postings.append(Posting(key, account=number, amount=amount))
     return checkout
 

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from tests.soak.operator import operating
 from tests.soak.orders.app import factory
 from tests.soak.orders.books import SETTLEMENT, read_entries
 from tests.soak.orders.broker import Broker
@@ -14,6 +15,7 @@ from tests.soak.orders.faults import RoamingInjector
 from tests.soak.orders.plan import FAULT_MOMENTS, PAYOUTS, make_plan
 from tests.soak.orders.provider import Provider
 from tests.soak.orders.shop import db, idem
+from tests.soak.orders.tasks import cancel_payouts
 from tests.soak.orders.workers import Consumer, Supervisor, TaskWorker
 from tests.soak.plan import DATABASE
 from tests.soak.stage import staged
@@ -61,6 +63,7 @@ def soak(conditions, progress=lambda: None, moments=FAULT_MOMENTS):
         stage.enter_context(closing(injector))
         shoppers = Shoppers(servers, injector, Broker(broker))
 
+        stage.enter_context(operating(factory.local, stage.setup.url, cancel_payouts, 0.1))
         stage.for_each(plan, shoppers.perform, progress)
         injector.wait_for_repairs()
         shoppers.hear_late_answers()

@@ -6,7 +6,8 @@ from functools import partial
 
 from flask import current_app, has_request_context
 
-from flask_idem import GiveUp, attempt
+from flask_idem import GiveUp, UsageError, attempt
+from tests.soak.operator import WHO
 from tests.soak.orders import books, plan, sabotage
 from tests.soak.orders.provider import Provider
 from tests.soak.orders.shop import db, idem, meet, post
@@ -41,16 +42,34 @@ def refund(reference, amount):
     meet(plan.IN_REFUND, reference)
 
 
+@idem.task
+def send_receipt(amount):
+    if amount == plan.RECEIPT_GIVES_UP:
+        raise GiveUp("There is no such mailbox.")
+
+
 @idem.task(retries=sabotage.retries(RETRIES), backoff=BACKOFF, on_give_up=refund)
 def pay_out(reference, amount):
     held = attempt.step("hold", lambda: post(books.HOLD, reference, amount))
     meet(plan.AFTER_HOLD, reference)
-    attempt.step("send", lambda: send(reference, amount))
+    if amount == plan.CANCELLED_AFTER_HOLD:
+        raise ConnectionError("The provider cannot be reached.")
+    result = object() if amount == plan.UNSTORABLE else None
+    attempt.step("send", lambda: send(reference, amount) or result)
+    send_receipt(amount)
     settled = post(books.SETTLEMENT, reference, amount)
     meet(plan.IN_SETTLEMENT, reference)
     if not has_request_context():
         meet(plan.IN_RESUMPTION, reference)
     return [held, settled]
+
+
+def cancel_payouts():
+    """Race the workers, as an operator, for the payouts that the plan wants cancelled."""
+    for task in idem.tasks(name=pay_out.name):
+        if task.arguments[0][1] in (plan.CANCELLED_EARLY, plan.CANCELLED_AFTER_HOLD):
+            with suppress(UsageError):
+                idem.resolve(task, discard=True, **WHO)
 
 
 def send(reference, amount):
