@@ -227,6 +227,7 @@ class Steps:
     def _check(self, name: str) -> None:
         self._check_may_go_on()
         if fault := self._fault(check_storable(name, "A step's name")):
+            self._writes.fatal.check()  # Asking the database may have failed.
             self._writes.fatal.throw(UsageError(fault))
 
     def _fault(self, name: str) -> str | None:

@@ -42,7 +42,10 @@ def _pass(exchange: Exchange) -> None:
 def turn_back(error: BaseException) -> NoReturn:
     """Send our answer to ``error`` in place of the view's, whatever its decorators do."""
     state = vars(current_request())
-    state[TURNED_BACK] = response = state[EXCHANGE].answer_exception(error)
+    response = (
+        error.response if isinstance(error, TurnedBack) else state[EXCHANGE].answer_exception(error)
+    )
+    state[TURNED_BACK] = response
     raise TurnedBack(response) from None
 
 

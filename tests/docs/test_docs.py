@@ -84,11 +84,12 @@ def test_example(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "path", "payments", "retry_status"),
     [
-        pytest.param("modes-1", "/deposits", [0, 1], 201, id="commit=True"),
-        pytest.param("modes-2", "/deposits", [0, 1], 201, id="atomic=True"),
-        pytest.param("modes-3", "/deposits", [1, 1], 201, id="steps"),
+        pytest.param("modes-1", "/deposits", [1, 1], 201, id="recover"),
+        pytest.param("modes-2", "/deposits", [0, 1], 201, id="commit=True"),
+        pytest.param("modes-3", "/deposits", [0, 1], 201, id="atomic=True"),
+        pytest.param("modes-4", "/deposits", [1, 1], 201, id="steps"),
         pytest.param("README-1", "/payments", [1, 1], 409, id="default"),
-        pytest.param("modes-4", "/cheques", [0, 0], 409, id="atomic=False"),
+        pytest.param("modes-5", "/cheques", [0, 0], 409, id="atomic=False"),
     ],
 )
 def test_the_table_of_modes(name, path, payments, retry_status, tmp_path):
@@ -107,7 +108,7 @@ def test_the_table_of_modes(name, path, payments, retry_status, tmp_path):
             return status, names["Payment"].query.count(), len(idem.cases())
 
     cases = int(retry_status == 409)
-    assert send(**{"X-Fail": "yes"}) == (500, payments[0], cases)
+    assert send(**{"X-Fail": "yes"}) == (500, payments[0], cases or name == "modes-1")
     assert send() == (retry_status, payments[1], cases)
     idem.close(app)
 

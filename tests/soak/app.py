@@ -17,7 +17,7 @@ from flask_idem import Idempotency, attempt, idempotent
 from tests.soak import sabotage, visits
 from tests.soak.factory import AppFactory
 from tests.soak.ledger import accounts, entries, metadata, open_accounts
-from tests.soak.operator import WHO
+from tests.soak.operating import WHO
 from tests.soak.plan import AFTER_COMMIT, BEFORE_COMMIT, COMMITS, IN_SLOW_VIEW
 
 PAUSE_SECONDS = 1

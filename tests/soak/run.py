@@ -17,7 +17,7 @@ from tests.soak.checker import check
 from tests.soak.clients import Clients, clock_offset
 from tests.soak.faults import Injector
 from tests.soak.ledger import read_ledger
-from tests.soak.operator import operating
+from tests.soak.operating import operating
 from tests.soak.plan import AT_MOST_ONCE, RECOVER, make_plan
 from tests.soak.setups import APP_SERVERS
 from tests.soak.stage import staged

@@ -77,7 +77,7 @@ def test_no_retry_of_the_request_resumes_it(make_bank, who, atomic):
         bank.app.errorhandler(GiveUp)(lambda error: (str(error), 402))
     first = bank.post()
     assert first.status_code == (402 if who == "the view, which answers" else 500)
-    assert ("Retry-After" in first.headers) == (who == "a worker")
+    assert ("Retry-After" in first.headers) == (first.status_code == 500)
     run_tasks(bank.app)
     assert (problem(bank.post()), run_tasks(bank.app)) == (UNKNOWN, 0)
     assert (bank.amounts(), payouts.sent) == ([-5, 5], [])
@@ -207,10 +207,10 @@ def test_a_5xx_says_when_a_retry_will_go_on(make_bank, leaves):
         return ("Ours", 502, {"Retry-After": "7"}) if bank.runs == 2 else 1 / 0
 
     first, second = bank.post(), bank.post()
-    goes_on = leaves in ("a step", "a derived key")
+    is_of_use = leaves != "nothing"
     told = first.headers.get("Retry-After"), first.headers.get("Stripe-Should-Retry")
-    assert (first.status_code, told) == (500, ("1", "true") if goes_on else (None, None))
-    if goes_on:
+    assert (first.status_code, told) == (500, ("1", "true") if is_of_use else (None, None))
+    if leaves in ("a step", "a derived key"):
         assert (second.status_code, second.text, second.headers["Retry-After"]) == (
             502,
             "Ours",

@@ -38,7 +38,8 @@ def test_a_secret_that_would_leak_fails_the_request(bank, view, cause):
     with pytest.raises(UsageError, match=cause) as raised:
         bank.post()
     assert SECRET not in str(raised.value)
-    assert bank.stored_bytes() == b""
+    assert SECRET.encode() not in bank.stored_bytes()
+    assert bank.count("records") == (cause == "holds the secret")  # That step has run, so a case.
 
 
 def test_a_secret_that_a_domain_key_would_keep_fails_the_request(bank):

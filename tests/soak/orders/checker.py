@@ -60,8 +60,9 @@ def check(plan, found):
     yield from _check_refunds(found)
     yield from _check_answers(plan, found)
     yield from _check_cases(plan, found)
-    for name in ("waiting_tasks", "unfinished_steps"):
-        if found.stats[name]:
+    stopped = sum(bool(each.trouble and found.cases_of(each)) for each in plan)
+    for name, allowed in {"waiting_tasks": 0, "unfinished_steps": stopped}.items():
+        if found.stats[name] > allowed:
             yield Violation(LEFT_OVER, f"{name} is {found.stats[name]}")
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from tests.soak.operator import operating
+from tests.soak.operating import operating
 from tests.soak.orders.app import factory
 from tests.soak.orders.books import SETTLEMENT, read_entries
 from tests.soak.orders.broker import Broker

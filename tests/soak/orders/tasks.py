@@ -7,7 +7,7 @@ from functools import partial
 from flask import current_app, has_request_context
 
 from flask_idem import GiveUp, UsageError, attempt
-from tests.soak.operator import WHO
+from tests.soak.operating import WHO
 from tests.soak.orders import books, plan, sabotage
 from tests.soak.orders.provider import Provider
 from tests.soak.orders.shop import db, idem, meet, post
