@@ -1,12 +1,14 @@
 """A retry settles its own case with `recover`, which only looks."""
 
+import re
 from contextlib import suppress
+from functools import wraps
 
 import pytest
 import sqlalchemy as sa
-from flask import abort, request, session
+from flask import abort, redirect, render_template_string, request, session
 
-from flask_idem import UsageError, attempt, idempotent, outcome_reached
+from flask_idem import UsageError, attempt, idempotent, outcome_reached, policies
 from flask_idem.testing import check_endpoint
 from tests.support.bank import THREE, UNKNOWN, Gate, is_replay, problem
 
@@ -137,6 +139,36 @@ def test_an_async_view(bank, is_async):
 
     assert [bank.post().status_code for _ in range(3)] == [500, 201, 201]
     assert bank.amounts() == [5]
+
+
+def test_a_form_is_sent_to_the_page_that_it_finds(bank):
+    @bank.route(policy=policies.FORM, recover=lambda _: redirect("/receipt", 303))
+    def view():
+        bank.pay()
+        raise LookupError
+
+    bank.app.get("/")(lambda: render_template_string("{{ idempotency_field() }}"))
+    client = bank.app.test_client()
+    name, value = re.search('name="(.*?)" value="(.*?)"', client.get("/").text).groups()
+    sent = [client.post("/pay", data={name: value}, headers={"Caller": "ann"}) for _ in range(3)]
+    assert [each.status_code for each in sent] == [500, 303, 303]
+    assert (sent[-1].location, bank.amounts(), bank.cases()) == ("/receipt", [5], [])
+
+
+def test_decorators_above_take_its_result_and_those_beneath_do_not_run(bank):
+    def wrapping(name):
+        return lambda view: wraps(view)(lambda: {name: view()})
+
+    @bank.app.post("/pay")
+    @wrapping("above")
+    @idempotent(recover=lambda _: {"id": 1})
+    @wrapping("beneath")
+    def view():
+        bank.pay()
+        raise LookupError
+
+    assert bank.post().status_code == 500
+    assert [bank.post().json for _ in range(2)] == [{"above": {"id": 1}}] * 2
 
 
 def test_at_most_once_it_asks_the_provider(bank):

@@ -103,7 +103,8 @@ def recover(case):
 def resolve_finished_cases():
     for case in idem.cases():
         if found := recover(case):
-            idem.resolve(case, status=201, body=found[0], **WHO)
+            body = current_app.json.response(found[0]).get_data()  # Byte for byte as the view's.
+            idem.resolve(case, status=201, body=body, **WHO)
 
 
 def count_settlers():
