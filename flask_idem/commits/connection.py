@@ -42,7 +42,8 @@ def rows_of(table: str, context: DefaultExecutionContext) -> Written:
     # Asking for the attribute would compute it, perhaps before the database has supplied it.
     rows: Iterable[Any] | None = vars(context).get("inserted_primary_key_rows")
     if rows is None and context.is_crud and not context.is_text:
-        columns = getattr(context.compiled.statement.table, "primary_key", ())  # type: ignore[union-attr]
+        target = getattr(context.compiled.statement, "table", None)  # type: ignore[union-attr]
+        columns = target.primary_key if isinstance(target, sa.Table) else ()
         # The ORM names an update's condition after the column's table too.
         names = [
             f"{c.table.fullname.replace('.', '_')}_{c.name}" if context.isupdate else c.key

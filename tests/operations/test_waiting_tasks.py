@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 import pytest
+import sqlalchemy as sa
 
 from flask_idem import UsageError, attempt
 from tests.support.bank import THREE, Gate
@@ -93,6 +94,21 @@ def test_a_case_lists_changed_rows_apart_from_new_ones(bank):
     bank.post()
     (case,) = bank.cases()
     assert (case["commits"], case["changed_rows"]) == ([{"payment": []}], {"payment": ["1", "2"]})
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("shape", ["alias", "lambda", "from_statement"])
+def test_an_update_whose_rows_are_not_known_runs_as_usual(bank, shape):
+    bank.sql("INSERT INTO payment (amount) VALUES (1)")
+    model = bank.Payment
+    update = sa.update(model).values(amount=2)
+    statement = {
+        "alias": sa.update(model.__table__.alias()).values(amount=2),
+        "lambda": sa.lambda_stmt(lambda: update),
+        "from_statement": sa.select(model).from_statement(update.returning(model)),
+    }[shape]
+    bank.route(commit=True)(lambda: bank.session.execute(statement) and {})
+    assert (bank.post().status_code, bank.amounts()) == (200, [2])
 
 
 def test_a_case_shows_its_derived_key_and_freeing_warns_of_its_age(bank):
