@@ -68,7 +68,7 @@ def test_a_row_that_another_session_rolls_back_is_meant_to_go(bank, second, endi
 @pytest.mark.parametrize("read", ["plain", "locking", "streamed"])
 def test_another_session_may_go_on_reading(bank, second, read):
     bank.sql(INSERT.format("1), (2"))
-    query = sa.select(sa.func.md5("a") if read == "streamed" else 1).select_from(bank.Payment)
+    query = sa.select(sa.func.ascii("a") if read == "streamed" else 1).select_from(bank.Payment)
     query = query.where(bank.Payment.id == 1).with_for_update() if read == "locking" else query
     options, results = {"yield_per": 1} if read == "streamed" else {}, []
 
