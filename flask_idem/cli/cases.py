@@ -141,9 +141,9 @@ def resolve(
         ) from None
     retry = "runs" if free else "is told that the key is used" if discard else f"gets {status}"
     if case_id is not None:
-        before = recovery.find_one(runtime, case_id.hex())
+        before = recovery.find_one(runtime, case_id.hex()) if free else None
         resolution.resolve(runtime, audit, case_id.hex(), revision, {}, decision)
-        if free and before and before.derived_keys:
+        if before and before.derived_keys:
             click.echo(before.actions["free"], err=True)
         if discard and recovery.find_one(runtime, case_id.hex()):
             retry = "is refused: the task had been tried, and is now a case"

@@ -88,16 +88,11 @@ class Confinement:
         """Note that a session has taken a connection."""
         self.unconnected.discard(session)
         is_other = isinstance(session.bind, sa.Engine) and session is not self._session()
-        transaction, dialect = connection.get_transaction(), dialect_of(connection.engine)
-        if (
-            is_other
-            and transaction
-            and dialect is not UNKNOWN_DIALECT
-            and not is_ignored(connection)
-        ):
-            with suppress(Exception):  # The app's own statement will meet the same error.
-                detector = dialect.detector(connection.connection.dbapi_connection, False)
-                self._begun[transaction] = lambda _: detector(True)
+        if not is_other or is_ignored(connection):
+            return
+        transaction = connection.get_transaction()
+        if transaction and (detector := _detector_for(connection, has_other_writes=False)):
+            self._begun[transaction] = lambda _: detector(True)
 
     def note_close(self, session: Session) -> None:
         """Note whether closing another session drops changes that it has not rolled back."""
@@ -116,17 +111,14 @@ class Confinement:
         transaction, session = connection.get_transaction(), self._session()
         if transaction is None or (session is not None and connection in connections_of(session)):
             return
-        if transaction not in self._transactions:
+        if is_new := transaction not in self._transactions:
             self._transactions = {
                 each: d for each, d in self._transactions.items() if each.is_active
             }
         if is_write:
             self._transactions[transaction] = assume_a_write
-        elif transaction not in self._transactions:
-            dialect, raw = dialect_of(connection.engine), connection.connection.dbapi_connection
-            with suppress(Exception):  # The app's own statement will meet the same error.
-                if dialect is not UNKNOWN_DIALECT:
-                    self._transactions[transaction] = dialect.detector(raw, True)
+        elif is_new and (detector := _detector_for(connection, has_other_writes=True)):
+            self._transactions[transaction] = detector
 
     def check(self, *, may_flush: bool = True) -> None:
         """If the work has left changes elsewhere, roll them back and raise a ``UsageError``."""
@@ -174,6 +166,14 @@ def _newer(earlier: Changes, now: Changes) -> set[object]:
     return {state for state, edits in now.items() if earlier.get(state, ...) != edits}
 
 
+def _detector_for(connection: sa.Connection, *, has_other_writes: bool) -> Detector | None:
+    """Return a way to ask whether the connection writes from now on, if its database has one."""
+    if (dialect := dialect_of(connection.engine)) is not UNKNOWN_DIALECT:
+        with suppress(Exception):  # The app's own statement will meet the same error.
+            return dialect.detector(connection.connection.dbapi_connection, has_other_writes)
+    return None
+
+
 def _holds_a_write(transaction: sa.RootTransaction, detector: Detector) -> bool:
     connection = transaction.connection
     if not transaction.is_active or connection.invalidated:
@@ -189,7 +189,7 @@ def is_ignored(bind: Any) -> bool:
 
 
 def running_confinements() -> list[Confinement]:
-    return confinements.get(owning_thread(), [])
+    return confinements.get(owning_thread(), []) if confinements else []
 
 
 def note_statement(connection: sa.Connection, *, is_write: bool) -> None:

@@ -165,11 +165,10 @@ def _close_together(
                 yield str(objection)
             else:
                 caller = cases.caller_in(*cases.open_payloads(store, stored))
-                prefix, route = (
-                    caller_prefix(caller) if caller else None,
-                    cases.route_of_stored(stored),
+                prefix = caller_prefix(caller) if caller else None
+                audit.enter(
+                    action, stored.id, cases.route_of_stored(stored), prefix, decision.status
                 )
-                audit.enter(action, stored.id, route, prefix, decision.status)
                 yield None
 
     return audit.transact(lambda: list(close_each()))

@@ -66,8 +66,9 @@ class Exchange:
     2. ``before_decorators``, before the view's decorators.
     3. ``pass_gate``, beneath them, where the key is reserved or the request is turned back.
     4. The attempt's ``leave_view`` when the decorators have returned, or ``answer_exception`` if
-    they have raised. 5. ``_take``, as the last ``after_this_request`` function, where the response
-    is final. 6. ``after_teardown``. With that, or with the end of a stream, the attempt ends.
+       they have raised.
+    5. ``_take``, as the last ``after_this_request`` function, where the response is final.
+    6. ``after_teardown``. With that, or with the end of a stream, the attempt ends.
     """
 
     capture: Capture | None = None

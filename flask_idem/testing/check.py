@@ -1,8 +1,9 @@
 """Defines ``check_endpoint``, which tests whether one route is safe to retry."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 from unittest.mock import patch
 from uuid import uuid4
@@ -90,11 +91,11 @@ def _check_failure(probe: "_Probe") -> str:
         return "No failure was tried: with atomic=False it would open a recovery case."
     if is_in_test_transaction(probe.app):
         return "No failure was tried: inside the test's own transaction, no commit is real."
-    with _failing_before_the_commit(probe.app) as steps:
+    with _failing_at_a_record(probe.app) as built:
         failed = probe.send()
     if not failed.tables:
         return "A failure before the commit left no write behind."
-    if not steps:
+    if not built.states[State.STEPS]:
         probe.fail(
             f"a write to {failed.tables} escaped the transaction: it outlived a failure before the"
             " commit, and a retry would repeat it. Look for another engine, a thread, a"
@@ -152,14 +153,14 @@ def _check_recover(probe: "_Probe", first: "_Result") -> str:
     runtime, free = runtime_of(probe.app), resolution.Decision("free")
     while True:
         probe.key = str(uuid4())
-        with _failing_after_commits(probe.app, len(retries) + 1) as failed_ids:
+        with _failing_at_a_record(probe.app, after_commits=len(retries) + 1) as built:
             probe.send()
-        if not failed_ids:
+        if not built.failed:
             break
         retries.append(probe.send())
         with probe.app.app_context(), suppress(UsageError):  # It may have been recovered.
             audit = Audit(runtime, "check_endpoint", "A test has caused this case.")
-            resolution.resolve(runtime, audit, failed_ids[0].hex(), None, {}, free)
+            resolution.resolve(runtime, audit, built.failed.hex(), None, {}, free)
     if not retries:
         return "recover was not tried: no further send with a new key could leave a case."
     for number, retry in enumerate(retries[:-1], 1):
@@ -179,42 +180,33 @@ class _InjectedFailure(Exception):
 
 
 @contextmanager
-def _failing_before_the_commit(app: Flask) -> Iterator[list[bytes]]:
-    """Make requests fail just before their first real commit, apart from those of steps.
+def _failing_at_a_record(app: Flask, *, after_commits: int = 0) -> Iterator["_Built"]:
+    """Make a request fail just before a real commit or its outcome. Steps' commits do not count.
 
     A record is built before any write commits and before any outcome is stored, so the failure is
-    raised there. The list that is yielded gains an item for each record of steps.
+    raised there. With ``after_commits`` it is raised only once, so that the case can be written.
     """
-    fence, steps = runtime_of(app).store.fence, []
+    fence, built = runtime_of(app).store.fence, _Built()
     build = fence.build
 
     def build_or_fail(record_id: bytes, state: State, *args: Any, **kwargs: Any) -> Record:
-        if state in (State.UNKNOWN, State.DONE):
+        is_due = built.states[State.UNKNOWN] == after_commits
+        if state in (State.UNKNOWN, State.DONE) and is_due and not (after_commits and built.failed):
+            built.failed = record_id
             raise _InjectedFailure("check_endpoint fails this request on purpose.")
-        if state == State.STEPS:
-            steps.append(record_id)
+        built.states[state] += 1
         return build(record_id, state, *args, **kwargs)
 
     with patch.object(fence, "build", build_or_fail):
-        yield steps
+        yield built
 
 
-@contextmanager
-def _failing_after_commits(app: Flask, count: int) -> Iterator[list[bytes]]:
-    """Fail a request once, when this many commits have left it a case. Yield a list of its id."""
-    fence, commits, failed = runtime_of(app).store.fence, list[bytes](), list[bytes]()
-    build = fence.build
+@dataclass
+class _Built:
+    """Counts the records that a request has built, and names the one at which it was failed."""
 
-    def build_or_fail(record_id: bytes, state: State, *args: Any, **kwargs: Any) -> Record:
-        if state in (State.UNKNOWN, State.DONE) and len(commits) == count and not failed:
-            failed.append(record_id)
-            raise _InjectedFailure("check_endpoint fails this request on purpose.")
-        if state == State.UNKNOWN:
-            commits.append(record_id)
-        return build(record_id, state, *args, **kwargs)
-
-    with patch.object(fence, "build", build_or_fail):
-        yield failed
+    states: Counter[State] = field(default_factory=Counter)
+    failed: bytes | None = None
 
 
 @contextmanager
