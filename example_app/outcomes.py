@@ -15,7 +15,9 @@ blueprint.before_request(require_api_key)
 
 
 class OutcomeSchema(Schema):
-    state = fields.String(metadata={"enum": ["running", "unfinished", "completed", "unknown"]})
+    state = fields.String(
+        metadata={"enum": ["running", "unfinished", "completed", "unknown", "discarded"]}
+    )
     route = fields.String(allow_none=True)
     status = fields.Integer(allow_none=True, metadata={"description": "Of the stored answer."})
     result = fields.Raw(
@@ -29,7 +31,9 @@ class OutcomeSchema(Schema):
 def show_outcome(key: str) -> dict[str, Any]:
     """Say what became of one of your idempotency keys.
 
-    After a 404 the request may still be on its way, so send it again only with the same key.
+    A completed request may have been refused, so read its status. A discarded one was dropped
+    before it finished. After a 404 the request may still be on its way, or its record may have
+    expired, so send it again only with the same key.
     """
     # These are the scopes that the guards use, so a caller finds no keys but its own.
     record = idem.lookup(per_operator(), key) or idem.lookup(per_api_key(), key)

@@ -158,7 +158,7 @@ _PAGE_TEXTS: dict[Reason, tuple[str, str]] = {
     ),
     "not_stored": (
         "You have already sent this form",
-        "We cannot show you the result again. There is no need to send it a second time.",
+        "We cannot show you what came of it. Please check with us before you fill it in again.",
     ),
     "already_sent": (
         "You have already sent this form",

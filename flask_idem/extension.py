@@ -449,7 +449,7 @@ class Idempotency:
         :param authorize: A function that is called for every request, and returns the operator's
             name. Anything but a non-empty string gives 403.
         """
-        return build_console(self, authorize)
+        return build_console(authorize)
 
 
 def _check_and_document_routes(app: Flask, added: Added | None = None) -> None:

@@ -23,6 +23,7 @@ from .common import (
     limit_option,
     print_fields,
     print_rows,
+    printable,
     record_id,
     timestamp,
 )
@@ -131,20 +132,15 @@ def resolve(
         )
     try:
         content, headers = None if body is None else json_body(body), headers_of(header)
+        decision = resolution.decide(free, discard, status, content, headers)
     except UsageError as error:
         raise click.UsageError(str(error)) from None
-    try:
-        decision = resolution.decide(free, discard, status, content, headers)
-    except UsageError:
-        raise click.UsageError(
-            "Give either --free, or --status with any --body and --header, or --discard."
-        ) from None
     retry = "runs" if free else "is told that the key is used" if discard else f"gets {status}"
     if case_id is not None:
-        before = recovery.find_one(runtime, case_id.hex()) if free else None
+        before = recovery.find_one(runtime, case_id.hex())
         resolution.resolve(runtime, audit, case_id.hex(), revision, {}, decision)
-        if before and before.derived_keys:
-            click.echo(before.actions["free"], err=True)
+        if before and (before.derived_keys if free else discard and before.steps):
+            click.echo(printable(before.actions[decision.action]), err=True)
         if discard and recovery.find_one(runtime, case_id.hex()):
             retry = "is refused: the task had been tried, and is now a case"
         print_fields({"id": case_id.hex(), "a_retry": retry}, as_json)

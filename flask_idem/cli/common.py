@@ -26,7 +26,7 @@ Fields = Mapping[str, Any]
 _TABLE_ROWS = 1000
 
 caller_option = click.option(
-    "--caller", multiple=True, help="What scope returns. Repeat it for a tuple."
+    "--caller", multiple=True, help="Who sent it, as scope returns it. Repeat it for each part."
 )
 limit_option = click.option("--limit", type=click.IntRange(1, 2**31), help="At most this many.")
 yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")

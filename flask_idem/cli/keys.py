@@ -61,8 +61,8 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
             by_id[id_] = by_id.get(id_, {}) | filled | advice_for(case)
     if not (reports := list(by_id.values())):
         raise click.ClickException(
-            "There is no trace of that key: it was never sent, it failed and was freed, or it has"
-            " expired. A request with it would run."
+            "There is no trace of that key, so a request with it would run. It may still have gone"
+            " through, since records expire. `flask idem history` shows whether it was freed."
         )
     # A key has a record for each version of a form, and for each place in which it was sent.
     if as_json and len(reports) > 1:
@@ -133,7 +133,8 @@ def erase(
         click.confirm(question, abort=True, err=True)
     erased = removal.erase(runtime, audit, caller)
     if not (erased.records or erased.waiting or erased.unreadable):
-        raise click.ClickException(f"Nothing is stored for that caller. {WHOLE_SCOPES_ONLY}")
+        advice = f"{WHOLE_SCOPES_ONLY} Erase each of a tenant's callers in turn."
+        raise click.ClickException(f"Nothing is stored for that caller. {advice}")
     left = {"waiting_tasks_left": erased.waiting} if erased.waiting else {}
     print_fields(erased._asdict() | left, as_json)
     if erased.unreadable:

@@ -1,1 +1,1 @@
-"""Provides the operator's web console: server-rendered pages that call the public API."""
+"""Provides the operator's web console: server-rendered pages with no JavaScript."""

@@ -22,12 +22,12 @@ def check_access(authorize: Authorize) -> None:
         )
     request.environ[_OPERATOR] = str(name)  # A Markup would not be escaped.
     if request.method == "POST" and not _has_token():
-        raise ErrorPage(
-            400,
-            "This form is out of date",
-            "Nothing was changed. Go back, reload the page and send the form again. The console"
-            " needs cookies.",
-        )
+        raise out_of_date()
+
+
+def out_of_date() -> ErrorPage:
+    advice = "Nothing was changed. Open the page again. The console needs cookies."
+    return ErrorPage(400, "This form is out of date", advice, request.base_url)
 
 
 def operator() -> str | None:
@@ -35,9 +35,14 @@ def operator() -> str | None:
     return request.environ.get(_OPERATOR)
 
 
+def token() -> str:
+    """Return the random text that belongs to this operator's session."""
+    return str(session.setdefault(_TOKEN, secrets.token_urlsafe()))
+
+
 def token_fields() -> dict[str, str]:
     """Return the hidden fields that a form needs to pass the CSRF checks."""
-    fields = {_TOKEN: session.setdefault(_TOKEN, secrets.token_urlsafe())}
+    fields = {_TOKEN: token()}
     # Flask-WTF's CSRFProtect checks every POST of the app before we see it.
     if "csrf" in current_app.extensions and (name := current_app.config.get("WTF_CSRF_FIELD_NAME")):
         from flask_wtf.csrf import generate_csrf

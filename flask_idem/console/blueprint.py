@@ -5,14 +5,15 @@ from functools import partial
 from flask import Blueprint, Response, request
 from flask.blueprints import BlueprintSetupState
 from sqlalchemy import exc
+from werkzeug.exceptions import HTTPException
 
 from ..database.failures import first_line
 from ..errors import UsageError
 from ..routing.marks import mark_exempt
 from ..signals import log
-from .access import Authorize, check_access, operator
+from . import case_page, inputs, listings, search
+from .access import Authorize, check_access, operator, out_of_date
 from .error_page import ErrorPage
-from .pages import Operations, Pages
 from .rendering import render, style_sheet
 
 _HEADERS = {
@@ -28,7 +29,7 @@ _HEADERS = {
 }
 
 
-def build_console(idem: Operations, authorize: Authorize) -> Blueprint:
+def build_console(authorize: Authorize) -> Blueprint:
     """Build the blueprint that ``Idempotency.console`` returns."""
     if not callable(authorize):
         raise UsageError(
@@ -38,23 +39,27 @@ def build_console(idem: Operations, authorize: Authorize) -> Blueprint:
     # The console needs no keys: each action names a case's revision, so a repeat changes nothing.
     mark_exempt(console)
     console.record(_require_secret_key)
+    console.url_value_preprocessor(lambda *_: inputs.allow_long_forms())  # Before any hook reads.
     console.before_request(partial(check_access, authorize))
     console.after_request(_add_headers)
+    console.after_request(_keep_what_was_typed)
+    console.register_error_handler(400, _render_refused_form)
+    console.register_error_handler(413, _render_refused_form)
     console.register_error_handler(ErrorPage, _render_error_page)
     console.register_error_handler(UsageError, _render_usage_error)
     console.register_error_handler(exc.DBAPIError, _render_outage)
     console.register_error_handler(exc.TimeoutError, _render_outage)
 
-    pages = Pages(idem)
-    console.get("/")(pages.overview)
-    console.get("/cases")(pages.cases)
-    console.get("/cases/<case_id>")(pages.case)
-    console.post("/cases/<case_id>")(pages.resolve)
-    console.get("/tasks")(pages.tasks)
-    console.get("/search")(pages.search)
-    console.post("/search")(pages.look_up)  # A POST keeps the key out of URLs, and so out of logs.
-    console.get("/history")(pages.history)
-    console.get("/console.css")(style_sheet)
+    get = partial(console.get, strict_slashes=False)
+    get("/")(listings.overview)
+    get("/cases")(listings.cases)
+    get("/cases/<case_id>")(case_page.case)
+    console.post("/cases/<case_id>")(case_page.resolve)
+    get("/tasks")(listings.tasks)
+    get("/search")(search.search)
+    console.post("/search")(search.look_up)
+    get("/history")(listings.history)
+    get("/console.css")(style_sheet)
     return console
 
 
@@ -71,8 +76,24 @@ def _add_headers(response: Response) -> Response:
     return response
 
 
+def _keep_what_was_typed(response: Response) -> Response:
+    """Replace a redirect to the app's sign-in, which would drop the form that was sent."""
+    if request.method != "POST" or operator() or not response.location:
+        return response
+    advice = "Nothing was changed. Sign in, and open the page again."
+    return _render_error_page(ErrorPage(403, "You are not signed in", advice, response.location))
+
+
+def _render_refused_form(error: HTTPException) -> Response:
+    """Render what Flask or Flask-WTF has refused before we saw it."""
+    if error.code == 400:
+        return _render_error_page(out_of_date())
+    advice = "Nothing was changed. Go back to your text, and shorten it."
+    return render("error_page.html", 413, error_page=ErrorPage(413, "That is too long", advice))
+
+
 def _render_error_page(error_page: ErrorPage) -> Response:
-    return render("error_page.html", error_page.status, error_page=error_page)
+    return render("error_page.html", error_page.status, error_page=error_page, sent=request.form)
 
 
 def _render_usage_error(error: UsageError) -> Response:

@@ -2,17 +2,18 @@
 
 
 class ErrorPage(Exception):
-    """Ends a console request with an error page that has a status, a heading and advice.
+    """Ends a console request with an error page that has a heading, advice and any link.
 
     It is not an ``HTTPException``, because the app's own handler for that status would then run in
     place of ours.
     """
 
-    def __init__(self, status: int, heading: str, advice: str) -> None:
+    def __init__(self, status: int, heading: str, advice: str, link: str | None = None) -> None:
         super().__init__(advice)
         self.status = status
         self.heading = heading
         self.advice = advice
+        self.link = link
 
 
 class BadInput(ErrorPage):

@@ -1,16 +1,30 @@
 """Turns what an operator typed into arguments, or raises ``BadInput``."""
 
+import re
 from datetime import datetime
-from typing import Any, get_args
+from typing import get_args
 
 from flask import request
+from werkzeug.wsgi import get_input_stream
 
 from ..errors import CaseKindName, UsageError
 from ..operations.arguments import headers_of, json_body
+from ..operations.resolution import Decision, decide
 from ..storage.identity import parse_id
 from .error_page import BadInput
 
 KINDS: tuple[str, ...] = get_args(CaseKindName)
+#: Flask's own default limit for a form.
+_FORM_BYTES = 500_000
+#: What comes along unseen when a text is copied from a mail, a log or a header.
+_SPACES = " \t\r\n\xa0\u200b\ufeff"
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+
+
+def allow_long_forms() -> None:
+    """Take a form that is longer than the app's limit, which is meant for its clients."""
+    if request.method == "POST" and (request.max_content_length or _FORM_BYTES) < _FORM_BYTES:
+        request.stream = get_input_stream(request.environ, max_content_length=_FORM_BYTES)
 
 
 def text(field: str) -> str | None:
@@ -29,10 +43,24 @@ def required(field: str, advice: str) -> str:
     return value
 
 
-def caller() -> tuple[str, ...] | None:
-    """Return the caller, which is typed with one line for each part of the scope."""
-    lines = (text("caller") or "").strip("\n")
-    return tuple(lines.split("\n")) if lines else None
+def spellings(typed: str) -> list[str]:
+    """List a text as it was typed, then without the spaces around it, then without the quotes."""
+    return list(dict.fromkeys([typed, typed.strip(_SPACES), typed.strip(_SPACES + _QUOTES)]))
+
+
+def callers(typed: str | None) -> list[tuple[str, ...]]:
+    """List the callers that a text may mean, the exact one first. Each part has a line.
+
+    The last guess reads a caller as the commands, Python or JSON print it.
+    """
+    lines = (typed or "").strip("\n").split("\n")
+    printed = re.split("[,\n]", (typed or "").strip(_SPACES + "()[]"))
+    guesses = [
+        lines,
+        [line.strip(_SPACES) for line in lines],
+        *([part.strip(_SPACES + _QUOTES) for part in parts] for parts in (lines, printed)),
+    ]
+    return list(filter(None, dict.fromkeys(tuple(filter(None, parts)) for parts in guesses)))
 
 
 def kind() -> str | None:
@@ -51,20 +79,18 @@ def time(field: str) -> datetime | None:
 
 def record_id(value: str) -> str:
     try:
-        return parse_id(value).hex()
+        return parse_id(spellings(value)[-1]).hex()
     except ValueError:
-        raise BadInput("id", "An id is 64 hexadecimal digits.") from None
+        raise BadInput("id", "Give the whole id, which is 64 hexadecimal digits.") from None
 
 
-def decision() -> dict[str, Any]:
-    """Return the keyword arguments of ``Idempotency.resolve`` for the action in the form."""
-    match text("action"):
-        case "free":
-            return {"free": True}
-        case "discard":
-            return {"discard": True}
+def decision() -> Decision:
+    """Return the decision that the form holds."""
+    match action := text("action"):
+        case "free" | "discard":
+            return Decision(action)
         case "answer":
-            return {"status": _status(), "body": _body(), "headers": _headers()}
+            return decide(False, False, _status(), _body(), _headers())
     raise BadInput("action", "Choose one of the actions on this page.")
 
 

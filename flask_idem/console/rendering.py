@@ -12,6 +12,7 @@ from flask import Response, request, url_for
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from ..storage.tables import REASON_LENGTH
 from .access import operator, token_fields
 
 #: Control characters, lone surrogates, and the marks that reorder the text around them.
@@ -63,5 +64,7 @@ _environment = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.globals.update(request=request, url_for=url_for, token_fields=token_fields)
+_environment.globals.update(
+    request=request, url_for=url_for, token_fields=token_fields, reason_length=REASON_LENGTH
+)
 _environment.filters.update(json=_as_json, utc=_utc, counted=_count, duration=_duration)

@@ -15,10 +15,7 @@ T = TypeVar("T")
 #: How many rows with payloads are read at once.
 PAGE = 200
 
-WHOLE_SCOPES_ONLY = (
-    "A record's id is a hash of the caller's whole scope, so a part of one, such as a tenant, finds"
-    " nothing. Erase each of the tenant's callers in turn."
-)
+WHOLE_SCOPES_ONLY = "Only a whole caller can be found: not a wildcard, nor a part such as a tenant."
 
 _CURSOR = re.compile(r"([0-9]{1,18})-([0-9a-f]{64})")
 _HEADER = re.compile(r"([\w-]+): *([ -~]*)", re.ASCII)

@@ -30,6 +30,7 @@ _FORGOTTEN = (
     " It sends its derived key again, which is up to {:,.0f} hours old. A provider that has"
     " forgotten that key acts a second time, so ask the provider first."
 )
+_STEPS_STAY = " Its finished steps stay, and nothing will undo them: {}."
 
 Resolution = Literal["free", "answer", "discard"]
 
@@ -101,13 +102,19 @@ class Choice(TypedDict, total=False):
 
 
 def find(
-    runtime: Runtime, filters: Choice, after: object = None, limit: int | None = None
+    runtime: Runtime,
+    filters: Choice,
+    after: object = None,
+    limit: int | None = None,
+    *,
+    is_route_a_part: bool = False,
 ) -> Iterator[RecoveryCase]:
     """Yield the cases, oldest first, a page at a time.
 
     ``limit`` only sizes the first query. The caller stops when it has enough.
     """
-    store, selection, position = runtime.store, _selection(filters), position_of(after)
+    store, position = runtime.store, position_of(after)
+    selection = _selection(filters)._replace(is_route_a_part=is_route_a_part)
     kind, caller = filters.get("kind"), filters.get("caller")
     caller = None if caller is None else caller_of(caller)
     size = min(limit or _POSITIONS, _POSITIONS)
@@ -260,4 +267,6 @@ def actions_for(stored: Stored, case: Case | None, call: Call | None) -> dict[Re
     if call:
         told = "The client's next retry" if is_request else "A call with its key"
         actions["discard"] = f"The task never runs again. {told} is told that the key is used."
+        if case and case.steps and not case.is_given_up:
+            actions["discard"] += _STEPS_STAY.format(", ".join(case.steps))
     return actions

@@ -1,6 +1,6 @@
 """Commits each of an operator's changes with its history entry, and lists those entries."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,11 +20,9 @@ from ..storage.tables import BY_LENGTH, REASON_LENGTH
 from .arguments import PAGE, caller_of, checked_text, id_of, not_a_cursor
 from .times import from_milliseconds, to_milliseconds
 
-__all__ = ["BY_LENGTH", "REASON_LENGTH"]
-
 T = TypeVar("T")
 
-Action = Literal["free", "answer", "discard", "stop", "forget", "erase"]
+Action = Literal["free", "answer", "discard", "run", "stop", "forget", "erase"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +31,9 @@ class HistoryEntry:
 
     :param id: The record's id, or ``None`` for the erasure of a caller.
     :param route: The record's route, or a domain key's name.
-    :param action: ``"free"``, ``"answer"``, ``"discard"``, ``"forget"`` or ``"erase"``. It is
-        ``"stop"`` if discarding a task that had been tried has made it a case.
+    :param action: ``"free"``, ``"answer"``, ``"discard"``, ``"forget"`` or ``"erase"``. For a
+        waiting task it is ``"run"`` in place of ``"free"``, and ``"stop"`` if discarding it has
+        made it a case.
     :param status: The status of a supplied answer.
     :param by: Who did it.
     :param reason: The reason that they gave.
@@ -131,6 +130,12 @@ def entries(
     while rows := runtime.store.history.page(id_, caller_hash, before, PAGE):
         yield from map(_entry, rows)
         before = rows[-1].number
+
+
+def about(runtime: Runtime, prefixes: Iterable[bytes]) -> list[HistoryEntry]:
+    """List the newest entries about the records whose ids start with any of the prefixes."""
+    rows = [row for each in prefixes for row in runtime.store.history.page(each, None, None, PAGE)]
+    return [_entry(row) for row in sorted(rows, key=lambda row: -row.number)]
 
 
 def _number(cursor: object) -> int:

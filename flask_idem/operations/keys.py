@@ -15,12 +15,12 @@ from ..routing.admission import KEY_PREFIX_BYTES
 from ..routing.routes import routes_of, write_routes
 from ..storage import identity, values
 from ..storage.inventory import as_record
-from ..storage.records import UNSETTLED, Case, State, StoredResponse
+from ..storage.records import DISCARDED, UNSETTLED, Case, State, StoredResponse
 from ..storage.task_results import task_results
 from .arguments import caller_of
 from .times import from_milliseconds
 
-KeyState = Literal["running", "completed", "unfinished", "unknown"]
+KeyState = Literal["running", "completed", "unfinished", "unknown", "discarded"]
 
 _CONDITIONS = {
     State.DONE: "completed",
@@ -40,6 +40,7 @@ _NEXT_RETRY = {
     "outcome unknown": "is refused until `flask idem resolve`",
     "bound": "runs, if it is the same request; a derived key has been handed out",
     "erased": "is told that the key has been used",
+    "discarded": "is told that the key has been used; its work was dropped unfinished",
     "expired": "runs as a new operation",
     "abandoned": "runs; the earlier attempt committed nothing",
     "domain key": "gets the stored result",
@@ -51,6 +52,7 @@ _KEY_STATES: dict[str, KeyState] = {
     "completed": "completed",
     "finished": "completed",
     "erased": "completed",
+    "discarded": "discarded",
     "partly done": "unfinished",
     "bound": "unfinished",
     "outcome unknown": "unknown",
@@ -62,7 +64,8 @@ class KeyRecord:
     """Describes what became of one key.
 
     :param id: The record's id.
-    :param state: ``"running"``, ``"completed"``, ``"unfinished"`` or ``"unknown"``.
+    :param state: ``"running"``, ``"completed"``, ``"unfinished"``, ``"unknown"`` or
+        ``"discarded"``. The last means that an operator has dropped the work before it finished.
     :param route: The method and URL rule, or ``None`` until the attempt has stored something.
     :param written_at: When the record was last written, or ``None`` if it has not been.
     :param expires_at: When the record expires, or ``None`` if there is none or it is kept for ever.
@@ -118,6 +121,17 @@ class StoredKey:
     def next_retry(self) -> str:
         return _NEXT_RETRY[self.condition]
 
+    @property
+    def is_undone(self) -> bool:
+        """Whether its task has given up, and an ``on_give_up`` task was deferred to undo it."""
+        return self.case is not None and self.case.is_given_up
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """By name, the result of each task that the view called and that has finished."""
+        finished = task_results(self.case.steps) if self.case else {}
+        return {name: values.decode(done.result) for name, done in finished.items()}
+
 
 def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
     stored_keys = find_by_key(app, caller_of(caller), str(key))
@@ -129,7 +143,6 @@ def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
     stored, response = stored_key.response, None
     if stored and stored.body is not None:
         response = Response(stored.body, stored.status, stored.headers)
-    results = task_results(stored_key.case.steps) if stored_key.case else {}
     return KeyRecord(
         id=stored_key.id.hex(),
         state=_KEY_STATES[stored_key.condition],
@@ -138,30 +151,33 @@ def lookup(app: Flask, caller: object, key: str) -> KeyRecord | None:
         expires_at=stored_key.written_at and stored_key.expires_at,
         status=stored_key.status,
         response=response,
-        results={name: values.decode(done.result) for name, done in results.items()},
+        results=stored_key.results,
         is_supplied=stored is not None and stored.is_supplied,
     )
 
 
 def find_by_key(app: Flask, caller: tuple[str, ...], key: str) -> list[StoredKey]:
-    """Find everything that is stored for a caller's key.
-
-    A key has one id for each place in which the app reads keys, and a form has one for each
-    version.
-    """
-    runtime, routes = current_runtime(), routes_of(app)
-    guarded = (routes.find(app, rule.endpoint, method) for rule, method in write_routes(app))
-    policies = [*BUILT_IN.values(), *(route.terms.policy for route in guarded if route)]
-    policies += [policy.for_forms for policy in policies if policy.for_forms]
-    stored_keys = []
-    for source in sorted({policy.key.source for policy in policies}):
-        plain = identity.request_id(caller, source, key)
-        secret = identity.request_secret(caller, source, key)
-        ids = runtime.store.inventory.ids_from(plain[:KEY_PREFIX_BYTES])
+    """Find everything that is stored for a caller's key. A form has an id for each version."""
+    runtime, stored_keys = current_runtime(), []
+    for prefix, secret in secrets_by_prefix(app, caller, key).items():
+        ids = runtime.store.inventory.ids_from(prefix)
         # A record and its binding are read together, so keep one id of each pair.
         pairs = {min(id_, identity.binding_id(id_)) for id_ in ids}
         stored_keys += [find_by_id(runtime, id_, secret) for id_ in sorted(pairs)]
     return list(filter(None, stored_keys))
+
+
+def secrets_by_prefix(app: Flask, caller: tuple[str, ...], key: str) -> dict[bytes, bytes]:
+    """Give how a key's ids start, and its secret, for each place in which the app reads keys."""
+    routes = routes_of(app)
+    guarded = (routes.find(app, rule.endpoint, method) for rule, method in write_routes(app))
+    policies = [*BUILT_IN.values(), *(route.terms.policy for route in guarded if route)]
+    policies += [policy.for_forms for policy in policies if policy.for_forms]
+    places = [(caller, source, key) for source in sorted({each.key.source for each in policies})]
+    return {
+        identity.request_id(*place)[:KEY_PREFIX_BYTES]: identity.request_secret(*place)
+        for place in places
+    }
 
 
 def find_by_id(runtime: Runtime, either_id: bytes, secret: bytes | None) -> StoredKey | None:
@@ -193,16 +209,25 @@ def _read(runtime: Runtime, entry: Row, secret: bytes | None, is_reserved: bool)
         expires_at=None if entry.expires_at is None else from_milliseconds(entry.expires_at),
         written_at=from_milliseconds(entry.written_at),
         route=entry.route,
-        status=None if entry.state in UNSETTLED else entry.status,
+        status=entry.status if (entry.status or 0) > 0 else None,  # A case keeps its kind there.
     )
     try:
         if entry.state == State.DONE:
             stored_key.response = runtime.store.payloads.response(as_record(entry), secret)
         elif entry.state in (*UNSETTLED, State.FINISHED):
             stored_key.case = runtime.store.payloads.case(as_record(entry))
+        elif stored_key.condition == "erased" and _is_discarded(runtime, entry):
+            stored_key.condition = DISCARDED
     except UsageError as error:
         stored_key.fault = str(error)
     return stored_key
+
+
+def _is_discarded(runtime: Runtime, entry: Row) -> bool:
+    # 0.3.0 does not mark one, but its discard keeps the fingerprint, and its erase a case's kind.
+    if any(bytes(entry.fingerprint)) or (entry.status or 0) < 0:
+        return True
+    return runtime.store.payloads.unpack(entry.id, entry.payload, object) == DISCARDED
 
 
 def lookup_once(runtime: Runtime, name: str, key: object) -> OnceRecord | None:

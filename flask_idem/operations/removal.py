@@ -11,8 +11,8 @@ from ..lifecycle.runtime import Runtime
 from ..signals import log
 from ..storage import identity
 from ..storage.case_index import Stored
-from ..storage.payloads import EMPTY
-from ..storage.records import TASK_ROUTE, UNSETTLED, Call, State
+from ..storage.payloads import unencrypted
+from ..storage.records import DISCARDED, TASK_ROUTE, UNSETTLED, Call, State
 from ..storage.store import Store
 from . import cases, keys
 from .arguments import PAGE, caller_of
@@ -21,7 +21,7 @@ from .keys import StoredKey
 from .resolution import Decision, close
 
 _READABLE = State.DONE, State.FINISHED, *UNSETTLED
-_FORGETTABLE = "completed", "finished", "partly done", "bound", "erased", "expired"
+_FORGETTABLE = "completed", "finished", "partly done", "bound", "erased", DISCARDED, "expired"
 
 
 class _Counts(NamedTuple):
@@ -54,22 +54,23 @@ def erase(runtime: Runtime, audit: Audit, caller: object) -> Erased:
         pointers = inventory.ids_of(prefix, State.POINTER)
         results = _results_pointed_to(store, pointers, tasks)
         ids = sorted({*inventory.ids_of(prefix, *_READABLE), *tasks, *results})
-        erased, unfinished, waiting = [], 0, 0
+        erased, discarded, unfinished, waiting = list[bytes](), list[bytes](), 0, 0
         for stored in _read(store, ids):
             is_done = stored.record is not None and stored.record.state == State.DONE
             if stored.task and tasks.get(stored.id) and not (stored.parked or is_done):
                 waiting += 1
             elif stored.task or (stored.record and stored.record.state in _READABLE):
-                erased.append(stored.id)
-                if stored.unsettled or stored.parked:
+                if is_open := stored.unsettled or stored.parked:
                     unfinished += 1
                     audit.enter("erase", stored.id, cases.route_of_stored(stored), prefix)
+                (discarded if is_open and not is_done else erased).append(stored.id)
                 if stored.task:
                     _remove_task(store, stored, tasks.get(stored.id))
-        inventory.erase(erased, EMPTY)
+        inventory.erase(erased, unencrypted(None))
+        inventory.erase(discarded, unencrypted(DISCARDED))
         inventory.forget(inventory.ids_of(prefix, State.POINTER))
         audit.enter("erase", None, None, prefix)
-        counts = Erased(len(erased), unfinished)
+        counts = Erased(len(erased) + len(discarded), unfinished)
         counts.waiting, counts.unreadable = waiting, unreadable
         return counts
 

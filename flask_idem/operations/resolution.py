@@ -14,7 +14,7 @@ from ..lifecycle.runtime import Runtime
 from ..storage.case_index import Stored
 from ..storage.fence import Overtaken
 from ..storage.identity import caller_prefix
-from ..storage.records import UNSETTLED, Call, Case, State, StoredResponse
+from ..storage.records import DISCARDED, UNSETTLED, Call, Case, State, StoredResponse
 from ..storage.store import Store
 from ..storage.task_results import progress_state
 from ..tasks import runs
@@ -84,6 +84,8 @@ def decide(
         return Decision("free" if free else "discard")
     if not (isinstance(status, int) and 200 <= status < 500):
         raise UsageError("An outcome's status is a number from 200 to 499.")
+    if body is not None and status in (204, 205, 304):
+        raise UsageError(f"A {status} has no body. Leave the body out, or give another status.")
     try:
         text = body.decode() if isinstance(body, bytes) else flask.json.dumps(body)
     except (TypeError, ValueError) as error:
@@ -199,15 +201,15 @@ def _decide_on_waiting_task(store: Store, stored: Stored, decision: Decision) ->
     waiting_tasks.hold_key(store, stored, call)
     if decision.action == "free":
         store.database.run(lambda pooled: queue.bring_forward(pooled, stored.id, 0))
-    elif waiting_tasks.has_been_tried(store, stored):
+        return "run"
+    if waiting_tasks.has_been_tried(store, stored):
         case = waiting_tasks.as_case(store, stored, call)
         _write(store, stored, call, State.UNKNOWN, case, None, int(case.kind))
         store.database.run(
             lambda p: queue.park(p, stored.id, row.name, row.payload, row.error or "")
         )
         return "stop"
-    else:
-        close(store, stored, None, call, decision)
+    close(store, stored, None, call, decision)
     return decision.action
 
 
@@ -234,24 +236,16 @@ def close(
         if call:
             store.task_queue().try_again(stored.id)
         return
-    state = State.DONE if decision.answer else State.ERASED
+    state, content = (State.DONE, decision.answer) if decision.answer else (State.ERASED, DISCARDED)
     if call and not call.resumes:
         record = stored.record
         if record is None or record.expired or record.state not in (State.DONE, State.ERASED):
-            _write(
-                store,
-                stored,
-                call,
-                state,
-                decision.answer,
-                runs.retention_of(call),
-                decision.status,
-            )
+            _write(store, stored, call, state, content, runs.retention_of(call), decision.status)
         runs.point_to_result(store, stored.id, call, is_supplied=decision.answer is not None)
         store.task_queue().finish({stored.id: runs.retention_of(call)})
         return
     if case:
-        _write(store, stored, call, state, decision.answer, case.retention_ms, decision.status)
+        _write(store, stored, call, state, content, case.retention_ms, decision.status)
     if call:
         store.task_queue().dismiss([stored.id])
 

@@ -26,7 +26,10 @@ _DETAILS = {
         "An earlier attempt may or may not have taken effect, and will not be run again."
         " The API's operator has to resolve it."
     ),
-    "not_stored": "This key has been used, and its record erased. Do not send it again.",
+    "not_stored": (
+        "This key has been used, and its work discarded or its record erased. It may not have taken"
+        " effect. Do not send it again."
+    ),
     "unavailable": "A newer version of this server has used this key. Retry with the same key.",
 }
 _WITHHELD = "This request has already run, but its answer cannot be shown. Do not send it again."

@@ -31,6 +31,8 @@ class Selection(NamedTuple):
     until: int | None = None
     kind: CaseKind | None = None
     caller_prefix: bytes | None = None
+    #: Whether any route will do that contains ``route``, in capitals or not.
+    is_route_a_part: bool = False
 
 
 class Stored(NamedTuple):
@@ -87,7 +89,9 @@ class CaseIndex:
         """List the oldest cases that come after a position."""
         case, dialect = self._cases().c, self._database.dialect
         query = sa.select(case.opened_at, case.id).order_by(case.opened_at, case.id).limit(limit)
-        if filters.route is not None:
+        if filters.route is not None and filters.is_route_a_part:
+            query = query.where(case.route.icontains(filters.route, autoescape=True))
+        elif filters.route is not None:
             query = query.where(case.route == filters.route)
         if filters.since is not None:
             query = query.where(case.opened_at >= _big(filters.since))

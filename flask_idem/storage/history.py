@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from ..database.compiled import Row
 from .expiry import BATCH
+from .identity import last_with
 from .tables import ROUTE_LENGTH, MainDatabase
 
 
@@ -46,13 +47,13 @@ class History:
         return bool(self._database.rows(query.limit(1)))
 
     def page(
-        self, record_id: bytes | None, caller_hash: str | None, before: int | None, limit: int
+        self, id_prefix: bytes | None, caller_hash: str | None, before: int | None, limit: int
     ) -> list[Row]:
         """Read the newest entries whose numbers are below ``before``."""
         entry = self._table.c
         query = sa.select(self._table).order_by(entry.number.desc()).limit(limit)
-        if record_id is not None:
-            query = query.where(entry.record_id == record_id)
+        if id_prefix is not None:
+            query = query.where(entry.record_id.between(id_prefix, last_with(id_prefix)))
         if caller_hash is not None:
             query = query.where(entry.caller_hash == caller_hash)
         if before is not None:

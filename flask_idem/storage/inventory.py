@@ -95,7 +95,7 @@ class Inventory:
             )
         return forgotten
 
-    def erase(self, ids: list[bytes], empty_payload: bytes) -> int:
+    def erase(self, ids: list[bytes], payload: bytes) -> int:
         """Remove the content of records, and leave their keys used.
 
         Each gets a new revision, which stops any attempt that is still running.
@@ -107,7 +107,7 @@ class Inventory:
             (columns.state, State.ERASED.value),
             (columns.revision, random_number()),
             (columns.fingerprint, bytes(ID_BYTES)),
-            (columns.payload, empty_payload),
+            (columns.payload, payload),
         ]
         update = sa.update(self._records).ordered_values(*values)
         return sum(self._database.execute(update.where(columns.id.in_(b))) for b in _batches(ids))

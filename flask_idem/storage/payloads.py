@@ -16,7 +16,6 @@ T = TypeVar("T")
 _PLAIN, _ENCRYPTED = b"\x05", b"\x06"
 #: By first byte, whether a payload is encrypted. Each format has two, and these are format 3's.
 _IS_ENCRYPTED = {bytes([first]): first % 2 == 0 for first in range(1, _ENCRYPTED[0] + 1)}
-EMPTY = _PLAIN + msgpack.encode(None)
 _NONCE_BYTES = 12
 _OUTCOME: Any = bytes | StoredResponse
 _PROGRESS: Any = Case | dict[str, str]
@@ -25,6 +24,10 @@ _PROGRESS: Any = Case | dict[str, str]
 def is_known_format(payload: bytes) -> bool:
     """Tell whether this version can read a payload. A newer version may have written it."""
     return payload[:1] in _IS_ENCRYPTED
+
+
+def unencrypted(value: object) -> bytes:
+    return _PLAIN + msgpack.encode(value)
 
 
 def seal(secret: bytes, response: StoredResponse) -> bytes:
@@ -47,7 +50,7 @@ class Payloads:
 
     def pack(self, record_id: bytes, value: object) -> bytes:
         if self._cipher is None:
-            return _PLAIN + msgpack.encode(value)
+            return unencrypted(value)
         # With the id inside, a payload that is copied to another caller's row does not open.
         return _ENCRYPTED + self._cipher.encrypt(record_id + msgpack.encode(value))
 

@@ -10,6 +10,7 @@ from ..errors import CaseKindName
 
 #: The route of a task is this, and then its name.
 TASK_ROUTE = "task "
+DISCARDED = "discarded"
 
 
 class State(StrEnum):
@@ -25,7 +26,8 @@ class State(StrEnum):
     UNKNOWN = "unknown"
     #: A binding: a derived key has been handed out for this request. There is no payload.
     BOUND = "bound"
-    #: A key that stays used, although all that was stored for it has been erased.
+    #: A key that stays used, although all that was stored for it has been erased. The payload is
+    #: ``DISCARDED`` if its work had not finished.
     ERASED = "erased"
     #: A domain key. The payload is a JSON text.
     DOMAIN = "domain"

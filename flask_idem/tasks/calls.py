@@ -27,7 +27,7 @@ from .definition import Definition
 _DETAILS = {
     "in_progress": "Task {} is already running with this key. Try again shortly.",
     "outcome_unknown": "Task {} is a recovery case under this key, and will not be run again.",
-    "not_stored": "Task {} has run with this key, but its result is not stored.",
+    "not_stored": "Task {} has no result under this key: it was discarded, erased or not kept.",
     "unavailable": "A newer version has run task {} with this key. Try again shortly.",
 }
 

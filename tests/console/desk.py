@@ -38,6 +38,18 @@ class Desk:
 
         self.send_receipt = send_receipt
 
+    def add_payouts(self, *, is_refunded=False):
+        """Add `/payouts`, whose task holds the money in a step and then gives up."""
+        bank = self.bank
+        refund = bank.task(lambda: bank.add(5) and None, name="refund")
+
+        @bank.task(**{"on_give_up": refund} if is_refunded else {})
+        def pay_out():
+            attempt.step("hold", lambda: bank.add(-5) and None)
+            raise GiveUp("No such account")
+
+        bank.route("/payouts")(lambda: pay_out())
+
     def ask(self, method, *arguments, **options):
         with self.bank.app.app_context():
             return getattr(self.bank.idem, method)(*arguments, **options)
@@ -73,7 +85,8 @@ class Desk:
         return self.post(path, self.form(path, action) | typed, follow_redirects=True)
 
     def search(self, caller, key=KEY):
-        return self.post("/search", self.form("/search") | {"caller": caller, "key": key})
+        fields = self.form("/search") | {"caller": caller, "key": key}
+        return self.post("/search", fields, follow_redirects=True)
 
 
 def forms_of(response):
@@ -84,6 +97,10 @@ def forms_of(response):
 def words(response):
     """Return what a page reads like."""
     return " ".join(html.unescape(re.sub("<[^>]*>", "", response.text)).split())
+
+
+def heading(response, level=2):
+    return html.unescape(re.search(f"<h{level}>(.*?)</h{level}>", response.text, re.S)[1]).strip()
 
 
 def link(response, text):

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.console.desk import Desk, forms_of, words
+from tests.console.desk import Desk, forms_of, heading, link, words
 from tests.support.bank import THREE, UNKNOWN, in_parallel, is_replay, problem
 
 pytestmark = [pytest.mark.any_session, pytest.mark.databases(*THREE)]
@@ -61,6 +61,42 @@ def test_a_waiting_task_is_run_or_cancelled(desk, bank, action, amounts):
     assert len(desk.ask("history")) == 1
 
 
+def test_a_freed_task_is_called_queued_until_it_fails_again_or_finishes(desk, bank):
+    case = desk.fail_task()
+    assert "failed again" not in words(desk.get(case))
+    page = desk.act(case, "free")
+    assert (heading(page, 1), "notice good" in page.text) == ("Queued", False)
+    assert "send_receipt retrying" in words(desk.client.get(link(page, "the task")))
+
+    bank.work()
+    assert re.search("Freed by Olga at .* UTC, and it failed again", words(desk.get(case)))
+    desk.is_broken = False
+    desk.act(case, "free")
+    bank.work()
+    assert heading(desk.get(case), 1) == "Completed"
+
+
+def test_discarding_a_task_with_finished_steps_needs_a_confirmation(desk):
+    desk.add_payouts()
+    case = desk.open_case("/payouts")
+    assert "Its finished steps stay, and nothing will undo them: hold." in words(desk.get(case))
+    page = desk.act(case, "discard")
+    assert (page.status_code, "Checked the ledger</textarea>" in page.text) == (400, True)
+    assert len(desk.ask("cases")) == 1
+    assert heading(desk.act(case, "discard", confirmed="on"), 1) == "Discarded"
+
+
+@once
+def test_an_answer_may_be_longer_than_the_app_lets_its_clients_send(make_bank):
+    desk = Desk(bank := make_bank(MAX_CONTENT_LENGTH=64 * 1024))
+    case, body = desk.open_case(), f'"{"x" * 100_000}"'
+    page = desk.act(case, "answer", status="201", body=body * 6)
+    assert (page.status_code, "Go back to your text" in words(page)) == (413, True)
+    desk.act(case, "answer", status="201", body=body)
+    assert bank.post().text == body
+    assert bank.post(key="other", json=body).status_code == 413
+
+
 def test_simultaneous_clicks_act_once(desk, bank):
     case = desk.open_case()
     form, cookie = desk.form(case, "free"), desk.client.get_cookie("session").value
@@ -91,7 +127,8 @@ def test_a_stale_page_does_not_settle_a_later_case(desk, bank, change):
     page = desk.post(case, stale)
     assert page.status_code in (400, 409)
     assert "The case has changed since you read it" in words(page)
-    assert "Decided long ago" not in page.text
+    assert "readonly>\nDecided long ago<" in page.text
+    assert page.text.count("Decided long ago") == 1  # No form is filled in with it.
     assert problem(bank.post()) == UNKNOWN
     assert bank.amounts() == [5, 5]
 
@@ -106,6 +143,7 @@ def test_a_stale_page_does_not_settle_a_later_case(desk, bank, change):
         pytest.param("body", "[" * 100_000, "not valid JSON", id="deep"),
         ("status", "fine", "The status is a number"),
         ("status", "500", "from 200 to 499"),
+        ("status", "204", "A 204 has no body"),
         ("headers", "Location /payments/1", "Name: value"),
         ("headers", "X-Name: Zoë", "in ASCII"),
         ("headers", "Link: a link: b\nlink: c", "only once"),

@@ -72,6 +72,25 @@ def test_a_double_click_and_a_second_tab_act_once(page, desk):
     assert len(desk.ask("history")) == 1
 
 
+def test_back_keeps_a_typed_answer_and_returns_to_a_search(page, desk):
+    desk.open_case()
+    page.goto(desk.root + "/search")
+    page.get_by_label("Who sent it").fill("ann")
+    page.get_by_label("Key").fill(KEY)
+    page.get_by_role("button").click()
+    page.get_by_role("link", name="Open its case").click()
+    body = page.get_by_role("form", name="Supply the answer").get_by_label("Body")
+    body.fill('{"id": 1}')
+    page.get_by_role("link", name="History").click()
+    expect(page.get_by_role("heading", name="History")).to_be_visible()
+
+    page.go_back()
+    expect(body).to_have_value('{"id": 1}')
+    page.go_back()
+    expect(page.get_by_role("heading", name="Not known")).to_be_visible()
+    expect(page.get_by_label("Key")).to_have_value(KEY)
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_every_page_fits_a_phone(page, desk, scheme):
     long = "w" * 200
@@ -88,7 +107,7 @@ def test_every_page_fits_a_phone(page, desk, scheme):
     for path in ("/", "/cases?since=2020-01-01T00:00", *cases, "/tasks", "/history", "/search"):
         page.goto(desk.root + path)
         assert_it_fits()
-    page.get_by_label("Caller").fill(long)
+    page.get_by_label("Who sent it").fill(long)
     page.get_by_label("Key").fill(KEY)
     with page.expect_navigation():
         page.keyboard.press("Enter")

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from flask_idem import attempt, idempotent
-from flask_idem.console import pages
+from flask_idem import attempt
+from flask_idem.console import listings
 from tests.console.desk import Desk, link, words
 from tests.support.bank import KEY, THREE, Gate
 
@@ -23,7 +23,7 @@ def test_the_overview_says_whether_a_person_is_needed(desk, bank):
 
     desk.open_case()
     page = desk.get("/")
-    assert "1 case needs a person" in words(page)
+    assert "1 case is open" in words(page)
     assert "send_receipt waiting 1 3 hours" in words(page)
     for name in ("POST /pay", "send_receipt"):
         assert "ann" in words(desk.client.get(link(page, name)))
@@ -60,7 +60,7 @@ def test_a_case_shows_what_settles_it(bank):
 
 
 def test_cases_are_filtered_and_paged(desk, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_SIZE", 2)
+    monkeypatch.setattr(listings, "PAGE_SIZE", 2)
     own = [desk.open_case(key=f"{KEY}{n}", caller="a&b c") for n in range(4)]
     other, task = desk.open_case("/wallets/1/pay", caller="bob"), desk.fail_task()
 
@@ -75,12 +75,15 @@ def test_cases_are_filtered_and_paged(desk, monkeypatch):
 
     assert listed() == listed(since="2020-01-01T09:00", kind="") == [*own, other, task]
     assert listed(caller="a&b c\r\n") == listed(route="POST /pay") == own
+    assert listed(caller=' "a&b c" ') == own
+    assert listed(route=" PAY") == [*own, other]
+    assert listed(route="%") == listed(route="p_y") == []
     assert listed(kind="failed task") == [task]
     assert listed(until="2020-01-01") == []
 
 
 def test_tasks_and_history_are_paged(desk, bank, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_SIZE", 1)
+    monkeypatch.setattr(listings, "PAGE_SIZE", 1)
     for caller in ("ann", "bob"):
         desk.act(desk.open_case(caller=caller), "free", reason=f"For {caller}")
     desk.is_broken = False
@@ -92,7 +95,7 @@ def test_tasks_and_history_are_paged(desk, bank, monkeypatch):
 
     for path, expected in {
         "/tasks": ["retrying Try 1, last error TimeoutError"] * 2,
-        "/history": ["Erased Dana not given the caller", "For bob", "For ann"],
+        "/history": ["Erased Dana not given the sender", "For bob", "For ann"],
     }.items():
         query = ""
         for text in expected:
@@ -101,34 +104,49 @@ def test_tasks_and_history_are_paged(desk, bank, monkeypatch):
             query = link(page, "Next page")
         assert query is None
     assert "For ann" in words(desk.get("/history", caller="ann"))
+    assert "send_receipt retrying" in words(desk.get("/tasks", name="Receipt "))
     assert "No task matches" in words(desk.get("/tasks", name="another"))
 
 
-def test_search_finds_a_key_of_a_plain_or_a_tuple_caller(desk, bank):
-    @bank.app.post("/tenants")
-    @idempotent(scope=lambda: ("acme", 7))
-    def tenants():
-        return bank.pay()
+def test_the_list_tells_the_cases_of_one_route_apart(desk):
+    desk.open_case("/wallets/17/pay", json={"memo": "June's rent" + "!" * 3000})
+    desk.fail_task("bea@example.com")
+    page = words(desk.get("/cases"))
+    for detail in ("wallet = 17", "memo = \"June's rent", '"bea@example.com"'):
+        assert detail in page
+    assert "!" * 100 not in page
 
-    bank.post("/tenants")
-    case = desk.open_case()
 
-    found = desk.search("acme\r\n7")
-    assert "Completed" in words(found)
-    assert '{"id":1}' in words(found)
-    assert not any(KEY in url for url in re.findall(r'(?:href|action)="(.*?)"', found.text))
-    assert link(desk.search("ann"), "Open its case") == desk.root + case
-    assert "No record" in words(desk.search("acme"))
-    for caller, key in [("", KEY), ("ann", ""), ("acme\n*", KEY), ("ann", "\0")]:
-        assert desk.search(caller, key).status_code == 400
+def test_a_trailing_slash_changes_nothing(desk):
+    for path in ("/cases", desk.open_case(), "/tasks", "/search", "/history"):
+        assert words(desk.get(path + "/")) == words(desk.get(path))
+
+
+@pytest.mark.parametrize(
+    ("path", "typed", "advice"),
+    [
+        ("/history", {"id": "9f3a"}, "Give the whole id"),
+        ("/history", {"caller": "*"}, "Only a whole caller"),
+        ("/cases", {"caller": "acme\n*", "route": "pay"}, "Only a whole caller"),
+    ],
+)
+def test_a_faulty_filter_is_shown_again_as_it_was_typed(desk, path, typed, advice):
+    page = desk.get(path, **typed)
+    assert (page.status_code, advice in words(page)) == (400, True)
+    assert "rase each" not in page.text
+    for text in typed.values():
+        assert f'value="{text}"' in page.text or f"\n{text}</textarea>" in page.text
+
+
+def test_a_short_id_in_the_address_leads_to_a_form(desk):
+    page = desk.client.get(desk.root + "/cases/9f3a", follow_redirects=True)
+    assert 'name="id" value="9f3a"' in page.text
 
 
 def test_bad_queries_get_400_and_odd_ones_find_nothing(desk):
     desk.open_case()
     assert desk.get("/cases/" + "0" * 64).status_code == 404
     for query in [
-        "/cases/17",
-        "/cases/%00",
         "/cases?since=yesterday",
         "/cases?until=2027-13-01",
         "/cases?kind=odd",

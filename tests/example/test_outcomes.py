@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from example_app.demo import stalled
+from example_app.extensions import idem
 from tests.example.callers import Operator, error_of, new_key
 from tests.example.marks import sqlite_only
 
@@ -35,6 +36,14 @@ def test_a_running_request(operator, player, provider_app):
         assert provider_was_called.wait(30)
         outcome = operator.look_up(send.keywords["key"]).json
     assert (outcome["state"], outcome["result"]) == ("running", None)
+
+
+def test_a_discarded_payout_is_not_called_completed(operator, player, provider_app):
+    send = player.payout(account="closed")
+    send()
+    idem.resolve(*idem.cases(), discard=True)
+    outcome = operator.look_up(send.keywords["key"]).json
+    assert (outcome["state"], outcome["status"], outcome["result"]) == ("discarded", None, None)
 
 
 def test_a_secret_is_not_shown_again_and_an_empty_answer_is_null(operator):

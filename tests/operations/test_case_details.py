@@ -120,10 +120,8 @@ def test_facts_are_under_secrets_encryption_and_erase(make_bank):
     assert (case.route_arguments, case.notes) == ({"card": 7}, {"name": "Ann Smith"})
     assert b"Smith" not in bank.stored_bytes()
     in_context(bank, bank.idem.erase, "ann")
-    assert (cases_of(bank), len(bank.sql("SELECT payload FROM idempotency_records")[0][0])) == (
-        [],
-        2,
-    )
+    ((payload,),) = bank.sql("SELECT payload FROM idempotency_records")
+    assert (cases_of(bank), bytes(payload)[2:]) == ([], b"discarded")
 
 
 @pytest.mark.databases("sqlite")

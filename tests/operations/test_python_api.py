@@ -109,9 +109,9 @@ def test_erase_leaves_nothing_readable_and_no_key_free(bank, idem):
 def test_a_part_of_a_scope_cannot_be_erased(bank):
     bank.route(scope=lambda: ("acme", 7))(bank.pay)
     bank.post()
-    with bank.app.app_context(), pytest.raises(UsageError, match="whole scope"):
+    with bank.app.app_context(), pytest.raises(UsageError, match="whole caller"):
         bank.idem.erase(("acme", ...))
     refusal = bank.cli("erase", "--caller", "acme", "--yes")
-    assert (refusal.exit_code, "whole scope" in refusal.output) == (1, True)
+    assert (refusal.exit_code, "whole caller" in refusal.output) == (1, True)
     assert bank.cli("erase", "--caller", "acme", "--caller", "7", input="y\n").exit_code == 0
     assert bank.post().status_code == 410

@@ -35,7 +35,7 @@ def resolve(bank, its_id, **decision):
 
 def test_freeing_runs_it_now(bank):
     _, its_id = waiting(bank, lambda: bank.add() and None)
-    assert (bank.work(), resolve(bank, its_id, free=True)) == ((0, 0), ["free"])
+    assert (bank.work(), resolve(bank, its_id, free=True)) == ((0, 0), ["run"])
     assert (bank.work(), bank.amounts()) == ((1, 0), [5])
 
 
