@@ -12,15 +12,17 @@ MAX_TEXT = 64
 Id = Annotated[UUID, mapped_column(primary_key=True, default=uuid4)]
 
 
+def text_of(length: int) -> String:
+    # MariaDB's default collation takes "gold" and "GOLD" for the same value.
+    return String(length).with_variant(String(length, collation="utf8mb4_bin"), "mysql", "mariadb")
+
+
 class Model(DeclarativeBase):
     registry = registry(
         type_annotation_map={
             # SQLite numbers new rows only in a column that is spelt INTEGER.
             int: BigInteger().with_variant(Integer(), "sqlite"),
-            # MariaDB's default collation takes "gold" and "GOLD" for the same value.
-            str: String(MAX_TEXT).with_variant(
-                String(MAX_TEXT, collation="utf8mb4_bin"), "mysql", "mariadb"
-            ),
+            str: text_of(MAX_TEXT),
         }
     )
 

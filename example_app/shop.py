@@ -2,16 +2,7 @@
 
 from uuid import UUID, uuid4
 
-from flask import (
-    Blueprint,
-    Response,
-    current_app,
-    flash,
-    redirect,
-    render_template,
-    session,
-    url_for,
-)
+from flask import Blueprint, Response, current_app, redirect, render_template, session, url_for
 from flask.typing import ResponseReturnValue
 from flask_wtf import FlaskForm
 from sqlalchemy import select
@@ -22,12 +13,12 @@ from wtforms.validators import InputRequired, Length, NumberRange, Regexp
 from flask_idem import IdempotencyError, idempotent, policies
 from flask_idem.forms import IdempotencyField
 
-from .database import MAX_TEXT, Model
+from .database import Model, text_of
 from .errors import Refusal
 from .extensions import db, idem
 
 PRICE = 1800
-SENT_AGAIN = "Your order is confirmed. It was sent more than once, and nothing more was bought."
+MAX_EMAIL = 254  # No longer address can receive mail.
 
 blueprint = Blueprint("shop", __name__, url_prefix="/shop")
 
@@ -37,7 +28,7 @@ class Purchase(Model):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     customer_id: Mapped[UUID] = mapped_column(index=True)
-    email: Mapped[str]
+    email: Mapped[str] = mapped_column(text_of(MAX_EMAIL))
     quantity: Mapped[int]
     total: Mapped[int]
 
@@ -48,7 +39,7 @@ class CheckoutForm(FlaskForm):  # type: ignore[misc]
         "E-mail",
         [
             InputRequired(),
-            Length(max=MAX_TEXT),
+            Length(max=MAX_EMAIL, message="An address has at most %(max)d characters."),
             Regexp(r"[!-~]+@[\w-]+(\.[\w-]+)+\Z", message="Use an address like ann@example.com."),
         ],
     )
@@ -63,9 +54,11 @@ class CheckoutForm(FlaskForm):  # type: ignore[misc]
 
 
 @blueprint.before_request
-def require_secret_key() -> None:
+def identify_customer() -> None:
+    """Give a guest an id before any order, since the answer to an order may never arrive."""
     if not current_app.secret_key:
         raise Refusal(501, "NO_SECRET_KEY", "The shop is off until SECRET_KEY is set.")
+    session.setdefault("customer_id", uuid4())
 
 
 @blueprint.get("/")
@@ -87,9 +80,9 @@ def place_order(checkout_id: UUID) -> ResponseReturnValue:
     if not form.validate():
         return render_template("shop/checkout.html", form=form, price=PRICE), 422
 
+    customer_id = session["customer_id"]
+
     def buy() -> int:
-        # This logs a guest in. A browser that missed the answer gets the login with the replay.
-        customer_id = session.setdefault("customer_id", uuid4())
         purchase = Purchase(customer_id=customer_id, total=PRICE * form.quantity.data)
         form.populate_obj(purchase)
         db.session.add(purchase)
@@ -97,33 +90,39 @@ def place_order(checkout_id: UUID) -> ResponseReturnValue:
         return purchase.id
 
     # Once this page has been loaded again, as in a second tab, Back may show it with a new key.
-    # The id in its address stays the same, and so still identifies the order.
-    number, ran = idem.once("order", f"{checkout_id}:{form.quantity.data}:{form.email.data}", buy)
-    return show_orders(f"Thank you. Order {number} is confirmed." if ran else SENT_AGAIN)
+    # The id in its address stays the same, but an address can be shared, so the customer counts.
+    order = (customer_id, checkout_id, form.quantity.data, form.email.data)
+    number, ran = idem.once("order", order, buy)
+    location = url_for(".orders", number=number)
+    return redirect(location if ran else sent_again(location), 303)
 
 
-def show_orders(message: str) -> ResponseReturnValue:
-    flash(message)
-    return redirect(url_for(".orders"), 303)
+def sent_again(location: str) -> str:
+    """Return the address of an order's page for someone who has sent its form again."""
+    return location.partition("?")[0] + "?again"
 
 
 @blueprint.after_request
 def explain_a_prompt_resend(response: Response) -> Response:
-    if "Idempotent-Replayed" in response.headers:
-        flash(SENT_AGAIN)
+    if "Idempotent-Replayed" in response.headers and response.location:
+        response.location = sent_again(response.location)
     return response
 
 
 @blueprint.errorhandler(IdempotencyError)
 def explain_a_late_resend(error: IdempotencyError) -> ResponseReturnValue:
-    return show_orders(SENT_AGAIN) if error.reason == "already_sent" else error
+    if error.reason == "already_sent" and error.link:
+        return redirect(sent_again(error.link), 303)
+    return error
 
 
 @blueprint.get("/orders")
-def orders() -> str:
-    own = select(Purchase).filter_by(customer_id=session.get("customer_id"))
-    purchases = db.session.scalars(own.order_by(Purchase.id.desc()).limit(100)).all()
-    return render_template("shop/orders.html", purchases=purchases)
+@blueprint.get("/orders/<int:number>")
+def orders(number: int | None = None) -> str:
+    """List the customer's orders. The page confirms order `number` only if it is among them."""
+    own = select(Purchase).filter_by(customer_id=session["customer_id"])
+    purchases = db.session.scalars(own.order_by(Purchase.id.desc())).all()
+    return render_template("shop/orders.html", purchases=purchases, number=number)
 
 
 @blueprint.get("/<path:_address>")

@@ -1,6 +1,7 @@
 """Clients of the example app, for its tests."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -24,6 +25,11 @@ def replayed(response):
 
 def error_of(response):
     return response.status_code, response.json.get("code")
+
+
+def hidden_fields(page):
+    inputs = re.findall(r'<input[^>]* type="hidden"[^>]*>', page)
+    return dict(re.search(r'name="(.*?)".* value="(.*?)"', tag).groups() for tag in inputs)
 
 
 def losing_answers(app):

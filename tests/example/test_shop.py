@@ -1,5 +1,6 @@
 """The checkout, in headless Chromium."""
 
+import re
 import time
 from threading import Event, Semaphore
 
@@ -10,10 +11,12 @@ from sqlalchemy import event, select, text
 
 from example_app.extensions import db
 from example_app.loopback import serving
-from example_app.shop import SENT_AGAIN, Purchase
+from example_app.shop import Purchase
 from tests.example.marks import sqlite_only
 
 pytestmark = sqlite_only
+
+SENT_AGAIN = "Nothing more was bought. This checkout had already placed order 1."
 
 
 @pytest.fixture
@@ -48,11 +51,33 @@ def order(page):
 
 
 def expect_orders(page, quantities, message=None):
-    """The visitor is logged in, is thanked for the last order, and sees all that there are."""
+    """The page leads with the message, or else thanks for the last order, and lists them all."""
     message = message or f"Thank you. Order {len(quantities)} is confirmed."
-    expect(page.get_by_role("status").first).to_contain_text(message)
+    expect(page.get_by_role("status")).to_be_visible()
+    assert re.match(message, page.get_by_role("status").inner_text())
     expect(page.locator("td:nth-child(3)")).to_have_text([str(n) for n in quantities[::-1]])
     assert ordered() == quantities
+
+
+def age_records(seconds):
+    older = text("UPDATE idempotency_records SET written_at = written_at - :ms")
+    db.session.execute(older, {"ms": seconds * 1000})
+    db.session.commit()
+
+
+def order_and_lose_the_answer(app, page):
+    serve = app.wsgi_app
+
+    def lose_the_answer(environ, start_response):
+        app.wsgi_app = serve
+        serve(environ, lambda *_: None).close()
+        start_response("504 Gateway Timeout", [("Content-Type", "text/html")])
+        return [b"<h1>Gateway Timeout</h1>"]
+
+    app.wsgi_app = lose_the_answer
+    order(page)
+    expect(page.get_by_role("heading")).to_have_text("Gateway Timeout")
+    assert ordered() == [2]
 
 
 def ordered():
@@ -68,45 +93,100 @@ def test_a_double_click_orders_once(page, posts):
         running.set()
         assert released.wait(30)
 
-    # The second click makes the browser drop the first request, so only the replay logs it in.
+    # The second click makes the browser drop the first request, so it sees only the replay.
     box = page.get_by_role("button", name="Place order").bounding_box()
     page.mouse.click(box["x"] + 9, box["y"] + 9)
     assert running.wait(30)
     page.mouse.click(box["x"] + 9, box["y"] + 9)
     assert [posts.acquire(timeout=30) for _ in range(2)] == [True, True]
     released.set()
-    expect_orders(page, [2])
+    expect_orders(page, [2], SENT_AGAIN)
 
 
 @pytest.mark.parametrize("gap", [0, 0.1, 0.2, 0.3, 0.4])
 @pytest.mark.parametrize("width", [1280, 360])
-def test_a_double_click_ends_on_the_confirmation(page, width, gap):
+def test_a_double_click_ends_on_a_page_that_names_the_order(page, width, gap):
     page.set_viewport_size({"width": width, "height": 800})
     box = page.get_by_role("button", name="Place order").bounding_box()
     page.mouse.click(box["x"] + 9, box["y"] + 9)
     time.sleep(gap)
     page.mouse.click(box["x"] + 9, box["y"] + 9)
 
-    expect_orders(page, [2], "is confirmed.")
+    expect_orders(page, [2], f"Thank you. Order 1 is confirmed.|{SENT_AGAIN}")
     for link in page.get_by_role("link").all():
         assert link.bounding_box()["y"] + link.bounding_box()["height"] < box["y"]
 
 
-def test_a_reload_after_a_lost_answer_orders_once(app, page):
-    serve = app.wsgi_app
-
-    def lose_the_answer(environ, start_response):
-        app.wsgi_app = serve
-        serve(environ, lambda *_: None).close()
-        start_response("504 Gateway Timeout", [("Content-Type", "text/html")])
-        return [b"<h1>Gateway Timeout</h1>"]
-
-    app.wsgi_app = lose_the_answer
-    order(page)
-    expect(page.get_by_role("heading")).to_have_text("Gateway Timeout")
-    assert ordered() == [2]
+@pytest.mark.parametrize("seconds", [0, 600])
+def test_a_reload_after_a_lost_answer_orders_once(app, page, seconds):
+    order_and_lose_the_answer(app, page)
+    age_records(seconds)
     page.reload()
+    expect_orders(page, [2], SENT_AGAIN)
+
+
+def test_a_first_order_is_listed_although_its_answer_was_lost(app, page):
+    order_and_lose_the_answer(app, page)
+    page.goto(page.url.partition("checkout")[0] + "orders")
+    assert page.locator(".email").all_inner_texts() == ["ann@example.com"]
+
+
+def test_a_bookmarked_checkout_makes_a_new_order_in_a_new_browser(page):
+    bookmark = page.url
+    order(page)
     expect_orders(page, [2])
+    page.context.clear_cookies()
+    page.goto(bookmark)
+    page.get_by_label("E-mail").fill("ann@example.com")
+    page.get_by_label("Tickets").fill("2")
+    order(page)
+
+    assert page.get_by_role("status").inner_text() == "Thank you. Order 2 is confirmed."
+    assert page.locator("td:first-child").all_inner_texts() == ["2"]
+    assert ordered() == [2, 2]
+
+
+def test_an_order_that_is_not_listed_is_never_confirmed(page):
+    order(page)
+    expect_orders(page, [2])
+    confirmation = page.url
+    page.go_back()
+    page.context.clear_cookies(name="session")
+    order(page)
+    unknown = "We cannot tell whether order 1 is yours."
+    assert page.get_by_role("status").inner_text().startswith(f"Nothing more was bought. {unknown}")
+
+    page.goto(confirmation)
+    assert page.get_by_role("status").inner_text().startswith(unknown)
+    assert page.locator(".email").count() == 0
+    assert ordered() == [2]
+
+
+def test_an_expired_form_does_not_vouch_for_an_earlier_send(page):
+    page.context.clear_cookies(name="session")
+    order(page)
+    assert "we do not know whether that placed an order" in page.get_by_role("alert").inner_text()
+    order(page)
+    expect_orders(page, [2])
+
+
+@pytest.mark.parametrize("length", [65, 254])
+def test_a_long_address_is_kept_whole(page, length):
+    address = "@example.com".rjust(length, "a")
+    page.get_by_label("E-mail").fill(address)
+    order(page)
+    expect_orders(page, [2])
+    assert page.locator(".email").inner_text() == address
+
+
+def test_an_address_that_is_too_long_is_refused_and_not_cut_off(page):
+    address = "@example.com".rjust(255, "a")
+    page.get_by_label("E-mail").fill(address)
+    assert page.get_by_label("E-mail").input_value() == address
+    order(page)
+    expect(page.get_by_role("alert")).to_have_text("An address has at most 254 characters.")
+    expect(page.get_by_label("E-mail")).to_have_value(address)
+    assert ordered() == []
 
 
 def test_back_repeats_nothing_but_a_changed_form_or_a_new_visit_is_a_new_order(page):
@@ -129,16 +209,22 @@ def test_back_repeats_nothing_but_a_changed_form_or_a_new_visit_is_a_new_order(p
     expect_orders(page, [2, 3, 3])
 
 
-def test_a_late_resend_is_told_that_nothing_more_was_bought(page):
+@pytest.mark.parametrize("seconds", [0, 60, 600])
+def test_a_resend_leads_with_nothing_more_was_bought_and_names_its_own_order(page, seconds):
     order(page)
     expect_orders(page, [2])
+    green = page.get_by_role("status").evaluate("box => getComputedStyle(box).borderColor")
     page.go_back()
-    db.session.execute(text("UPDATE idempotency_records SET written_at = written_at - 60000"))
-    db.session.commit()
-    with page.expect_response("**/order") as answer:
-        order(page)
-    assert "idempotent-replayed" not in answer.value.headers
-    expect_orders(page, [2], SENT_AGAIN)
+    page.get_by_label("Tickets").fill("3")
+    order(page)
+    expect_orders(page, [2, 3])
+    page.go_back()
+    page.get_by_label("Tickets").fill("2")
+    age_records(seconds)
+    order(page)
+
+    expect_orders(page, [2, 3], SENT_AGAIN)
+    expect(page.get_by_role("status")).not_to_have_css("border-color", green)
 
 
 @pytest.mark.parametrize("has_same_address", [False, True])
