@@ -81,7 +81,7 @@ def main(port: int) -> None:
         created = client.send("/operator/players", {"name": "Demo player"}, str(uuid4()))
         created.raise_for_status()
         player = f"/operator/players/{created.json()['id']}"
-        show_retries(client, player)
+        key = show_retries(client, player)
         show_concurrent_duplicate(client, player, bank)
         payout_id = show_abandoned_payout(client, player, bank)
         show_webhook(receiver, payout_id)
@@ -89,7 +89,7 @@ def main(port: int) -> None:
         show_recovery(client)
         console_demo.create_sample_cases(app, client.send)
         wait_for(lambda: console_demo.is_ready(app))
-        show_next_steps(client, player)
+        show_next_steps(client, player, key)
         while True:
             time.sleep(3600)
     click.echo("\nStopped.")
@@ -105,24 +105,27 @@ def persistent_secret_key(folder: Path) -> str:
     return file.read_text()
 
 
-def show_retries(client: Client, player: str) -> None:
+def show_retries(client: Client, player: str) -> str:
+    """Send a deposit three times, and return its key."""
     key = str(uuid4())
     for title, amount in [
-        ("1. A new request: deposit 5000", 5000),
-        ("2. A replay: the same key and the same request", 5000),
-        ("3. A mismatch: the same key, but 9000", 9000),
+        ("1. A deposit of 5000, with a new key", 5000),
+        ("2. The same key and the same request", 5000),
+        ("3. The same key, but 9000", 9000),
     ]:
         show(title, client.send(f"{player}/deposits", {"amount": amount}, key))
+    return key
 
 
 def show_concurrent_duplicate(client: Client, player: str, bank: Flask) -> None:
     payout = (f"{player}/payouts", {"amount": 1500, "account": "demo-account"}, str(uuid4()))
     with ThreadPoolExecutor() as pool, stalled(bank) as bank_was_called:
         first = pool.submit(client.send, *payout)
-        bank_was_called.wait(TIMEOUT_SECONDS)
+        if not bank_was_called.wait(TIMEOUT_SECONDS):
+            raise click.ClickException(f"No payout reached the bank in {TIMEOUT_SECONDS} seconds.")
         duplicate = client.send(*payout)
     show("4. A concurrent duplicate: a payout of 1500, sent again while it runs", duplicate)
-    show("   The first copy then finishes", first.result())
+    show("   The first copy's answer", first.result())
 
 
 def show_abandoned_payout(client: Client, player: str, bank: Flask) -> str:
@@ -139,7 +142,7 @@ def show_abandoned_payout(client: Client, player: str, bank: Flask) -> str:
 
     show("   The client asks what became of its key", look_up())
     finished = wait_for(lambda: look_up().json()["result"])
-    show("   It asks again, and the payout has finished by itself", look_up())
+    show("   It asks again later, still without a retry", look_up())
     return str(finished["id"])
 
 
@@ -158,7 +161,7 @@ def show_recovery(client: Client) -> None:
     ]
     path, key = f"/operator/players/{player_id}/cashback", str(uuid4())
     show("8. A cashback of 50 to another player fails after its commit", client.send(path, {}, key))
-    show("   The retry finds the entry, and nobody has to step in", client.send(path, {}, key))
+    show("   A retry, for which `recover=` looks in the ledger", client.send(path, {}, key))
 
 
 def wait_for(find: Callable[[], Any]) -> Any:
@@ -166,7 +169,10 @@ def wait_for(find: Callable[[], Any]) -> Any:
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (found := find()):
         if time.monotonic() > deadline:
-            raise click.ClickException("No task has finished. Is IDEMPOTENCY_POLL_SECONDS 0?")
+            raise click.ClickException(
+                f"Gave up after waiting {TIMEOUT_SECONDS} seconds for a task. The cause is not"
+                " known. Check that IDEMPOTENCY_POLL_SECONDS is not 0."
+            )
         time.sleep(0.2)
     return found
 
@@ -189,6 +195,7 @@ def stalled(app: Flask) -> Iterator[Event]:
 
 
 def show(title: str, response: requests.Response) -> None:
+    """Print a response. The title says only what was sent, and leaves the outcome to the answer."""
     status = click.style(f"{response.status_code}", fg="green" if response.ok else "yellow")
     headers = [
         f"{name}: {response.headers[name]}"
@@ -199,15 +206,20 @@ def show(title: str, response: requests.Response) -> None:
     if not response.ok:
         body = {name: body[name] for name in ("code", "detail")}
     click.secho(f"\n{title}", bold=True)
+    if key := response.request.headers["Idempotency-Key"]:
+        click.echo(f"   Key: {key!s}")
     click.echo("   " + "  ".join([status, *headers]))
     click.echo(f"   {json.dumps(body)}")
 
 
-def show_next_steps(client: Client, player: str) -> None:
+def show_next_steps(client: Client, player: str, key: str) -> None:
     click.secho("\nRun this twice, and compare the answers:\n", bold=True)
     click.echo(client.curl(f"{player}/deposits", {"amount": 100}))
     click.echo(f"\nPlayground: {client.url}/#{client.api_key}")
     click.echo(f"Checkout:   {client.url}/shop/")
     click.echo(f"Console:    {client.url}/idempotency/")
     click.echo(f"OpenAPI:    {client.url}/openapi.json")
+    click.secho("\nSearch the console for this caller, and this or any key above:\n", bold=True)
+    click.echo(f"Caller:     {client.send('/operator/caller').json()['caller']}")
+    click.echo(f"Key:        {key}")
     click.echo("\nServing until you press Ctrl-C.")

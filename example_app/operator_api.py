@@ -12,7 +12,7 @@ from flask_idem import idempotent, policies
 from . import ledger
 from .api import Blueprint
 from .auth import ApiKey, add_api_key, require_api_key
-from .extensions import db, idem
+from .extensions import db, idem, per_operator
 from .ledger import Entry, Player, find_player
 from .schemas import PlayerSchema, Schema, money
 
@@ -37,6 +37,17 @@ class EntrySchema(Schema):
 class ApiKeySchema(Schema):
     id = fields.UUID()
     api_key = fields.String(allow_none=True, metadata={"description": "Null in a replay."})
+
+
+class CallerSchema(Schema):
+    caller = fields.String()
+
+
+@blueprint.get("/caller")
+@blueprint.response(200, CallerSchema)
+def show_caller() -> dict[str, str]:
+    """Show the caller under which the console finds the keys that you send to this API."""
+    return {"caller": per_operator()}
 
 
 @blueprint.post("/players")

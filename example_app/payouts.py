@@ -39,7 +39,7 @@ class Payout(Model):
 
 class PayoutHeld(ServiceUnavailable):
     error_code = "PAYOUT_HELD"
-    description = "The provider gave no answer, so the funds are held. Retry with the same key."
+    description = "The provider may have paid, so the funds are held. Retry with the same key."
 
 
 class PayoutSchema(Schema):

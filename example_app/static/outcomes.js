@@ -5,19 +5,19 @@ const RETRY = "It may have been paid. Retry to find out.";
 /** The verdict on each outcome, and its meaning where that never varies. */
 export const OUTCOMES = {
   unsent: ["Not sent"],
-  waiting: ["Waiting", "The request is on its way."],
+  waiting: ["Waiting", "No answer has come yet."],
   paid: ["Paid", "The bank paid it out."],
   refused: ["Refused", "The bank refused it, so the money was to be returned."],
   replayed: ["Replayed"],
-  duplicate: ["Duplicate", "Another copy had the key just then, so this one did nothing."],
-  mismatch: ["Mismatch", "The key belongs to another request. No money moved."],
-  held: ["Held", "The bank gave no answer, so the money was held. Retry to learn how it ends."],
-  review: ["Needs review", "It was refused or cut short. A person must check how it ended."],
-  forgotten: ["Already done", "This key ran before, but its answer was not kept. See the ledger."],
+  duplicate: ["Duplicate", "The key was in use just then, so this copy did nothing."],
+  mismatch: ["Mismatch", "The key belongs to another request. This one moved no money."],
+  held: ["Held", `No usable answer came from the bank, so the money was held. ${RETRY}`],
+  review: ["Needs review", "The answer does not say whether it was paid. A person must check."],
+  forgotten: ["Key used", "The first answer was not kept, so it may or may not have been paid."],
   rejected: ["Rejected"],
   lost: ["Lost", `The answer was thrown away. ${RETRY}`],
-  silent: ["No answer", `The server did not answer. ${RETRY}`],
-  unknown: ["Unknown", `The server failed to say what happened. ${RETRY}`],
+  silent: ["No answer", `No answer arrived. ${RETRY}`],
+  unknown: ["Unknown", `The answer did not say what happened. ${RETRY}`],
 };
 
 /** The outcomes that leave a payment's fate open, so that their cards offer a retry. */
@@ -39,7 +39,7 @@ export function outcomeOf(answer) {
   const { status, body, replayed } = answer;
   if (!status) return { outcome: "silent" };
   if (status === 201 && body.status === "paid") {
-    const wire = `payout ${body.id.slice(0, 8)} paid`;
+    const wire = `payout ${body.id ?? "with no id"}`;
     if (!replayed) return { status, outcome: "paid", wire };
     const meaning = "It was already paid. This copy moved no money.";
     return { status, outcome: "replayed", meaning, wire: `${wire} · Idempotent-Replayed: true` };
@@ -53,10 +53,10 @@ export function outcomeOf(answer) {
 
 /** Why a request got no result. */
 export function troubleWith(answer) {
-  if (!answer.status) return "The server did not answer.";
+  if (!answer.status) return "No answer arrived.";
   if (answer.status === 401) return "Open the link that the demo printed, with its API key.";
   if (isRejection(answer)) return answer.body.detail;
-  return `The server's answer (HTTP ${answer.status}) was of no use.`;
+  return `The answer (HTTP ${answer.status}) was of no use.`;
 }
 
 // The API's own refusals. Any other 5xx may have come after the money moved.

@@ -11,14 +11,13 @@ const TIMEOUT_MS = 30_000; // The server itself waits 20 s for the bank.
 
 const $ = (selector) => document.querySelector(selector);
 const newKey = () => crypto.randomUUID();
-const short = (key) => key.slice(0, 8);
 
 // A browser may withhold storage, or random keys from a page that is not on HTTPS or loopback.
 addEventListener("error", ({ error }) => {
-  $("#trouble").textContent = `The playground cannot run in this browser. ${error.message}`;
+  $("#trouble").textContent = `The playground met an error, and may not work. ${error.message}`;
 });
 
-// What a reload keeps: the path of this tab's `player`, and the `last` payment as {key, amount}.
+// What a reload keeps: the `caller`, this tab's `player` path, and the `last` {key, amount}.
 const visit = JSON.parse(sessionStorage.getItem(API_KEY)) ?? {};
 let lastPress = {};
 let newestEntry = 0; // the id of the ledger's top row
@@ -35,7 +34,7 @@ const actions = {
   async change(amount) {
     const { last } = visit;
     if (amount === last.amount) return showUnsent("Type another amount in the Amount field first.");
-    const ifItRuns = "The key was still free, as it is after a rejection, so this was a new payment.";
+    const ifItRuns = "The earlier amount had not used up the key, so this one could.";
     const outcome = await pay({ ...last, amount }, { ifItRuns });
     if (RAN.includes(outcome) && last === visit.last) remember({ last: { ...last, amount } });
   },
@@ -52,7 +51,7 @@ function paymentFor(button, amount) {
 
 function remember(changes) {
   sessionStorage.setItem(API_KEY, JSON.stringify(Object.assign(visit, changes)));
-  showLastKey();
+  showVisit();
 }
 
 /** Never throws. No answer has no status, and a body that is not JSON is empty. */
@@ -76,7 +75,9 @@ async function call(path, body, key = newKey()) {
 }
 
 async function pay({ key, amount }, { loseResponse = false, ifItRuns = "" } = {}) {
-  const card = newCard(`${money(amount)} · key ${short(key)}`);
+  const card = newCard(money(amount));
+  card.querySelector(".key").textContent = key;
+  card.querySelector(".key").parentElement.hidden = false;
   show(card, { outcome: "waiting", status: "…" });
   const answer = await call(`${visit.player}/payouts`, { amount, account: "playground" }, key);
   const result = loseResponse && answer.status ? { outcome: "lost" } : outcomeOf(answer);
@@ -117,9 +118,15 @@ function showUnsent(meaning) {
   show(newCard(""), { outcome: "unsent", status: "!", meaning });
 }
 
-function showLastKey() {
+function showVisit() {
   $("#again").disabled = !visit.last;
-  $("#key").textContent = short(visit.last?.key ?? "");
+  if (visit.last) $("#key").textContent = visit.last.key;
+  if (visit.caller) $("#caller").textContent = visit.caller;
+}
+
+async function learnCaller() {
+  const answer = await call("operator/caller");
+  if (answer.ok) remember({ caller: answer.body.caller });
 }
 
 async function showLedger() {
@@ -138,6 +145,7 @@ async function showLedger() {
 
 /** The server also moves money by itself, as when a task makes a refund. */
 async function keepLedgerFresh() {
+  if (!visit.caller) learnCaller();
   if (!document.hidden) await showLedger();
   setTimeout(keepLedgerFresh, LEDGER_POLL_MS);
 }
@@ -148,7 +156,7 @@ async function openAccount() {
   const deposit = { amount: OPENING_BALANCE };
   const answer = created.ok ? await call(`${player}/deposits`, deposit) : created;
   if (answer.ok) remember({ player });
-  else $("#trouble").textContent = `No account could be opened. ${troubleWith(answer)}`;
+  else $("#trouble").textContent = `This page has no account to use. ${troubleWith(answer)}`;
 }
 
 $("#payment").addEventListener("submit", (event) => {
@@ -168,6 +176,6 @@ if (!visit.player) await openAccount();
 if (visit.last) $("#amount").value = money(visit.last.amount);
 if (visit.player) {
   $("#controls").disabled = false;
-  showLastKey();
+  showVisit();
   keepLedgerFresh();
 }

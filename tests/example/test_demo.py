@@ -14,6 +14,7 @@ import pytest
 import requests
 
 import example_app
+from tests.example.callers import hidden_fields
 from tests.support.servers import free_port, wait_until
 
 PACKAGE = Path(example_app.__file__).parent
@@ -77,6 +78,7 @@ def test_the_demo_runs_twice_and_steps_aside_from_a_taken_port(demo):
         assert_tour(output)
         assert f"Playground: http://127.0.0.1:{port}/#" in output
         assert_the_curl_line_moves_money_once(output)
+        assert_the_console_finds_what_was_printed(output)
         overview = requests.get(re.search(r"Console: +(\S+)", output)[1], timeout=30).text
         assert "outcome unknown" in overview
         assert "failed task" in overview
@@ -91,9 +93,19 @@ def test_the_demo_runs_twice_and_steps_aside_from_a_taken_port(demo):
         assert_the_form_still_works(browser, form, playground.partition("/#")[0])
 
 
+def assert_the_console_finds_what_was_printed(output):
+    search, browser = re.search(r"Console: +(\S+)", output)[1] + "search", requests.Session()
+    caller = re.search(r"Caller: +(\S+)", output)[1]
+    routes = []
+    for key in dict.fromkeys(re.findall(r"(?m)^ *Key: +(\S+)", output)):
+        fields = hidden_fields(browser.get(search, timeout=30).text)
+        found = browser.post(search, fields | {"caller": caller, "key": key}, timeout=30).text
+        routes.append(re.search(r"POST /operator/players/\S+?/(\w+)", found)[1])
+    assert routes == ["deposits", "payouts", "payouts", "cashback"]
+
+
 def assert_the_form_still_works(browser, form, site):
-    fields = dict(re.findall(r'name="(\w+)" type="hidden" value="(.*?)"', form))
-    fields |= {"email": "ann@example.com", "quantity": 1}
+    fields = hidden_fields(form) | {"email": "ann@example.com", "quantity": 1}
     action = re.search(r'action="(.*?)"', form)[1]
     assert "Thank you" in browser.post(site + action, fields, timeout=30).text
 

@@ -113,11 +113,30 @@ def test_a_payment_is_sent_retried_and_changed(page, sent):
     assert sent() == [(key, 1999), (key, 700), (key, 1999)]
 
 
+@pytest.mark.parametrize("window", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_caller_and_a_key_can_be_copied_whole_for_a_search(page, site, sent, window):
+    def copy(selector):
+        page.locator(selector).click(timeout=5000)
+        return page.evaluate("getSelection().toString()")
+
+    page.set_viewport_size(window)
+    press(page, "Send a payment")
+    expect(page.locator("#caller")).to_contain_text("operator:")
+    caller, key = copy("#caller"), copy("#answers .key")
+
+    assert key == sent()[0][0]
+    with site.app.app_context():
+        assert idem.lookup(caller, key).status == 201
+    assert page.evaluate("document.documentElement.scrollWidth") <= window["width"]
+    page.reload()
+    expect(page.locator("#key")).to_have_text(key)
+
+
 def test_a_changed_amount_takes_over_the_key_of_a_rejected_payment(page):
     press(page, "Send a payment", "500.01")
     expect(newest(page)).to_contain_text("The balance does not cover this amount.")
     press(page, "Change the amount", "5")
-    expect(newest(page)).to_contain_text("The key was still free")
+    expect(newest(page)).to_contain_text("had not used up the key")
     press(page, "Retry")
 
     expect_page(page, ["Rejected", "Paid", "Replayed"], "495.00")
@@ -278,7 +297,8 @@ def test_no_other_answer_claims_more_than_it_knows(page):
         (500, problem("INTERNAL_SERVER_ERROR"), "Unknown", "may have been paid"),
         (503, problem("IDEMPOTENCY_STORE_UNAVAILABLE"), "Unknown", "may have been paid"),
         (409, problem("IDEMPOTENCY_OUTCOME_UNKNOWN"), "Needs review", "A person must check"),
-        (410, problem("IDEMPOTENCY_RESPONSE_NOT_STORED"), "Already done", "was not kept"),
+        (410, problem("IDEMPOTENCY_RESPONSE_NOT_STORED"), "Key used", "may or may not"),
+        (201, '{"status": "paid"}', "Paid", "with no id"),
         (501, problem("NO_PROVIDER"), "Rejected", "<b>Why.</b> This request moved no money."),
         (401, problem("UNAUTHORIZED"), "Rejected", "Open the link"),
     ]
@@ -293,9 +313,7 @@ def test_no_other_answer_claims_more_than_it_knows(page):
 def test_a_stopped_server_is_explained_until_it_is_back(page):
     page.route("**/operator/**", lambda route: route.abort("connectionrefused"))
     press(page, "Send a payment")
-    expect(page.locator("#stale")).to_have_text(
-        "This may be out of date. The server did not answer."
-    )
+    expect(page.locator("#stale")).to_have_text("This may be out of date. No answer arrived.")
     page.unroute_all()
     press(page, "Retry")
 
@@ -326,4 +344,4 @@ def test_a_browser_without_storage_is_told(browser, site):
     with browser.new_page() as page:
         page.add_init_script("Storage.prototype.getItem = () => { throw new Error('Denied.'); }")
         page.goto(site.url)
-        expect(page.get_by_role("alert")).to_contain_text("cannot run in this browser. Denied.")
+        expect(page.get_by_role("alert")).to_contain_text("may not work. Denied.")
