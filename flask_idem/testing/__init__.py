@@ -9,19 +9,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Report", "check_endpoint", "expire_keys", "run_tasks"]
 
-_MODULE_OF = {
-    "Report": ".check",
-    "check_endpoint": ".check",
-    "expire_keys": ".database",
-    "run_tasks": ".database",
-}
-
 
 def __getattr__(name: str) -> object:
     """Import a helper when it is first used.
 
     Every pytest run imports this package to load the plugin, and most need nothing else from it.
     """
-    if name not in _MODULE_OF:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULE_OF[name], __name__), name)
+    module = ".check" if name in ("Report", "check_endpoint") else ".database"
+    return getattr(import_module(module, __name__), name)

@@ -19,11 +19,15 @@ from ..operations import resolution
 from ..operations.history import Audit
 from ..routing.routes import routes_of
 from ..storage.records import Record, State
-from .database import commit_fixtures, is_in_test_transaction, read_tables
+from .database import commit_fixtures, is_in_test_transaction, read_tables, shared_globals
 from .keys import Environ
 from .locks import LockCheck
-from .send import HEADER_ON_FORM, Send, shared_globals, swapping_globals
-from .timing import Timing, reporting_records
+from .send import HEADER_ON_FORM, Send, Timing, reporting_commits
+
+_NO_WRITE_SEEN = (
+    "The request succeeded, but no write was seen. If it makes any, they are out of this check's"
+    " sight, and nothing here vouches for them."
+)
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,13 @@ def check_endpoint(
     :raises AssertionError: If a check fails. The message explains what was found.
     """
     __tracebackhide__ = True
-    probe = _Probe(client, path, method, request, ignore_tables)
-    with _with_first_cookies(client.application), reporting_records(Send.note_record):
+    probe = _Probe(client, {"path": path, "method": method, **request}, ignore_tables)
+    with _with_first_cookies(client.application), reporting_commits():
         findings = [_check_failure(probe)]
         first = _check_success(probe)
-        findings.append(f"The request succeeded, and wrote to: {first.tables or 'no table'}.")
-        findings += _check_duplicate(probe), _check_change(probe, first.send, changed)
+        wrote = f"The request succeeded, and wrote to: {first.tables}."
+        findings.append(wrote if first.tables else _NO_WRITE_SEEN)
+        findings += _check_duplicate(probe, first), _check_change(probe, first.send, changed)
         if "recover" in probe.terms.options:
             findings.append(_check_recover(probe, first))
     # Take the riskiest timing of all the sends, since steps commit only in the one that fails.
@@ -92,17 +97,19 @@ def _check_failure(probe: "_Probe") -> str:
     if is_in_test_transaction(probe.app):
         return "No failure was tried: inside the test's own transaction, no commit is real."
     with _failing_at_a_record(probe.app) as built:
-        failed = probe.send()
+        failed = probe.send(only_committed=True)
+    if not built.failed:
+        return "No failure was tried: the request reached neither a commit nor a stored answer."
     if not failed.tables:
-        return "A failure before the commit left no write behind."
+        return "No write was seen to outlive a failure before the commit."
     if not built.states[State.STEPS]:
         probe.fail(
             f"a write to {failed.tables} escaped the transaction: it outlived a failure before the"
-            " commit, and a retry would repeat it. Look for another engine, a thread, a"
+            " commit, so a retry may repeat it. Look for another engine, a thread, a"
             " before_request or after_request function, or attempt.outside_transaction(). If it is"
             " meant to be, pass ignore_tables."
         )
-    return f"A failure before the commit kept the writes of its steps, to: {failed.tables}."
+    return f"A failure after a step kept writes, perhaps not only steps', to: {failed.tables}."
 
 
 def _check_success(probe: "_Probe") -> "_Result":
@@ -110,36 +117,36 @@ def _check_success(probe: "_Probe") -> "_Result":
     locks = LockCheck() if probe.terms.mode is Mode.ATOMIC else None
     with locks.watching() if locks else nullcontext():
         first = probe.send(keeps_globals=True)
-    if first.send.kind != "completed" or first.response is None or first.is_refusal:
+    if first.send.kind != "completed" or first.status >= 400:
         probe.fail(f"the request should succeed, but {first}. Send one that is valid.")
     if locks and locks.released:
         probe.fail(
             f"it released {' and '.join(sorted(locks.released))} after its commit() and before the"
             " real commit, which atomic=True puts off until the response. The next holder of the"
-            " lock would not see its writes."
+            " lock might not see its writes."
         )
     return first
 
 
-def _check_duplicate(probe: "_Probe") -> str:
+def _check_duplicate(probe: "_Probe", first: "_Result") -> str:
     """Check that the same request is now replayed, and writes nothing."""
     duplicate = probe.send()
-    if duplicate.send.kind != "replayed":
-        probe.fail(f"a duplicate should be replayed, but {duplicate}.")
+    if duplicate.send.kind != "replayed" or duplicate.status != first.status:
+        probe.fail(f"a duplicate should be replayed with status {first.status}, but {duplicate}.")
     if duplicate.tables:
         probe.fail(
             f"a replay wrote to {duplicate.tables}, though the view did not run. Look at"
             " before_request, after_request and teardown functions, and at decorators above"
             " @idempotent. If it is meant to be, pass ignore_tables."
         )
-    return "A duplicate was replayed, and wrote nothing."
+    return "A duplicate was replayed, and was not seen to write."
 
 
 def _check_change(probe: "_Probe", first: Send, changed: Mapping[str, Any] | None) -> str:
     """Check that a different request with the same key is refused."""
     if first.policy and first.policy.changed_request_is_new:
         return "No changed request was tried: under this policy it would be a new operation."
-    other = probe.send(changed or {"environ_overrides": {"QUERY_STRING": "changed"}})
+    other = probe.send(**changed or {"environ_overrides": {"QUERY_STRING": "changed"}})
     if other.send.kind != "reused":
         probe.fail(f"a changed request should be refused, but {other}. Try passing changed=.")
     return "A changed request with the same key was refused."
@@ -162,21 +169,19 @@ def _check_recover(probe: "_Probe", first: "_Result") -> str:
             audit = Audit(runtime, "check_endpoint", "A test has caused this case.")
             resolution.resolve(runtime, audit, built.failed.hex(), None, {}, free)
     if not retries:
-        return "recover was not tried: no further send with a new key could leave a case."
+        return "recover was not tried: a send with a new key was not seen to leave a case."
     for number, retry in enumerate(retries[:-1], 1):
-        if retry.send.kind == "recovered" and not retry.is_refusal:
+        if retry.send.kind == "recovered" and retry.status < 400:
             probe.fail(f"recover claims success after commit {number} of {len(retries)}: {retry}.")
     if retries[-1].shape != first.shape:
         probe.fail(
             f"after the last commit, recover should answer as the view does, but {retries[-1]}."
         )
-    return "recover gave the view's answer after its last commit, and no success before that."
+    return "recover gave the view's status and fields after its last commit, and no success before."
 
 
 class _InjectedFailure(Exception):
     """Raised on purpose inside the request that ``check_endpoint`` makes fail."""
-
-    pass
 
 
 @contextmanager
@@ -233,16 +238,15 @@ class _Result:
     tables: str
 
     @property
-    def is_refusal(self) -> bool:
-        return self.response is not None and self.response.status_code >= 400
+    def status(self) -> int:
+        """The response's status, or 500 if the request raised."""
+        return self.response.status_code if self.response else 500
 
     @property
     def shape(self) -> object:
         """The response's status, and the names of its JSON fields."""
-        if self.response is None:
-            return None
-        body = self.response.get_json(silent=True)
-        return self.response.status_code, set(body) if isinstance(body, dict) else None
+        body = self.response and self.response.get_json(silent=True)
+        return self.status, set(body) if isinstance(body, dict) else None
 
     def __str__(self) -> str:
         if self.response is None:
@@ -251,24 +255,18 @@ class _Result:
 
 
 class _Probe:
-    """Sends one request repeatedly with one key, and compares the app's tables around each send."""
+    """Sends one request repeatedly with one key, and finds out what each send wrote."""
 
     def __init__(
-        self,
-        client: FlaskClient,
-        path: str,
-        method: str,
-        request: dict[str, Any],
-        ignore_tables: Collection[str],
+        self, client: FlaskClient, request: dict[str, Any], ignored: Collection[str]
     ) -> None:
         self._client, self.app = client, client.application
-        self._request = {"path": path, "method": method, **request}
+        self._request, self._ignored = request, ignored
         if isinstance(request.get("data"), Mapping):
             # Encode the form once, because a file in it can be read only once.
             form = EnvironBuilder(data=request["data"], content_type=request.get("content_type"))
             encoded = form.get_request()
             self._request |= {"data": encoded.get_data(), "content_type": encoded.content_type}
-        self._ignored = ignore_tables
         commit_fixtures(self.app)  # The injected failure would roll their rows back.
         self.terms = self._find_terms()
         self.timings: set[Timing | None] = set()
@@ -287,31 +285,35 @@ class _Probe:
             self.fail(route.fault)
         if route is None or not route.terms.stores:
             self.fail(
-                "the route has no idempotency guard. Put @idempotent beneath its route decorator,"
+                "no idempotency guard was found. Put @idempotent beneath the route decorator,"
                 " and check IDEMPOTENCY_REPLAY_ENABLED."
             )
         return route.terms
 
     def send(
-        self, changes: Mapping[str, Any] | None = None, *, keeps_globals: bool = False
+        self, *, keeps_globals: bool = False, only_committed: bool = False, **changes: Any
     ) -> _Result:
         """Send the request, with ``changes`` to its arguments.
 
         If the test shares its ``g`` with requests, the send starts from the original contents, and
-        what it adds is dropped. With ``keeps_globals``, ``g`` is left alone.
+        what it adds is dropped. With ``keeps_globals``, ``g`` is left alone. With
+        ``only_committed``, a statement that is still uncommitted does not count.
         """
-        send, response = Send(self.app, self.key), None
-        request = {**self._request, **(changes or {}), "buffered": True, "follow_redirects": False}
+        send, response = Send(self.app, self.key, self._ignored), None
+        request = {**self._request, **changes, "buffered": True, "follow_redirects": False}
         before = read_tables(self.app, self._ignored)
         shared = {} if keeps_globals else shared_globals(self.app)
         expected = suppress(_InjectedFailure, UsageError)
-        with swapping_globals(shared, self._globals), expected, send.watching():
+        with patch.dict(shared, self._globals, clear=True), expected, send.watching():
             response = self._client.open(**request)
         if send.outcome and send.outcome.mistake:
             self.fail(send.outcome.mistake)
         self.timings.add(send.timing)
         after = read_tables(self.app, self._ignored)
-        return _Result(send, response, ", ".join(sorted(t for t in after if after[t] != before[t])))
+        # A tenant's rules can hide rows from the test, and a thread's statements are not logged.
+        tables = send.writes.tables(only_committed=only_committed)
+        tables.update(table for table in after if after[table] != before[table])
+        return _Result(send, response, ", ".join(sorted(tables)))
 
     def fail(self, finding: str) -> NoReturn:
         raise AssertionError(f"{self._request['method']} {self._request['path']}: {finding}")

@@ -6,20 +6,18 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
-from functools import cache
 from typing import Any
 from unittest.mock import patch
 
-import sqlalchemy as sa
-
 from ..commits.enclosure import EnclosedHold
 from ..commits.hold import Hold
+from .send import current_send
+from .write_log import WriteLog
+
+_Spy = Callable[..., None] | None
 
 _BUILT_IN = type(threading.Lock()), type(threading.RLock())
 _UNLOCK = re.compile(r"\b(?:pg_advisory_unlock\w*|release_lock|release_all_locks)\s*\(", re.I)
-
-_current: ContextVar["LockCheck | None"] = ContextVar("lock_check", default=None)
 
 
 class LockCheck:
@@ -43,36 +41,16 @@ class LockCheck:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watch the commits and the locks of requests that are sent inside the block."""
-        _listen()
+        spies = [_spying(WriteLog, "before_cursor_execute", self._on_statement)]
+        for kind in (Hold, EnclosedHold):
+            spies.append(_spying(kind, "takes_commit", after=self._on_commit))
+            spies.append(_spying(kind, "commit", self._on_real_commit))
+        if fcntl := sys.modules.get("fcntl"):
+            spies += (_spying(fcntl, name, self._on_file_lock) for name in ("flock", "lockf"))
         with ExitStack() as exits:
-            exits.callback(_current.reset, _current.set(self))
-            for kind in (Hold, EnclosedHold):
-                exits.enter_context(self._spying(kind, "takes_commit", after=self._on_commit))
-                exits.enter_context(self._spying(kind, "commit", before=self._on_real_commit))
-            if fcntl := sys.modules.get("fcntl"):
-                for name in ("flock", "lockf"):
-                    exits.enter_context(self._spying(fcntl, name, before=self._on_file_lock))
+            for spy in spies:
+                exits.enter_context(spy)
             yield
-
-    def _spying(
-        self,
-        owner: object,
-        name: str,
-        before: Callable[..., None] | None = None,
-        after: Callable[..., None] | None = None,
-    ) -> Any:
-        """Patch a function to call ``before`` and ``after`` when the watched request calls it."""
-        function = getattr(owner, name)
-
-        def spy(*arguments: Any, **options: Any) -> Any:
-            if before and _current.get() is self:
-                before(*arguments)
-            result = function(*arguments, **options)
-            if after and _current.get() is self:
-                after(result, *arguments)
-            return result
-
-        return patch.object(owner, name, spy)
 
     def _on_commit(self, is_taken: bool, hold: Hold, *_: object) -> None:
         if is_taken and hold.is_holding:
@@ -97,9 +75,24 @@ class LockCheck:
         if descriptor in self._files_at_commit:
             self.released.add("a file lock")
 
-    def on_statement(self, sql: str) -> None:
+    def _on_statement(self, _log: Any, _connection: Any, _cursor: Any, sql: str, *_: Any) -> None:
         if self._is_holding and _UNLOCK.search(sql):
             self.released.add("an advisory lock")
+
+
+def _spying(owner: object, name: str, before: _Spy = None, after: _Spy = None) -> Any:
+    """Patch a function to call ``before`` and ``after`` when the watched request calls it."""
+    function = getattr(owner, name)
+
+    def spy(*arguments: Any, **options: Any) -> Any:
+        if before and current_send.get():
+            before(*arguments)
+        result = function(*arguments, **options)
+        if after and current_send.get():
+            after(result, *arguments)
+        return result
+
+    return patch.object(owner, name, spy)
 
 
 def _find_locks() -> list[object]:
@@ -120,13 +113,3 @@ def _is_locked(lock: Any) -> bool:
     with suppress(Exception):  # It may be left over from a test whose server has gone.
         return lock.locked() is True
     return False
-
-
-@cache
-def _listen() -> None:
-    """Add the statement listener once and for good. Removing one is not safe among threads."""
-
-    @sa.event.listens_for(sa.Engine, "before_cursor_execute")
-    def on_statement(_connection: object, _cursor: object, sql: str, *_: object) -> None:
-        if check := _current.get():
-            check.on_statement(sql)

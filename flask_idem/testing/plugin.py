@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "idem_once: --idem-twice leaves this test's requests alone")
     if config.getoption("idem_twice"):
-        from .twice_hooks import TwiceHooks
+        from .twice import TwiceHooks
 
         hooks = TwiceHooks(config.getoption("idem_ignore_table"))
         config.pluginmanager.register(hooks, "idem-twice")

@@ -3,6 +3,7 @@
 import io
 import os
 from functools import wraps
+from itertools import product
 
 import pytest
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from flask_idem import exempt, policies
 from flask_idem.testing import check_endpoint
 from tests.support.bank import Bank, is_replay
+from tests.testing.test_helpers import replace_commit
 from tests.testing.test_rollback_fixtures import engines_replaced, session_replaced
 
 
@@ -123,7 +125,7 @@ def test_repeated_writes(bank, plain):
         return response
 
     bank.route("/logged")(dict)
-    bank.route("/counted", on_refusal="keep")(lambda: (bank.pay()[0], 401))
+    bank.route("/counted", on_refusal="keep")(lambda: (bank.pay() and {}, 401))
     plain.post("/logged")
     plain.post("/counted")
     assert bank.amounts() == [5] * 4
@@ -156,6 +158,59 @@ def test_inside_a_transaction(bank, plain, recipe, monkeypatch):
         assert connection.scalars(sa.select(bank.Payment.amount)).all() == [1, 5]
         transaction.rollback()
     assert (bank.amounts(), bank.count("records")) == ([], 0)
+
+
+@pytest.mark.parametrize("fake", ["flush", "savepoint"])
+def test_a_replaced_commit(bank, client, monkeypatch, fake):
+    bank.route(f"/{fake}")(bank.pay)
+    replace_commit(bank, monkeypatch, fake, "handle")
+    assert is_replay(client.post(f"/{fake}"))
+    assert bank.Payment.query.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "fixture"),
+    [("flushed", "committed"), *product(["added", "edited", "deleted"], ["committed", "flushed"])],
+)
+def test_an_abandoned_change(bank, client, change, fixture):
+    payment = bank.add(1)
+    bank.session.commit() if fixture == "committed" else bank.session.flush()
+
+    @bank.route("/abandoned", on_refusal="keep")
+    def view():
+        seen = [each.amount for each in bank.Payment.query.all()]
+        if change == "edited":
+            payment.amount += 1
+        else:
+            bank.session.delete(payment) if change == "deleted" else bank.add()
+        if change == "flushed":
+            bank.session.flush()
+        return seen, 400
+
+    client.post("/abandoned")
+
+
+def test_changed_answers(bank, plain):
+    bank.app.after_request(lambda response: (request.args and bank.pay() and None) or response)
+    statuses = iter([400, 404])
+    bank.route("/status")(lambda: ({}, next(statuses)))
+    bank.route("/body")(lambda: ({"tries": bank.runs}, 400))
+    for path in ("/status?audit=1", "/body?audit=1", "/body"):
+        plain.post(path)
+
+
+def test_a_request_that_the_test_dispatches(bank):
+    bank.route("/dispatched")(bank.pay)
+    with bank.app.test_request_context(
+        "/dispatched", method="POST", headers={"Idempotency-Key": "k"}
+    ):
+        assert bank.app.full_dispatch_request().status_code == 201
+
+
+def test_a_hook_that_answers(bank, plain):
+    bank.app.before_request(lambda: {})
+    bank.route("/answered")(bank.pay)
+    plain.post("/answered")
 
 
 def test_revoked_credentials(bank, plain):

@@ -6,7 +6,7 @@ import io
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import wraps
 
 import flask
@@ -15,8 +15,8 @@ import sqlalchemy as sa
 
 from flask_idem import attempt, idempotent, policies
 from flask_idem.testing import check_endpoint, expire_keys
-from flask_idem.testing.timing import Timing
-from tests.support.bank import BODY, EVERYWHERE, SERVERS
+from flask_idem.testing.send import Timing
+from tests.support.bank import BODY, EVERYWHERE, SERVERS, is_replay
 from tests.testing.test_rollback_fixtures import engines_replaced, session_replaced
 
 pytestmark = [pytest.mark.any_session, pytest.mark.databases("sqlite")]
@@ -71,7 +71,7 @@ def test_the_failure_comes_before_any_commit_and_leaves_no_case(bank, app, testi
     for path, view in views.items():
         bank.route(path)(view)
     for path in views:
-        assert "left no write behind" in str(check(app.test_client(), path))
+        assert "No write was seen to outlive" in str(check(app.test_client(), path))
     assert (bank.amounts(), bank.runs, bank.cases()) == ([5, 5, 5, 5, 1], 10, [])
 
 
@@ -86,7 +86,7 @@ def test_inside_a_transaction_that_is_rolled_back(bank, recipe, monkeypatch):
         connection.execute(sa.insert(bank.Payment).values(amount=1))
         recipe(bank, connection, monkeypatch)
         assert Timing.BEFORE_RESPONSE in str(check(client))
-        assert Timing.WITH_RESPONSE in str(check(client, "/ours"))
+        assert Timing.NOT_KNOWN in str(check(client, "/ours"))
         with pytest.raises(AssertionError, match="released a threading lock"):
             check(client, "/held")
         assert sorted(connection.scalars(sa.select(bank.Payment.amount))) == [1, 5, 5, 5]
@@ -131,7 +131,7 @@ def test_steps_and_atomic_false_are_explained(bank, client):
     bank.route()(lambda: attempt.step("pay", bank.pay)[0])
     bank.route("/unsafe", atomic=False)(bank.pay)
     report = str(check(client))
-    assert "writes of its steps" in report
+    assert "after a step kept writes" in report
     assert Timing.IN_STEPS in report
     assert Timing.CASE_FIRST in str(check(client, "/unsafe"))
 
@@ -203,6 +203,155 @@ def test_a_route_for_both_is_sent_a_form_as_a_browser_would_send_it(bank, client
     assert "a new operation" in form
     assert "cannot send" not in form
     assert "with the same key was refused" in str(check(client))
+
+
+# What the check can and cannot see
+
+
+def replace_commit(bank, monkeypatch, fake, where):
+    """Replace `commit` as a fixture would: on the app's handle, or on the session's class."""
+
+    def commit(session=None):
+        session = session or bank.session
+        session.flush() if fake == "flush" else session.begin_nested().commit()
+
+    monkeypatch.setattr(
+        bank.idem.session if where == "handle" else sa.orm.Session, "commit", commit
+    )
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("where", ["handle", "class"])
+@pytest.mark.parametrize("fake", ["flush", "savepoint"])
+@pytest.mark.parametrize("options", [{}, {"commit": True}], ids=str)
+def test_a_replaced_commit_proves_nothing(bank, client, monkeypatch, fake, where, options):
+    bank.route(**options)(bank.pay)
+    replace_commit(bank, monkeypatch, fake, where)
+    report = str(check(client))
+    assert "no real commit was seen" in report
+    assert "would leave no case" not in report
+
+
+def test_a_request_with_no_visible_write_is_not_vouched_for(bank, client):
+    bank.route()(dict)
+    report = str(check(client))
+    assert "no write was seen" in report
+    assert "wrote nothing" not in report
+    assert "crash" not in report
+
+
+def test_a_failure_that_was_never_reached_is_not_claimed(bank, client):
+    bank.route()(lambda: ({}, 503) if bank.runs == 1 else bank.pay())
+    assert "No failure was tried" in str(check(client))
+
+
+def test_a_threads_earlier_write_counts_against_a_commit_with_the_response(bank, client):
+    @bank.route(commit=True)
+    def view():
+        if bank.runs > 1:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(flask.copy_current_request_context(lambda: insert(bank))).result()
+        return bank.add() and {}
+
+    assert Timing.BEFORE_RESPONSE in str(check(client))
+
+
+def test_a_replay_must_keep_its_status(bank, app, client):
+    @app.after_request
+    def spoil(response):
+        response.status_code = 202 if is_replay(response) else response.status_code
+        return response
+
+    bank.route()(bank.pay)
+    with pytest.raises(AssertionError, match="with status 201, but it got 202"):
+        check(client)
+
+
+TENANCIES = {
+    "row-level security": [
+        "ALTER TABLE payment ENABLE ROW LEVEL SECURITY",
+        "CREATE POLICY own ON payment USING (current_setting('app.tenant', true) = 'ann')",
+    ],
+    "a policy that raises": [
+        "ALTER TABLE payment ENABLE ROW LEVEL SECURITY",
+        "CREATE POLICY own ON payment USING (current_setting('app.tenant')::text::int = 1)",
+    ],
+    "a schema": ["CREATE TABLE ann.payment (LIKE payment INCLUDING ALL)"],
+    "only a schema": ["ALTER TABLE payment SET SCHEMA ann"],
+}
+
+
+@pytest.fixture(params=TENANCIES)
+def tenants_bank(request, bank, make_bank, database_url):
+    """An app whose role sees a tenant's payments only while it serves that tenant's request."""
+    role = f"{sa.make_url(database_url).database}_app"
+    for statement in (
+        "CREATE SCHEMA ann",
+        *TENANCIES[request.param],
+        "SET LOCAL search_path = public, ann; CREATE FUNCTION bill() RETURNS void"
+        " AS 'INSERT INTO payment (amount) VALUES (1)' LANGUAGE sql",
+        f"CREATE ROLE {role}",
+        f"GRANT ALL ON SCHEMA ann, public TO {role}",
+        f"GRANT ALL ON ALL TABLES IN SCHEMA ann, public TO {role}",
+        f"GRANT ALL ON ALL SEQUENCES IN SCHEMA ann, public TO {role}",
+    ):
+        bank.sql(statement)
+    options = {"connect_args": {"options": f"-c role={role}"}}
+    bank = make_bank(create_tables=False, SQLALCHEMY_ENGINE_OPTIONS=options)
+    tenant = "1" if request.param == "a policy that raises" else "ann"
+
+    @sa.event.listens_for(bank.engine, "begin")
+    def choose_the_tenant(connection):
+        if flask.has_request_context():
+            connection.connection.dbapi_connection.cursor().execute(
+                f"SET LOCAL app.tenant = '{tenant}'; SET LOCAL search_path = ann, public"
+            )
+
+    return bank
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("way", ["model", "function"])
+def test_a_hook_that_bills_a_tenant_on_each_retry(tenants_bank, way):
+    bank, billed = tenants_bank, []
+
+    @bank.app.after_request
+    def bill(response):
+        if billed and response.status_code == 201:
+            bank.add(1) if way == "model" else bank.run("SELECT bill()")
+            bank.session.commit()
+        return response
+
+    bank.route()(bank.pay)
+    report = str(check(bank.app.test_client()))
+    billed.append(True)
+    with pytest.raises(AssertionError, match="a replay wrote to payment"):
+        check(bank.app.test_client())
+    assert "wrote to: payment" in report
+    check(bank.app.test_client(), ignore_tables=["payment"])
+
+
+@pytest.mark.databases("postgresql")
+def test_a_tenants_write_that_outlives_a_failure(tenants_bank):
+    bank = tenants_bank
+    bank.app.before_request(lambda: None if bank.runs else insert(bank))
+    bank.route()(bank.pay)
+    with pytest.raises(AssertionError, match="a write to payment escaped"):
+        check(bank.app.test_client())
+
+
+def insert_by_a_raw_cursor(bank):
+    with closing(bank.engine.raw_connection()) as raw:
+        raw.cursor().execute("INSERT INTO payment (amount) VALUES (1)")
+        raw.commit()
+
+
+@pytest.mark.parametrize("write", [insert_in_a_thread, insert_by_a_raw_cursor])
+def test_reading_the_tables_shows_what_no_statement_does(bank, client, write):
+    bank.app.after_request(lambda response: (is_replay(response) and write(bank)) or response)
+    bank.route()(bank.pay)
+    with pytest.raises(AssertionError, match="a replay wrote to payment"):
+        check(client)
 
 
 # Locks under atomic=True

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from flask_idem.testing.send import HEADER_ON_FORM
-from flask_idem.testing.timing import Timing
-from flask_idem.testing.verdicts import Heading
+from flask_idem.testing.send import HEADER_ON_FORM, Timing
+from flask_idem.testing.summary import Heading
 from tests.support.plain_db import PLAIN_SESSIONS
 from tests.support.servers import PROJECT
 
@@ -35,30 +34,58 @@ def summary(request):
         return summary_of(run_pytest("tests/testing/plugin_suite.py", "--idem-twice"))
 
 
+def without_tests(lines):
+    return [line.partition(", as in")[0].partition(": as in")[0] for line in lines]
+
+
 def test_the_summary_lists_each_route_under_its_verdict(summary):
     suite = "as in tests/testing/plugin_suite.py::test"
-    assert {"POST /pay x2", "POST /form x6", "POST /login x1"} < {*summary[Heading.REPLAYED]}
-    assert "POST /enclosed x2" in summary[Heading.REPLAYED]
+    assert {"POST /pay x2", "POST /login x1", "POST /enclosed x2"} < {*summary[Heading.REPLAYED]}
     assert summary[Heading.WROTE_AGAIN] == [
-        f"POST /{name} x1: table payment; the view {what}, {suite}_repeated_writes"
+        f"POST /{name} x1: {what}; wrote to payment, {suite}_repeated_writes"
         for name, what in [
-            ("counted", "ran again; 401, then 401"),
-            ("logged", "did not run again; 200, then 200"),
+            ("counted", "401 (refused), then 401 (refused)"),
+            ("logged", "200 (completed), then 200 (replayed)"),
         ]
     ]
     assert summary[Heading.UNGUARDED] == ["POST /bare x1", "POST /hook x1: exempt"]
-    (unkeyed,) = summary[Heading.UNKEYED]
-    assert unkeyed.startswith("POST /list x1: its key belongs in the operationId field")
-    assert summary[Heading.REFUSED] == [
-        "POST /forbidden x1: 403 before the guard",
-        "POST /refused x1: 400 by the view",
-        "POST /undone x1: 402 by the view",
+    assert {
+        "POST /forbidden x1: 403 (before the guard)",
+        "POST /refused x1: 400 (refused)",
+        "POST /undone x1: 402 (refused)",
+    } < {*summary[Heading.REFUSED]}
+    assert without_tests(summary[Heading.NOT_REPLAYED]) == [
+        "POST /answered x1: 200 (before the guard), then 200 (before the guard)"
     ]
-    assert summary[Heading.REFUSED_BEFORE_GUARD] == [
-        f"POST /revoke x1: 200, then 401, {suite}_revoked_credentials"
+
+
+def test_a_replay_with_no_visible_write_is_not_vouched_for(summary):
+    assert {"POST /form x6", "POST /wallet x2"} < {*without_tests(summary[Heading.NO_WRITE_SEEN])}
+
+
+def test_a_replaced_commit_proves_nothing(summary):
+    assert {"POST /flush", "POST /savepoint"} <= {*summary[Timing.NOT_KNOWN]}
+    assert summary[Timing.WITH_RESPONSE] == ["POST /late"]
+
+
+def test_each_send_starts_clean_under_a_pushed_context(summary):
+    assert "POST /abandoned x7: 400 (refused)" in summary[Heading.REFUSED]
+
+
+def test_a_changed_answer_counts_before_a_write(summary):
+    assert without_tests(summary[Heading.CHANGED]) == [
+        "POST /body x1: 400 (refused), then 400 (refused) with another body",
+        "POST /body x1: 400 (refused), then 400 (refused) with another body; wrote to payment",
+        "POST /revoke x1: 200 (completed), then 401 (before the guard)",
+        "POST /status x1: 400 (refused), then 404 (refused); wrote to payment",
     ]
-    (broken,) = summary[Heading.OTHER]
-    assert broken.startswith("POST /broken x1: raised ZeroDivisionError")
+
+
+def test_requests_that_were_not_sent_twice_are_counted(summary):
+    broken, dispatched, unkeyed = without_tests(summary[Heading.NOT_TWICE])
+    assert broken == "POST /broken x1: raised ZeroDivisionError"
+    assert dispatched == "POST /dispatched x1: it did not come through a test client"
+    assert unkeyed.startswith("POST /list x1: no key could be put in the operationId field")
 
 
 def test_the_summary_says_when_writes_committed(summary):
@@ -67,11 +94,14 @@ def test_the_summary_says_when_writes_committed(summary):
     assert "POST /early" not in summary[Timing.WITH_RESPONSE]
 
 
-def test_the_summary_lists_guarded_routes_that_were_never_reached(summary):
-    routes = summary["Guarded, but no test got as far as the view"]
-    assert "PUT /pay" in routes
-    posts = [route for route in routes if route.startswith("POST")]
-    assert posts == ["POST /forbidden", "POST /forgotten", "POST /list"]
+def test_routes_that_were_never_reached_are_counted_and_listed_only_if_verbose():
+    test = "tests/testing/plugin_suite.py::test_routes_that_are_not_reached"
+    heading = "Guarded, but no test was seen to reach the view"
+    brief = run_pytest(test, "--idem-twice")
+    assert f"{heading}: 2\n" in brief.stdout
+    assert "/forgotten" not in brief.stdout
+    listed = summary_of(run_pytest(test, "--idem-twice", "-vv"))  # One undoes our -q.
+    assert listed[heading] == ["POST /forbidden", "POST /forgotten"]
 
 
 def test_the_summary_points_out_a_header_key_on_a_form(summary):
@@ -82,7 +112,7 @@ def test_a_table_can_be_ignored():
     test = "tests/testing/plugin_suite.py::test_repeated_writes"
     summary = summary_of(run_pytest(test, "--idem-twice", "--idem-ignore-table=payment"))
     assert Heading.WROTE_AGAIN not in summary
-    assert summary[Heading.REPLAYED] == ["POST /logged x1"]
+    assert without_tests(summary[Heading.NO_WRITE_SEEN]) == ["POST /logged x1"]
 
 
 def test_xdist_gives_the_same_summary(summary):
