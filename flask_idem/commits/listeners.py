@@ -102,7 +102,7 @@ class JoiningListener:
                 self._record_ahead({statement.table: []}, author)
             return writes.authors.running
         if is_write and author is Author.DECORATOR:
-            writes.refuse_if_decorator(author)
+            writes.refuse_if_decorator(author, statement.table)
         return author
 
     def _before_query_by_view(self, statement: Statement, *, is_plain: bool) -> None:
@@ -321,11 +321,12 @@ class AheadListener:
         if sql is None:
             self._record_ahead(author, {USE_OF_THE_DRIVER.table: []})
         elif may_write(sql):
+            table = read_statement(sql, self._dialect).table
             if self._is_owned and self._engine:
-                writes.refuse_if_decorator(author)
+                writes.refuse_if_decorator(author, table)
                 if writes.hold and author is Author.VIEW:
                     writes.hold.before_write_elsewhere()
-            self._record_ahead(author, {read_statement(sql, self._dialect).table: []})
+            self._record_ahead(author, {table: []})
         elif self._may_call_the_apps_functions and calls_a_function(sql):
             writes.open_doubts[self] = in_database({}, self._engine)
             if self.driver.autocommits(pooled.dbapi_connection):

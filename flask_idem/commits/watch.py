@@ -19,6 +19,7 @@ from .changes import (
     has_uncommitted_changes,
     innermost,
     is_within,
+    unflushed_changes,
 )
 from .confinement import is_ignored
 from .connection import TrackedConnection
@@ -257,8 +258,10 @@ class Watch:
         self.writes.fatal.check()
         authors = self.authors
         if authors.running is Author.DECORATOR and authors.has_unflushed_changes(authors.running):
+            changed: list[Any] = [s for each in authors.sessions for s in unflushed_changes(each)]
+            tables = ", ".join(sorted({state.mapper.local_table.description for state in changed}))
             self.roll_back_sessions()  # Or a later hook would commit them.
-            self.writes.refuse_if_decorator(Author.DECORATOR)
+            self.writes.refuse_if_decorator(Author.DECORATOR, tables, is_sent=False)
 
     def roll_back_sessions(self) -> None:
         for session in list(self.authors.sessions):

@@ -13,8 +13,8 @@ from .hold import Hold
 from .journal import Journal
 
 _DECORATOR_WROTE = (
-    "A decorator of this view writes to the database. Under protect() decorators run on replays"
-    " too, so each retry would repeat that write. Put @idempotent on the view by hand, above that"
+    "A decorator of this view writes to {}{}. Under protect() decorators run on replays too, so"
+    " each retry would repeat that write. Put @idempotent on the view by hand, above that"
     " decorator, or pass repeat_decorators=True if the write is bookkeeping that may repeat."
 )
 
@@ -41,6 +41,7 @@ class Writes:
     #: Until the view's answer, the writes of threads that carry the request count as its own.
     counts_threads = True
     _is_keyed: Callable[[], bool] | None = None
+    _running_decorators: Callable[[], list[str]] = list
 
     def __init__(self) -> None:
         self.authors = Authors()
@@ -172,11 +173,16 @@ class Writes:
             for connection in list(self.connections.values()):
                 connection.expect_unseen_writes()
 
-    def enter_decorators(self, is_keyed: Callable[[], bool]) -> None:
+    def enter_decorators(
+        self, is_keyed: Callable[[], bool], running: Callable[[], list[str]]
+    ) -> None:
         """Refuse writes from now on, unless ``is_keyed`` says that the request has no key."""
-        self._is_keyed = is_keyed
+        self._is_keyed, self._running_decorators = is_keyed, running
         self.set_author(Author.DECORATOR)
 
-    def refuse_if_decorator(self, author: Author) -> None:
+    def refuse_if_decorator(self, author: Author, table: str, *, is_sent: bool = True) -> None:
+        """Refuse a decorator's write. If it is not yet sent, any running one may have made it."""
         if author is Author.DECORATOR and self._is_keyed and self._is_keyed():
-            self.fatal.throw(UsageError(_DECORATOR_WROTE))
+            names = self._running_decorators()
+            where = f", from inside {' or '.join(names[:1] if is_sent else names)}" if names else ""
+            self.fatal.throw(UsageError(_DECORATOR_WROTE.format(table, where)))

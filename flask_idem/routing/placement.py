@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from functools import partial, wraps
+from traceback import walk_stack
 from types import FunctionType
 from typing import Any
 
@@ -61,6 +62,17 @@ class Endpoint:
     def view_name(self) -> str:
         view = self._class or Stack.of(self._function).view
         return f"{getattr(view, '__module__', '')}.{getattr(view, '__qualname__', '')}"
+
+    def running_decorators(self) -> list[str]:
+        """Name the view's decorators that the calling code is inside, from the innermost out."""
+        view, running = self._stack().view, {}
+        names = {real_name(layer) for layer in self._layers() if layer is not view}
+        for frame, _ in walk_stack(inspect.currentframe()):
+            place = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}."
+            running[max((n for n in names if place.startswith(f"{n}.")), default="")] = True
+        return [
+            name for name in running if name.partition(".")[0] not in ("", "flask", "flask_idem")
+        ]
 
     def is_exempt(self) -> bool:
         return any(map(is_exempt, self._layers()))

@@ -336,6 +336,22 @@ def test_a_decorators_write_is_refused_before_it_is_made(make_bank, fee, has_com
     assert bank.amounts() == [1, 5]
 
 
+@pytest.mark.parametrize("fee", FEES)
+def test_the_refusal_names_the_decorator_and_the_table(bank, fee):
+    def charged(view):
+        return functools.wraps(view)(lambda: [FEES[fee](bank), view()][1])
+
+    def idle(view):
+        return functools.wraps(view)(lambda: view())
+
+    bank.app.post("/pay")(idle(charged(idle(lambda: bank.pay()))))
+    bank.idem.protect(bank.app)
+    # Nothing shows which of them has made a change that it has not sent.
+    names = r"\S+idle or \S+charged" if fee == "unflushed" else r"\S+charged"
+    with pytest.raises(UsageError, match=rf"writes to payment, from inside {names}\. "):
+        bank.post()
+
+
 def test_a_decorator_that_swallows_the_refusal_of_its_write_is_still_stopped(bank):
     def try_to_charge():
         try:
