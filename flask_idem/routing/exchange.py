@@ -29,6 +29,7 @@ from ..wire.responses import Replay
 from . import duplicates, shown_again
 from .admission import admit, has_caller, key_of
 from .capture import Capture
+from .placement import Endpoint
 from .reporting import Reporter
 from .routes import GUARDED_METHODS, Route, describe
 
@@ -130,7 +131,11 @@ class Exchange:
             # Read a key from the body only if a decorator writes, so authentication comes first.
             find_key = partial(key_of, self._request, terms, self._runtime.settings)
             is_keyed = terms.required or isinstance(terms.policy.key, Header)
-            self.attempt.writes.enter_decorators(lambda: is_keyed or find_key() is not None)
+            where = self._app, str(self._request.endpoint), self._request.method
+            self.attempt.writes.enter_decorators(
+                lambda: is_keyed or find_key() is not None,
+                lambda: Endpoint(*where).running_decorators(),
+            )
 
     def pass_gate(self) -> None:
         """Start the attempt, or raise ``TurnedBack`` with the answer to give in its place."""
