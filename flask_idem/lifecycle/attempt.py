@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NoReturn
 
@@ -427,6 +427,11 @@ class Attempt:
             self._refuse_in_recovery()
         self.state.free()
 
+    def on_commit(self, function: Callable[[], object]) -> None:
+        if self.state.is_in_recover:
+            self._refuse_in_recovery()
+        self.callbacks.add(function)
+
     def check_recovery(self) -> None:
         """Raise if ``recover`` has written, even if it has caught the refusal."""
         if self.writes.find_uncommitted() or self.writes.are_committed:
@@ -446,7 +451,7 @@ class Attempt:
         self._undo_held_commits()
         self._undo_uncommitted_writes()
 
-    def may_be_undone_after(self, error: BaseException) -> bool:
+    def is_accounted_for(self, error: BaseException) -> bool:
         """Tell whether a task that ends with ``error`` has failed, and its steps are all it did.
 
         Under ``atomic=False`` only the task itself can say so, by a deliberate ``GiveUp``. After an
@@ -457,9 +462,7 @@ class Attempt:
             self._journal.has_unaccounted_writes if self._journal else self.writes.fatal.error
         )
         is_outage = self.runtime.store.database.is_transient(error)
-        return is_vouched_for and not (
-            is_unknown or is_outage or self.steps.is_inner_failure(error)
-        )
+        return is_vouched_for and not (is_unknown or is_outage)
 
     def give_up(self, park: Work[None], *, is_final: bool) -> None:
         """Run ``park``, which turns a task into a case. With ``is_final``, no retry resumes it."""

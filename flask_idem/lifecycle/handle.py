@@ -28,7 +28,7 @@ class CurrentAttempt:
         """
         sessions, running = current_runtime().sessions, running_attempt()
         if running and (running.is_on_own_thread() or running.session.is_this(sessions.current())):
-            running.callbacks.add(function)
+            running.on_commit(function)
         else:
             Callbacks.of_session(sessions).add(function)
         return function

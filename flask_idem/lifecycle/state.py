@@ -40,7 +40,10 @@ class AttemptState:
     #: Whether we have rolled back writes that the view made.
     is_undone = False
     #: Whether the attempt has found a case, and whether ``recover`` has given an answer for it.
-    is_recovery = has_recovered = _has_begun_recovery = False
+    is_recovery = has_recovered = False
+    #: Whether ``recover`` is running. It may call a view, which then runs as usual.
+    is_in_recover = False
+    _may_free = True
 
     def move_to(self, phase: Phase) -> None:
         assert phase in TRANSITIONS[self.phase], f"No move leads from {self.phase!r} to {phase!r}."
@@ -56,12 +59,11 @@ class AttemptState:
 
     def free(self) -> None:
         if self.phase is not Phase.CONCLUDED:  # A write that is retried must not change its mind.
-            self.free_was_called = True
+            self.free_was_called = self._may_free
 
-    def begin_recovery(self) -> bool:
-        """Tell whether ``recover`` is due. It may itself call a view, which then runs as usual."""
-        is_due, self._has_begun_recovery = self.is_recovery and not self._has_begun_recovery, True
-        return is_due
+    def forbid_freeing(self) -> None:
+        """Overrule the view, which cannot know that a retry would repeat what it has done."""
+        self._may_free = self.free_was_called = False
 
     def note_undone(self) -> None:
         self.is_undone = True

@@ -22,8 +22,9 @@ from .results import Results
 from .state import AttemptState, Phase
 
 ONLY_LOOKS = (
-    "recover only looks. It may not write, run a step or a task, or free the key, since the first"
-    " attempt may only be frozen. Put work that must be finished in steps."
+    "recover only looks. Neither it nor a decorator above it may write, run a step, a task or a"
+    " callback, or free the key, since the first attempt may only be frozen. Put work that must be"
+    " finished in steps."
 )
 
 
@@ -46,6 +47,10 @@ class Steps:
 
     #: Whether a task is running, in which case one that it calls needs no handoff of its own.
     is_in_task = False
+    #: Whether a task that another called has failed, when that one's work may have been done.
+    has_inner_failure = False
+    #: Whether the last ``GiveUp`` was raised by the task that it came out of, and no inner one.
+    is_give_up_own = False
     _is_in_step = False
     #: How many steps had been reached when a task failed part way.
     _task_failed_at: int | None = None
@@ -65,8 +70,6 @@ class Steps:
         self.reached: list[str] = []
         #: The tasks whose functions have returned.
         self.returned: set[str] = set()
-        #: The last error of a task that another called, if it must not have that one undone.
-        self.inner_error: BaseException | None = None
         self._mode = mode
         self._state = state
         self._watch = watch
@@ -93,25 +96,23 @@ class Steps:
             self.is_in_task = was_in_task
 
     @contextmanager
-    def in_inner_task(self) -> Iterator[None]:
-        """Note an error of a task that another has called, whose work may be done by now."""
-        journal = self._journal
+    def calling_a_task(self) -> Iterator[None]:
+        """Note if the call fails inside another task, however that failure is passed on."""
+        journal, has_failed = self._journal, True
         had_progress = journal is not None and journal.has_progress
         try:
             yield
-        except BaseException as error:
-            if isinstance(error, GiveUp) or had_progress or (journal and journal.steps):
-                self.inner_error = error
+            has_failed = self._state.free_was_called
+        except GiveUp:
+            had_progress = True
             raise
-
-    def is_inner_failure(self, error: BaseException | None) -> bool:
-        """Tell whether a task ends for another's error. Its own ``GiveUp`` says that it knows."""
-        while error and error is not self.inner_error and not isinstance(error, GiveUp):
-            error = error.__context__
-        return error is not None and error is self.inner_error
+        finally:
+            if self.is_in_task and has_failed and (had_progress or (journal and journal.steps)):
+                self.has_inner_failure = True
 
     def stop_as_unknown(self, what: str, mistake: UsageError) -> NoReturn:
         """Leave a case, even if the error is caught. Another try would only repeat the effects."""
+        self._state.forbid_freeing()
         if self._journal:
             self._journal.committed({f"({what})": []})
             self._writes.count_for_outer()

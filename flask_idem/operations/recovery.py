@@ -19,14 +19,9 @@ from ..routing.duplicates import error_for
 from ..routing.gate import turn_back
 from ..routing.marks import View
 from ..routing.placement import gated
-from ..signals import log
 from .cases import RecoveryCase, describe
 
 Recover = Callable[[RecoveryCase], Any]
-
-
-class _Unsettled(Exception):
-    """Says that the case stays as it is."""
 
 
 def recovering(view: View, recover: Recover) -> View:
@@ -35,15 +30,15 @@ def recovering(view: View, recover: Recover) -> View:
 
     def enter(call: Callable[[], Any]) -> Any:
         attempt = running_attempt()
-        if attempt is None or not attempt.state.begin_recovery():
+        if attempt is None or not attempt.state.is_recovery or attempt.state.is_in_recover:
             return call()
         if is_awaited:
             return on_event_loop(attempt)
-        with _leaving_the_case(attempt):
+        with _in_recover(attempt):
             return _judged(attempt, current_app.ensure_sync(recover)(_case_of(attempt)))
 
     async def on_event_loop(attempt: Attempt) -> Any:
-        with _leaving_the_case(attempt):
+        with _in_recover(attempt):
             return _judged(attempt, await recover(_case_of(attempt)))
 
     return gated(view, enter)
@@ -60,7 +55,7 @@ def _case_of(attempt: Attempt) -> RecoveryCase:
         or not stored.unsettled
         or (case := describe(store, stored)).kind != "outcome unknown"
     ):
-        raise _Unsettled
+        raise error_for(attempt.terms.policy, "outcome_unknown")
     return case
 
 
@@ -70,21 +65,19 @@ def _judged(attempt: Attempt, result: Any) -> Any:
     parts = result if isinstance(result, tuple) else (result,)
     statuses = [part for part in parts[1:2] if isinstance(part, int | str)]
     statuses += [part.status_code for part in parts[:1] if isinstance(part, Response)]
-    if not result or (statuses and Response(status=statuses[0]).status_code >= 500):
-        raise _Unsettled
+    is_nothing = not result or parts[0] is None or parts[0] is False
+    if is_nothing or (statuses and Response(status=statuses[0]).status_code >= 500):
+        raise error_for(attempt.terms.policy, "outcome_unknown")
     attempt.state.has_recovered = True
     return result
 
 
 @contextmanager
-def _leaving_the_case(attempt: Attempt) -> Iterator[None]:
+def _in_recover(attempt: Attempt) -> Iterator[None]:
+    attempt.state.is_in_recover, attempt.state.has_recovered = True, False
     try:
         yield
     except Exception as error:
-        assert attempt.operation is not None
-        attempt.leave_case()
-        if attempt.runtime.store.database.is_transient(error):
-            turn_back(error)
-        if not isinstance(error, _Unsettled):
-            log.exception("%s: recover failed, so the case stays.", attempt.operation.route)
-        turn_back(error_for(attempt.terms.policy, "outcome_unknown"))
+        turn_back(error)
+    finally:
+        attempt.state.is_in_recover = False

@@ -199,10 +199,12 @@ def _decide_on_waiting_task(store: Store, stored: Stored, decision: Decision) ->
     assert call is not None
     assert row is not None
     waiting_tasks.hold_key(store, stored, call)
+    if stored.record and stored.record.expired:
+        stored = stored._replace(record=None)  # Reserving the key has deleted it.
     if decision.action == "free":
         store.database.run(lambda pooled: queue.bring_forward(pooled, stored.id, 0))
         return "run"
-    if waiting_tasks.has_been_tried(store, stored):
+    if waiting_tasks.has_been_tried(stored):
         case = waiting_tasks.as_case(store, stored, call)
         _write(store, stored, call, State.UNKNOWN, case, None, int(case.kind))
         store.database.run(

@@ -24,17 +24,15 @@ def hold_key(store: Store, stored: Stored, call: Call) -> None:
         raise UsageError("That task is running. Wait for it to end.")
 
 
-def has_been_tried(store: Store, stored: Stored) -> bool:
+def has_been_tried(stored: Stored) -> bool:
     """Tell whether the task may have done something. A worker counts a try when it claims one."""
-    row = stored.task
-    assert row is not None
-    is_only_claimed = row.tries == 1 and row.due_at > store.cases.now()
-    return bool(stored.record or row.error or is_called(row) or (row.tries and not is_only_claimed))
+    assert stored.task is not None
+    return bool(stored.record or stored.task.error or stored.task.tries or is_called(stored.task))
 
 
 def as_case(store: Store, stored: Stored, call: Call) -> Case:
     """Return what the record of a task that is stopped part way should hold."""
-    if stored.record and not stored.record.expired:
+    if stored.record:
         return store.payloads.case(as_record(stored.record))
     retention_ms = call.resumes.retention_ms if call.resumes else None
     return Case(call.effective_caller, None, retention_ms, facts=call.facts)

@@ -202,6 +202,8 @@ class Exchange:
             return self.answer_overtaken()
         attempt = self.attempt
         is_transient = self._runtime.store.database.is_transient(error)
+        if attempt.state.is_recovery and isinstance(error, Exception):
+            return self._answer_unrecovered(error, is_transient=is_transient)
         if attempt.has_started:
             if isinstance(error, HTTPException) and (error.code or 0) < 500:
                 attempt.undo_for(error.code or 0)  # It is None if abort() was given a response.
@@ -373,6 +375,16 @@ class Exchange:
             return self._render(error)
         self._reporter.note_own_answer("replayed")
         return self._replay.response
+
+    def _answer_unrecovered(self, error: Exception, *, is_transient: bool) -> Response:
+        """Leave the case open. An app's error handler could make the failure look final."""
+        self.attempt.leave_case()
+        if is_transient:
+            return self._answer_unavailable(error)
+        if not (isinstance(error, IdempotencyError) and error.reason == "outcome_unknown"):
+            route = describe(self._request)
+            log.error("%s: recover failed, so the case stays.", route, exc_info=error)
+        return self._render(duplicates.error_for(self.route.terms.policy, "outcome_unknown"))
 
     def _answer_unavailable(self, cause: BaseException) -> Response:
         log.warning(

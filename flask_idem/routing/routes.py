@@ -110,7 +110,11 @@ class Routes:
         if decorations := endpoint.decorations():
             for decoration in decorations:
                 options = options | decoration.options
-            return Route(Terms(options, self._settings), tuple(decorations))
+            route = Route(Terms(options, self._settings), tuple(decorations))
+            if any("recover" in inner.options for inner in decorations[1:]):
+                fault = f"Pass recover= to the outermost @idempotent of {name}, which is its gate."
+                return replace(route, fault=fault, is_mistaken=True)
+            return route
         if misplaced := endpoint.decoration_above_the_route():
             fault = (
                 f"Move @idempotent beneath the route decorator of {name}. Above it, it protects"

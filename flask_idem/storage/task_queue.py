@@ -135,7 +135,15 @@ class TaskQueue:
             .where(is_promised)
             .ordered_values((columns.due_at, -columns.owner), (columns.owner, None))
         )
-        self._bring_forward = compile_(sa.update(table).where(this_task).values(due_at=sooner))
+        payload = sa.func.coalesce(given["payload"], columns.payload)
+        self._bring_forward = compile_(
+            sa.update(table).where(this_task).values(due_at=sooner, payload=payload)
+        )
+        self._count_try = compile_(
+            sa.update(table)
+            .where(this_task, columns.tries == zero)
+            .values(tries=sa.literal_column("1"))
+        )
         parked = {name: given[name] for name in ("name", "payload", "error")}
         self._park = compile_(
             sa.update(table)
@@ -194,16 +202,24 @@ class TaskQueue:
         payload: bytes,
         delay_ms: int,
     ) -> ExistingRow | None:
-        """Add the row for a keyed call and return ``None``, or return the row that is there."""
+        """Add the row for a keyed call and return ``None``, or mark and return the one there."""
         values = _row(task_id, name, payload, delay_ms) | {"its_owner": _CALL}
         while not self._add.run(pooled, values).count:
             if found := self._read.run(pooled, values).rows:
+                self._count_try.run(pooled, values)
                 return _existing_row(*found[0])
         return None
 
-    def bring_forward(self, pooled: PoolProxiedConnection, task_id: bytes, delay_ms: int) -> None:
+    def bring_forward(
+        self,
+        pooled: PoolProxiedConnection,
+        task_id: bytes,
+        delay_ms: int,
+        payload: bytes | None = None,
+    ) -> None:
         """Make a task due after ``delay_ms``, unless it is due sooner."""
-        self._bring_forward.run(pooled, {"its_id": task_id, "delay_ms": delay_ms})
+        values = {"its_id": task_id, "delay_ms": delay_ms, "its_payload": payload}
+        self._bring_forward.run(pooled, values)
 
     def withdraw_call(self, pooled: PoolProxiedConnection, task_id: bytes) -> None:
         """Delete a keyed call's row. If it has been deferred since, let it wait as that asked."""
@@ -358,10 +374,10 @@ class TaskQueue:
         running = sa.select(reservations.id).where(reservations.expires_at > self._now)
         return self.table.c.id.in_(running)
 
-    def try_again(self, task_id: bytes) -> bool:
-        """Make a task due now with all of its tries, and return whether it has a row."""
+    def try_again(self, task_id: bytes) -> None:
+        """Make a task due now, with all of its tries."""
         chosen = sa.update(self.table).where(self.table.c.id == task_id)
-        return bool(self._database.execute(chosen.values(due_at=self._now, tries=0, owner=None)))
+        self._database.execute(chosen.values(due_at=self._now, tries=0, owner=None))
 
     def make_all_due(self) -> None:
         waiting = sa.update(self.table).where(self.table.c.due_at.is_not(None))

@@ -35,21 +35,12 @@ _DETAILS = {
 def call_without_key(runtime: Runtime, task: Definition, call: Call) -> object:
     """Run the task as part of the current attempt, or by itself if there is none."""
     attempt = running_attempt()
-    if attempt is None or not attempt.steps.is_in_task:
-        return _call_without_key(runtime, attempt, task, call)
-    if task.on_give_up:
+    if attempt and attempt.steps.is_in_task and task.on_give_up:
         mistake = UsageError(
             f"Task {task.name!r} has on_give_up, which cannot run when another task calls it."
             f" Defer it instead, with {task.name}.defer()."
         )
         attempt.steps.stop_as_unknown(f"task {task.name!r}", mistake)
-    with attempt.steps.in_inner_task():
-        return _call_without_key(runtime, attempt, task, call)
-
-
-def _call_without_key(
-    runtime: Runtime, attempt: Attempt | None, task: Definition, call: Call
-) -> object:
     if attempt and attempt.can_be_joined():
         with acting_for(attempt):
             return _run_within(attempt, task, call)
@@ -107,7 +98,7 @@ def _defer_on_give_up(attempt: Attempt, task: Definition, call: Call) -> Iterato
     try:
         yield
     except GiveUp as error:
-        if task.on_give_up and attempt.may_be_undone_after(error):
+        if task.on_give_up and runs.may_be_undone(attempt, task, error):
             runtime, session = attempt.runtime, attempt.session.get()
             session.rollback()
             defer(runtime, session, task.on_give_up.name, os.urandom(ID_BYTES), call, 0)
@@ -156,8 +147,9 @@ def _run_reserved(
         waiting = router.run_at_gate(
             lambda pooled: queue.add_for_call(pooled, task_id, task.name, payload, delay_ms)
         )
-        if waiting and call.key and (known := payloads.unpack(task_id, waiting.payload, Call).key):
-            check_same_arguments(runtime, task.name, task_id, call.key, known.fingerprint)
+        in_row = payloads.unpack(task_id, waiting.payload, Call) if waiting else call
+        if waiting and call.key and in_row.key:
+            check_same_arguments(runtime, task.name, task_id, call.key, in_row.key.fingerprint)
         if waiting and waiting.is_case:
             raise _error_for(runtime, task, "outcome_unknown")
     except BaseException:
@@ -173,8 +165,9 @@ def _run_reserved(
         attempt.note_exception()
         if waiting is None and attempt.has_left_nothing:  # The caller decides on a retry.
             router.run(lambda pooled: queue.withdraw_call(pooled, task_id))
-        elif waiting and attempt.will_resume:  # Begun work must not wait for a defer's delay.
-            router.run(lambda pooled: queue.bring_forward(pooled, task_id, delay_ms))
+        elif attempt.will_resume:  # Begun work must not wait for a defer's delay.
+            updated = runs.payload_after(attempt, task_id, in_row)
+            router.run(lambda pooled: queue.bring_forward(pooled, task_id, delay_ms, updated))
         raise
 
 

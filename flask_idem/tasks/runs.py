@@ -8,6 +8,7 @@ from flask import current_app
 from msgspec.structs import replace
 from sqlalchemy.pool import PoolProxiedConnection
 
+from ..commits.changes import serial_numbers
 from ..config.terms import Terms
 from ..errors import GiveUp
 from ..lifecycle.attempt import Attempt
@@ -27,6 +28,8 @@ _UNKEYED_RETENTION_MS = 24 * 60 * 60 * 1000
 _REASON_LENGTH = 1000
 #: A pointer outlives its result, which starts to expire a moment after the pointer is written.
 _POINTER_MARGIN_MS = 60 * 60 * 1000
+#: In ``vars`` of a ``GiveUp``: when it last came out of a task. An app may raise one object often.
+_LEFT_A_TASK_AT = "_idempotency_left_a_task_at"
 
 
 def route_of(task_name: str) -> str:
@@ -129,10 +132,36 @@ def run_as_a_step(
 
 
 def _call(attempt: Attempt, task: Definition, arguments: str) -> object:
-    value = task.call(arguments)
+    began = next(serial_numbers)
+    try:
+        value = task.call(arguments)
+    except GiveUp as error:
+        attempt.steps.is_give_up_own = vars(error).get(_LEFT_A_TASK_AT, -1) < began
+        vars(error)[_LEFT_A_TASK_AT] = next(serial_numbers)
+        raise
     if not attempt.state.free_was_called:
         attempt.steps.returned.add(task.name)
     return value
+
+
+def payload_after(attempt: Attempt, task_id: bytes, call: Call) -> bytes | None:
+    """Return the row's new payload, if there are new derived keys for a case to show."""
+    keys = call.facts.derived_keys | attempt.facts.derived_keys
+    if keys == call.facts.derived_keys:
+        return None
+    call = replace(call, facts=replace(call.facts, derived_keys=keys))
+    return attempt.runtime.store.payloads.pack(task_id, call)
+
+
+def may_be_undone(attempt: Attempt, task: Definition, error: BaseException) -> bool:
+    """Tell whether the failure is the task's own, and its steps are all that it has done.
+
+    A task that has returned has done its work, whatever has gone wrong since. So may one whose
+    inner task has failed. Only by a ``GiveUp`` of its own does it say otherwise.
+    """
+    steps = attempt.steps
+    is_own = steps.is_give_up_own if isinstance(error, GiveUp) else not steps.has_inner_failure
+    return is_own and task.name not in steps.returned and attempt.is_accounted_for(error)
 
 
 def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException) -> None:
@@ -148,9 +177,7 @@ def give_up(attempt: Attempt, task: Definition, call: Call, error: BaseException
     attempt.undo_for_giving_up()
     assert operation is not None
     is_deliberate = isinstance(error, GiveUp)
-    is_known = attempt.may_be_undone_after(error)
-    # A task that has returned has done its work, whatever has gone wrong since.
-    compensation = task.on_give_up if is_known and task.name not in attempt.steps.returned else None
+    compensation = task.on_give_up if may_be_undone(attempt, task, error) else None
     message = str(error) if is_deliberate else None
     reason = message and message[:_REASON_LENGTH].encode(errors="backslashreplace").decode()
     error_name = GiveUp.__name__ if is_deliberate else type(error).__name__

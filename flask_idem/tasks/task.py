@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast
@@ -117,10 +118,12 @@ class PreparedTask(Generic[P, R]):
             raise UsageError(f"A call runs at once. To delay task {self._task.name!r}, defer it.")
         if self._options.get("session") is not None:
             raise UsageError("A call runs in idem.session. Only defer() takes session=.")
-        task_id, call = self._prepare(args, kwargs, is_called=True)
-        if call.key:
-            return cast(R | None, call_with_key(current_runtime(), self._task, task_id, call))
-        return cast(R, call_without_key(current_runtime(), self._task, call))
+        attempt = running_attempt()
+        with attempt.steps.calling_a_task() if attempt else nullcontext():
+            task_id, call = self._prepare(args, kwargs, is_called=True)
+            if call.key:
+                return cast(R | None, call_with_key(current_runtime(), self._task, task_id, call))
+            return cast(R, call_without_key(current_runtime(), self._task, call))
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_called: bool

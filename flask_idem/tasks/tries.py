@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import cached_property
 
 from flask import Flask
-from msgspec.structs import replace
 
 from ..config.options import MILLISECOND
 from ..database.compiled import Row
@@ -54,14 +53,8 @@ class Try:
 
     @property
     def _payload(self) -> bytes | None:
-        """The row's new payload, if this try has used a derived key that a case should show."""
-        if (
-            not self._attempt
-            or (keys := self._attempt.facts.derived_keys) == self._call.facts.derived_keys
-        ):
-            return None
-        call = replace(self._call, facts=replace(self._call.facts, derived_keys=keys))
-        return self._runtime.store.payloads.pack(self._row.id, call)
+        attempt = self._attempt
+        return runs.payload_after(attempt, self._row.id, self._call) if attempt else None
 
     def _trace(self) -> str | None:
         with suppress(UsageError):  # The try reports a row that cannot be read.

@@ -7,6 +7,7 @@ from functools import wraps
 import pytest
 import sqlalchemy as sa
 from flask import abort, redirect, render_template_string, request, session
+from flask.views import MethodView
 
 from flask_idem import UsageError, attempt, idempotent, outcome_reached, policies
 from flask_idem.testing import check_endpoint
@@ -70,7 +71,8 @@ def test_no_answer_leaves_the_case(bank, recover):
 
 
 @pytest.mark.parametrize(
-    "deed", ["add", "flush", "commit", "connection", "step", "call", "defer", "once", "free"]
+    "deed",
+    ["add", "flush", "commit", "connection", "step", "call", "defer", "once", "free", "on_commit"],
 )
 def test_whatever_it_tries_to_do_is_refused_even_if_it_catches_that(bank, caplog, deed):
     task = bank.task(lambda: bank.add(9) and None, name="pay")
@@ -89,6 +91,7 @@ def test_whatever_it_tries_to_do_is_refused_even_if_it_catches_that(bank, caplog
         "defer": lambda: (task.defer(), bank.session.commit()),
         "once": lambda: (bank.idem.once("pay", 1, lambda: None), bank.session.commit()),
         "free": lambda: attempt.free(),
+        "on_commit": lambda: attempt.on_commit(lambda: bank.pay(9)),
     }
 
     def recover(case):
@@ -245,3 +248,78 @@ def test_check_endpoint_tries_it_after_each_commit(make_bank, recover, finding):
             check_endpoint(bank.app.test_client(), "/pay", headers={"Caller": "ann"})
         )
     assert bank.cases() == []
+
+
+@pytest.mark.parametrize("when", ["refusal", "bare_except"])
+def test_a_retrying_decorator_does_not_run_the_view_in_a_recovery(bank, when):
+    sent = []
+
+    def retrying(view):
+        @wraps(view)
+        def wrapper():
+            if when == "refusal":
+                result = view()
+                return view() if result[1] == 409 else result
+            try:
+                return view()
+            except LookupError:
+                raise
+            except BaseException:
+                return view()
+
+        return wrapper
+
+    @bank.app.post("/pay")
+    @retrying
+    @idempotent(atomic=False, recover=lambda _: when == "refusal" and ({"busy": 1}, 409))
+    def view():
+        sent.append(1)
+        if len(sent) == 1:
+            raise LookupError
+        return {"paid": len(sent)}, 201
+
+    statuses = [bank.post().status_code for _ in range(3)]
+    assert sent == [1], statuses
+
+
+def test_a_decorators_exception_after_recover_leaves_the_case(bank):
+    class Invalid(Exception):
+        pass
+
+    def serialised(view):
+        @wraps(view)
+        def wrapper():
+            view()
+            raise Invalid
+
+        return wrapper
+
+    bank.app.errorhandler(Invalid)(lambda _: ({"error": "invalid"}, 400))
+
+    @bank.app.post("/pay")
+    @serialised
+    @idempotent(recover=found)
+    def view():
+        bank.pay()
+        raise LookupError
+
+    bank.post()
+    assert (problem(bank.post()), len(bank.cases())) == (UNKNOWN, 1)
+
+
+@pytest.mark.parametrize("body", [None, False])
+def test_a_status_beside_nothing_leaves_the_case(bank, body):
+    with_a_case(bank, lambda _: (body, 201))
+    assert (problem(bank.post()), len(bank.cases())) == (UNKNOWN, 1)
+
+
+def test_only_the_outermost_guard_takes_it(bank):
+    class Pay(MethodView):
+        decorators = (idempotent,)
+
+        @idempotent(recover=found)
+        def post(self):
+            return bank.pay()
+
+    with pytest.raises(UsageError, match="outermost @idempotent"):
+        bank.app.add_url_rule("/pay", view_func=Pay.as_view("pay"))

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from flask_idem import UsageError, attempt
 from tests.support.bank import THREE, Gate
+from tests.tasks.test_keys import in_context
 
 pytestmark = pytest.mark.databases(*THREE)
 
@@ -123,3 +124,58 @@ def test_a_case_shows_its_derived_key_and_freeing_warns_of_its_age(bank):
     bank.work()
     assert bank.cases()[0]["derived_keys"] == {"send": keys[0]}
     assert "hours old" in bank.cli("resolve", its_id, "--free", "--reason", "Retry.").output
+
+
+def test_discarding_a_task_that_a_keyed_call_has_tried_opens_a_case(bank):
+    sent = []
+
+    def pay():
+        sent.append(attempt.derived_key("send"))
+        raise TimeoutError
+
+    task, its_id = waiting(bank, pay)
+    with pytest.raises(TimeoutError):
+        in_context(bank, task.using(key=1))
+    assert (len(sent), resolve(bank, its_id, discard=True)) == (1, ["stop"])
+
+
+def test_the_case_of_a_keyed_call_shows_its_derived_key(bank):
+    sent = []
+
+    @bank.task
+    def pay():
+        sent.append(attempt.derived_key("send"))
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        in_context(bank, pay.using(key=1))
+    with bank.app.app_context():
+        its_id = next(iter(bank.idem.tasks())).id
+    assert resolve(bank, its_id, discard=True) == ["stop"]
+    assert bank.cases()[0]["derived_keys"] == {"send": sent[0]}
+
+
+def test_discarding_just_after_a_failed_first_try_opens_a_case(bank):
+    gate, sent = Gate(), []
+
+    def pay():
+        sent.append(attempt.derived_key("send"))
+        raise TimeoutError
+
+    _, its_id = waiting(
+        bank, pay, timedelta(0), backoff=lambda *_: gate.wait() or timedelta(hours=1)
+    )
+    with gate.holding(bank.work):
+        actions = resolve(bank, its_id, discard=True)
+    assert (len(sent), actions, len(bank.cases())) == (1, ["stop"], 1)
+
+
+def test_discarding_a_task_whose_key_has_expired(bank):
+    task, _ = waiting(bank, lambda: None, timedelta(0))
+    bank.work()
+    bank.sql("UPDATE idempotency_records SET expires_at = 1")
+    with bank.app.app_context():
+        task.using(key=1, delay=timedelta(days=1)).defer()
+        bank.session.commit()
+        its_id = next(iter(bank.idem.tasks())).id
+    assert resolve(bank, its_id, discard=True) == ["discard"]
