@@ -60,7 +60,7 @@ def test_the_row_stays_while_the_outcome_cannot_be_stored(database_url):
         mail = bank.task(lambda: runs.append(1)).using(key=1, retention=timedelta(hours=1))
         in_context(bank, mail.defer)
         with proxy.watching(refuse_records):
-            bank.work()
+            bank.cli("work", "--once")  # A retry of the record may break its last statement too.
             assert (bank.count("tasks"), bank.count("records")) == (1, 0)
         wait_until(lambda: bank.count("records"))
         assert (run_tasks(bank.app), runs, expire_keys(bank.app)) == (1, [1], 1)
