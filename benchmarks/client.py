@@ -123,6 +123,17 @@ class KeylessClient(Client):
         return {}
 
 
+class RecoveringClient(Client):
+    """Times the retry of a request that has failed after its commit."""
+
+    def first(self):
+        key = str(uuid.uuid4())
+        self.send(key, self.body(key), 502)
+        seconds, headers, answer = self.send(key, self.body(key), self.success)
+        self.completed.append((key, self.entry(headers, answer)))
+        return seconds
+
+
 class Browser(Client):
     """Posts a form, with the cookie that came with the page, and is redirected to its receipt."""
 

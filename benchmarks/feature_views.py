@@ -12,7 +12,7 @@ from flask_smorest import Blueprint
 from marshmallow import EXCLUDE, Schema, fields
 
 from benchmarks.client import JSON
-from benchmarks.ledger import Total, add_entry, describe, pay, session
+from benchmarks.ledger import Entry, Total, add_entry, describe, pay, session
 from flask_idem import attempt
 
 
@@ -110,6 +110,39 @@ def pay_with_a_derived_key():
 
 def pay_in_a_step():
     return attempt.step("charge", charge), 201
+
+
+def pay_and_fail():
+    return pay()[0], 502
+
+
+def find_payment(case):
+    return describe(session().get(Entry, int(case.commits[0]["ledger"][0]))), 201
+
+
+def commit_alone(_name, function):
+    function()
+    session().commit()
+
+
+PART_RUNNERS = attempt.step, commit_alone
+
+
+def in_parts(count, size, run):
+    """A view that has `run` commit `count` rows one by one. The last is the payment."""
+
+    def add_total():
+        session().execute(sa.insert(Total).values(amount=1))
+        return lines(size)
+
+    def pay_in_parts():
+        for number in range(count - 1):
+            run(f"part {number}", add_total)
+        payment = {}
+        run("charge", lambda: payment.update(charge()))
+        return payment, 201
+
+    return pay_in_parts
 
 
 def pay_in_a_task():

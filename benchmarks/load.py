@@ -18,6 +18,7 @@ SCRIPT = Path(__file__).with_suffix(".lua")
 
 
 class Load(NamedTuple):
+    caller: str
     requests: int
     failed: int
     seconds: float
@@ -40,6 +41,10 @@ class LedgerServer(Gunicorn):
         self.database_url = database_url
 
     def load(self, view, seconds, until=None):
+        self.check(load := self.send(view, seconds, until))
+        return load
+
+    def send(self, view, seconds, until=None):
         """Keep every connection busy for `seconds`, or until the function `until` returns."""
         caller = uuid.uuid4().hex
         command = [
@@ -55,17 +60,15 @@ class LedgerServer(Gunicorn):
                     wrk.send_signal(signal.SIGINT)  # wrk stops, and reports as usual
             output = wrk.stdout.read()
         expect("wrk's exit status", wrk.returncode, 0)
-        load = Load(**json.loads(output.splitlines()[-1]))
-        self._check(load, caller)
-        return load
+        return Load(caller, **json.loads(output.splitlines()[-1]))
 
     def rate(self, view, seconds):
         return self.load(view, seconds).rate
 
-    def _check(self, load, caller):
+    def check(self, load):
         if load.failed or not load.requests:
             raise WrongResult(f"{load}\n{self.log()[-4000:]}")
         # wrk leaves without the answers to its last requests, one for each connection.
-        rows = count_entries(self.database_url, caller)
+        rows = count_entries(self.database_url, load.caller)
         if not load.requests <= rows <= load.requests + CONNECTIONS:
             raise WrongResult(f"{rows} ledger rows for {load.requests} answers")

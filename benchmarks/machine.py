@@ -5,12 +5,13 @@ import platform
 import re
 import sqlite3
 import subprocess
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.report import print_table
 from tests.support.databases import MariaDB, PostgreSQL
-from tests.support.processes import find_program
+from tests.support.processes import children_of, find_program
 
 LIBRARIES = ("Flask", "Flask-SQLAlchemy", "SQLAlchemy", "gunicorn")
 DRIVERS = ("psycopg", "psycopg2-binary", "PyMySQL")
@@ -24,6 +25,17 @@ def proc_field(file, name):
 
 def proc_mebibytes(file, name):
     return int(proc_field(file, name).removesuffix("kB")) / 1024
+
+
+def cpu_seconds(*pids):
+    """The time for which the threads of these processes and of their live children have run."""
+    family = [*pids, *(child for pid in pids for child in children_of(pid))]
+    nanoseconds = 0
+    for pid in family:
+        with suppress(OSError):  # It has just ended.
+            threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+            nanoseconds += sum(int(thread.read_text().split()[0]) for thread in threads)
+    return nanoseconds / 1e9
 
 
 def print_machine():

@@ -53,6 +53,8 @@ def _medians(cases, samples):
 
 
 def _median(values):
+    if isinstance(values[0], tuple):
+        return tuple(map(median, zip(*values, strict=True)))
     if not isinstance(values[0], Seconds):
         return median(values)
     middle = Seconds(median(values))

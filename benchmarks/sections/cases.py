@@ -1,10 +1,12 @@
 """What an operator waits for, with many recovery cases among many records, on PostgreSQL."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import sqlalchemy as sa
 from flask import Flask, abort
@@ -29,6 +31,8 @@ def create_app(url):
     app = Flask(__name__)
     app.config.update(SQLALCHEMY_DATABASE_URI=url, IDEMPOTENCY_SWEEP_SECONDS=0)
     app.idem = Idempotency(SQLAlchemy(app), scope=lambda: "ann", app=app)
+    app.secret_key = "benchmark"
+    app.register_blueprint(app.idem.console(authorize=lambda: "benchmark"), url_prefix="/console")
 
     @app.post("/wallets/<int:wallet>")
     @idempotent(atomic=False)
@@ -67,6 +71,7 @@ def time_commands(app, table, count):
             "A kind with no case": median(lambda: idem.cases(limit=50, kind="changed steps")),
             "One case": median(lambda: idem.case(last.id)),
         }
+    cells |= time_console(app.test_client(), last)
     listed, cells["`flask idem cases --json`"] = run_command(table.url, "cases")
     expect("cases listed", len(listed), count)
     resolved, cells["`flask idem resolve`, for all"] = run_command(
@@ -74,6 +79,26 @@ def time_commands(app, table, count):
     )
     expect("cases resolved", resolved["resolved"], count)
     return cells
+
+
+def time_console(browser, case):
+    token = re.search(r'name="(\w+)" value="(.*?)"', browser.get("/console/search").text)
+
+    def show(path, text, **form):
+        options = {"method": "POST", "data": form | {token[1]: token[2]}} if form else {}
+        page = browser.open(f"/console/{path}", follow_redirects=True, **options)
+        expect(f"{text!r} in {path}", text in page.text, True)
+
+    pages = {
+        "overview": partial(show, "", "are open"),
+        "list": partial(show, "cases", "Next page"),
+        "list, by a part of a route": partial(show, "cases?route=wallets", "Next page"),
+        "list, by a caller with no case": partial(show, "cases?caller=+bob", "No open case"),
+        "case": partial(show, f"cases/{case.id}", "F-2027-0001"),
+        "search": partial(show, "search", "Open its case", caller="ann", key="one"),
+        "search for a pasted key": partial(show, "search", "No record", caller="'a' ", key="'b' "),
+    }
+    return {f"The console's {name}": median(page) for name, page in pages.items()}
 
 
 def add_cases(app, records, count):

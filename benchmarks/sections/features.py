@@ -3,7 +3,7 @@
 Each is set against the same view with no guard, or the plain view if it cannot run without one.
 """
 
-from benchmarks.features import PLAIN, SMALL, large
+from benchmarks.features import PLAIN, SMALL, STEPS, large
 from benchmarks.report import ms, print_table
 from benchmarks.timing import time_clients
 from tests.support.databases import PostgreSQL
@@ -11,6 +11,7 @@ from tests.support.databases import PostgreSQL
 #: A title, the features, the seconds to sample them for, and the calls to a block.
 GROUPS = [
     ("Small requests and responses", SMALL, 75, 10),
+    ("Many steps", STEPS, 20, 1),
     ("100 KB", large(100_000), 12, 5),
     ("1 MB", large(1_000_000), 20, 2),
 ]

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
-from weakref import WeakKeyDictionary, WeakSet
+from operator import call
+from weakref import ref
 
 from sqlalchemy.orm import Session
 
@@ -44,13 +45,21 @@ class Authors:
         #: The request's own thread, and the one on which its async view runs.
         self.threads = [current_thread()]
         #: Sessions are held weakly, so that one that the app drops gives its connection back.
-        self.sessions: WeakSet[Session] = WeakSet()
+        self._sessions: set[ref[Session]] = set()
         #: The pending changes that were the app's when it last handed over.
-        self._apps_changes: WeakKeyDictionary[Session, Changes] = WeakKeyDictionary()
+        self._apps_changes: dict[ref[Session], Changes] = {}
         #: The sessions that hold pending changes of a view that has stopped running.
-        self.left_by_view: WeakSet[Session] = WeakSet()
+        self.left_by_view: set[ref[Session]] = set()
         #: The sessions that first had unflushed changes in ``attempt.outside_transaction()``.
-        self.left_out: WeakSet[Session] = WeakSet()
+        self.left_out: set[ref[Session]] = set()
+
+    @property
+    def sessions(self) -> list[Session]:
+        """The attempt's sessions that have a transaction."""
+        return [*filter(None, map(call, [*self._sessions]))] if self._sessions else []
+
+    def add_session(self, session: Session) -> None:
+        self._sessions.add(ref(session, self._sessions.discard))
 
     def of_statement(self, *, is_on_main_connection: bool = False) -> Author:
         """Return the author of a statement that starts now."""
@@ -88,29 +97,30 @@ class Authors:
             _leaving_out.set(earlier)
             self.left_out |= self._changed_sessions() - changed
 
-    def _changed_sessions(self) -> set[Session]:
-        return {*filter(has_unflushed_changes, self.sessions if self.is_on_own_thread() else ())}
+    def _changed_sessions(self) -> set[ref[Session]]:
+        sessions = self.sessions if self.is_on_own_thread() else ()
+        return {ref(session) for session in sessions if has_unflushed_changes(session)}
 
     def set_running(self, author: Author) -> None:
         """Let ``author`` run from now on, and note whose the pending changes are."""
         earlier, self.running = self.running, author
-        for session in list(self.sessions):
-            if session in self.left_by_view or not has_unflushed_changes(session):
+        for session in self.sessions if self._sessions else ():
+            if ref(session) in self.left_by_view or not has_unflushed_changes(session):
                 continue
             if earlier is Author.APP:
-                self._apps_changes[session] = unflushed_changes(session)
+                self._apps_changes[ref(session)] = unflushed_changes(session)
             elif earlier is Author.VIEW and not self._has_only_the_apps_changes(session):
-                self.left_by_view.add(session)
+                self.left_by_view.add(ref(session, self.left_by_view.discard))
 
     def forget_session(self, session: Session) -> None:
         self.forget_changes(session)
-        self.sessions.discard(session)
+        self._sessions.discard(ref(session))
 
     def flush_announced(self, session: Session) -> None:
         """Decide whose the coming flush is, before the app's own listeners add changes to it."""
-        if session in self.left_by_view:
+        if ref(session) in self.left_by_view:
             self._next_flush = Author.VIEW
-        elif session in self._apps_changes and self._has_only_the_apps_changes(session):
+        elif self._apps_changes and self._has_only_the_apps_changes(session):
             self._next_flush = Author.APP
         else:
             self._next_flush = self.running
@@ -122,9 +132,9 @@ class Authors:
     def forget_changes(self, session: Session) -> None:
         """Forget whose the pending changes were, now that they are flushed or dropped."""
         self.flushing = self._next_flush = None
-        self._apps_changes.pop(session, None)
-        self.left_by_view.discard(session)
-        self.left_out.discard(session)
+        self._apps_changes.pop(held := ref(session), None)
+        self.left_by_view.discard(held)
+        self.left_out.discard(held)
 
     def has_unflushed_changes(self, author: Author) -> bool:
         if author is Author.VIEW and self.left_by_view:
@@ -136,5 +146,5 @@ class Authors:
         return has_unflushed_changes(session) and not self._has_only_the_apps_changes(session)
 
     def _has_only_the_apps_changes(self, session: Session) -> bool:
-        earlier = self._apps_changes.get(session)
+        earlier = self._apps_changes.get(ref(session))
         return earlier is not None and earlier == unflushed_changes(session)

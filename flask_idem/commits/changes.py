@@ -10,7 +10,7 @@ All this is kept in the ``vars`` of sessions and connections, since their ``info
 from copy import deepcopy
 from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
@@ -29,21 +29,23 @@ Changes = dict[object, object]
 #: Gives the order in which transactions began and callbacks were added.
 serial_numbers = count()
 #: The thread and the serial number of each session's open transaction.
-_open_sessions: WeakKeyDictionary[Session, tuple[object, int]] = WeakKeyDictionary()
+#: The weak containers of the standard library would cost every request several times as much.
+_open_sessions: dict[ref[Session], tuple[object, int]] = {}
 
 
 def note_transaction(session: Session) -> None:
-    _open_sessions[session] = owning_thread(), next(serial_numbers)
+    _open_sessions[ref(session, _open_sessions.pop)] = owning_thread(), next(serial_numbers)
 
 
 def note_connection(session: Session, connection: sa.Connection) -> None:
-    counts = {kind: count_of(connection, kind) for kind in (WRITES, CALLS)}
+    count = vars(connection).get
+    counts = {WRITES: count(WRITES, 0), CALLS: count(CALLS, 0)}
     vars(session).setdefault(_TAKEN, {}).setdefault(connection, counts)
 
 
 def forget_transaction(session: Session) -> None:
     vars(session).pop(_TAKEN, None)
-    _open_sessions.pop(session, None)
+    _open_sessions.pop(ref(session), None)
 
 
 def count_of(connection: sa.Connection, kind: str) -> int:
@@ -51,7 +53,8 @@ def count_of(connection: sa.Connection, kind: str) -> int:
 
 
 def add_one(connection: sa.Connection, kind: str) -> None:
-    vars(connection)[kind] = count_of(connection, kind) + 1
+    counts = vars(connection)
+    counts[kind] = counts.get(kind, 0) + 1
 
 
 def connections_of(session: Session) -> dict[sa.Connection, dict[str, int]]:
@@ -66,9 +69,13 @@ def connections_with(session: Session, kind: str) -> list[sa.Connection]:
 
 def other_open_sessions(own: Session | None, since: int = -1) -> list[Session]:
     """List this thread's other sessions with a transaction that began after number ``since``."""
-    thread, sessions = owning_thread(), filter(None, (held() for held in _open_sessions.keyrefs()))
-    found = ((each, *_open_sessions.get(each, (None, 0))) for each in sessions if each is not own)
-    return [each for each, its_thread, number in found if its_thread == thread and number > since]
+    thread = owning_thread()
+    return [
+        session
+        for held, (its_thread, number) in _open_sessions.copy().items()
+        if its_thread == thread and number > since
+        if (session := held()) is not None and session is not own
+    ]
 
 
 def innermost(session: Session) -> SessionTransaction | None:
@@ -121,20 +128,27 @@ class _Value:
 
 
 def has_unflushed_changes(session: Session) -> bool:
+    if session._is_clean():  # Its public sets are each built anew.
+        return False
     return session.in_transaction() and bool(
         session.new or session.deleted or any(map(session.is_modified, session.dirty))
     )
 
 
+def awaits_commit(session: Session) -> bool:
+    """Tell whether the session has a task, a domain key or a decision of ours to commit."""
+    return bool(vars(session).get(AWAITING_COMMIT))
+
+
 def has_uncommitted_changes(session: Session) -> bool:
     """Tell whether the session is known to have changes, without a round trip."""
-    has_sent = connections_with(session, WRITES) or vars(session).get(AWAITING_COMMIT)
+    has_sent = connections_with(session, WRITES) or awaits_commit(session)
     return bool(has_sent) or has_unflushed_changes(session)
 
 
 def commit_lone_tasks(session: Session | None) -> None:
     """Commit the session if tasks are all that it has uncommitted."""
-    if session is None or not vars(session).get(AWAITING_COMMIT):
+    if session is None or not awaits_commit(session):
         return
     has_other_writes = connections_with(session, WRITES) or has_unflushed_changes(session)
     if session.is_active and not (has_other_writes or session.in_nested_transaction()):

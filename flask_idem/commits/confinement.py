@@ -189,7 +189,7 @@ def is_ignored(bind: Any) -> bool:
 
 
 def running_confinements() -> list[Confinement]:
-    return confinements.get(owning_thread(), []) if confinements else []
+    return confinements.get(owning_thread(), [])
 
 
 def note_statement(connection: sa.Connection, *, is_write: bool) -> None:

@@ -90,7 +90,8 @@ def announce_commit(session: Session) -> None:
     # A transaction that commits over an open savepoint is announced, and then the savepoint is.
     if savepoint is None or notes.get(_ANNOUNCED) is savepoint:
         notes[_IS_COMMITTING] = True
-        check_commit(session)
+        if AWAITING_COMMIT in notes:
+            check_commit(session)
     else:
         notes[_ANNOUNCED] = savepoint
 
@@ -137,7 +138,8 @@ def take_pending(session: Session) -> list[_Pending]:
     notes = vars(session)
     notes.pop(_ANNOUNCED, None)
     pending: list[_Pending] = notes.pop(AWAITING_COMMIT, [])
-    if notes.pop(_IS_COMMITTING, False):  # A commit that has met a failure has raised already.
+    # A commit that has met a failure has raised already.
+    if notes.pop(_IS_COMMITTING, False) and pending:
         return [each for each in pending if count_of(each.connection, FAILURES) == each.failures]
     return pending
 

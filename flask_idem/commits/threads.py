@@ -1,25 +1,25 @@
 """Tells for which thread the running code works. Async code works for the thread that awaits it."""
 
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from sys import modules
 
 _owners: dict[object, object] = {}
 
 
 def current_thread() -> object:
     """Identify the running thread. One of gevent's greenlets counts as a thread, patched or not."""
-    if kind := getattr(sys.modules.get("gevent"), "Greenlet", None):  # It may be half imported.
-        greenlet = sys.modules["greenlet"].getcurrent()
+    # It may be half imported.
+    if "gevent" in modules and (kind := getattr(modules["gevent"], "Greenlet", None)):
+        greenlet = modules["greenlet"].getcurrent()
         if isinstance(greenlet, kind):
             return greenlet
     return threading.get_ident()
 
 
 def owning_thread() -> object:
-    thread = current_thread()
-    return _owners.get(thread, thread)
+    return _owners.get(thread := current_thread(), thread)
 
 
 @contextmanager

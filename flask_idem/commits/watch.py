@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import ref
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
@@ -32,6 +33,7 @@ from .pooled import Listener, can_report, listener_of, report_to, tell_cursors_a
 from .router import StatementRouter
 from .savepoints import begin_savepoint
 from .sessions import RequestSession, Sessions, current_context_id
+from .threads import current_thread
 from .writes import Loss, Writes
 
 #: The ids of the process's open watches. While it is empty, no listener need look for an attempt.
@@ -85,7 +87,7 @@ class Watch:
         """Follow a transaction that the request's session began while we were not listening."""
         session = self.session.sessions.in_transaction()
         if session is not None and session.is_active:
-            self.authors.sessions.add(session)
+            self.authors.add_session(session)
             for connection in filter(self._database.is_reached_by, list(connections_of(session))):
                 self.session_began(session, connection)
                 if has_only_other_writes and connection in connections_with(session, WRITES):
@@ -184,11 +186,11 @@ class Watch:
 
     def owns(self, session: Session) -> bool:
         """Tell whether the session's events are the attempt's, and not another thread's."""
-        return self.authors.is_on_own_thread() or self.session.is_this(session)
+        return current_thread() in self.authors.threads or self.session.is_this(session)
 
     def transaction_created(self, session: Session, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
-            self.authors.sessions.add(session)
+            self.authors.add_session(session)
         elif not transaction.nested:
             self.authors.subtransaction_began()
 
@@ -220,7 +222,7 @@ class Watch:
         enclosing = self.router.enclosing
         if enclosing and self.session.is_this(session):
             self._follow(enclosing).rollback(enclosing.connection, lambda: None)
-        if session in writes.authors.left_by_view:
+        if ref(session) in writes.authors.left_by_view:
             writes.note_loss(Loss.ROLLED_BACK)
         writes.authors.forget_session(session)
 
@@ -228,7 +230,7 @@ class Watch:
         authors = self.authors
         if not authors.flushing:
             return
-        if session in authors.left_by_view and not session.is_active:
+        if ref(session) in authors.left_by_view and not session.is_active:
             self.writes.note_loss(Loss.FAILED)
         authors.forget_changes(session)
 
@@ -244,7 +246,7 @@ class Watch:
         has_others = any(each.has_writes for each in others) or any(
             self.authors.has_new_changes(each)
             for each in self.authors.sessions
-            if not (each is session or each in self.authors.left_out or is_ignored(each.bind))
+            if not (each is session or ref(each) in self.authors.left_out or is_ignored(each.bind))
         )
         if not has_others or self.authors.has_new_changes(session):
             return False
@@ -264,7 +266,7 @@ class Watch:
             self.writes.refuse_if_decorator(Author.DECORATOR, tables, is_sent=False)
 
     def roll_back_sessions(self) -> None:
-        for session in list(self.authors.sessions):
+        for session in self.authors.sessions:
             session.rollback()
 
     def protect_earlier_writes(self, *, are_possible: bool = False) -> None:

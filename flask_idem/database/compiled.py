@@ -8,7 +8,6 @@ from collections import namedtuple
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache, cached_property, partial
-from itertools import count
 from typing import Any, NamedTuple, TypeVar, cast
 
 import sqlalchemy as sa
@@ -16,7 +15,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from .drivers import Driver
-from .senders import CursorSender, DriverStatement, Result, Sender, Values
+from .senders import CursorSender, DriverStatement, Result, Sender, Values, new_statement_name
 
 #: A named tuple.
 Row = Any
@@ -24,8 +23,6 @@ Method = TypeVar("Method", bound=Callable[..., object])
 
 #: True in the ``info`` of a connection of our own that has a session of the server's to itself.
 OWN_SESSION = "flask_idem.own_session"
-
-_numbers = count(1)
 
 
 class CompileTarget(NamedTuple):
@@ -116,7 +113,7 @@ class Compiled:
     def _add_sender(self, pooled: PoolProxiedConnection) -> Sender:
         driver, raw = self._target.driver, pooled.dbapi_connection
         if pooled.info.get(OWN_SESSION):
-            sender = driver.own_sender(raw, self._statement, f"flask_idem_{next(_numbers)}")
+            sender = driver.own_sender(raw, self._statement, new_statement_name())
         else:
             sender = CursorSender(driver.cursor(raw), self._statement)
         pooled.info[self] = sender

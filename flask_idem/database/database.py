@@ -300,7 +300,7 @@ class Database:
 
         Those keep no connection, and take turns to be polled.
         """
-        return len(_idle) > _MOST_IDLE and time.monotonic() - self.used_at > _IDLE_SECONDS
+        return time.monotonic() - self.used_at > _IDLE_SECONDS and len(_idle) > _MOST_IDLE
 
     def has_turn(self, poll: int) -> bool:
         turns = -(-len(_idle) // _MOST_IDLE) if self.is_resting() else 1

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .senders import CursorSender, DriverStatement, Sender
+from .senders import CursorSender, DriverStatement, PyMySQLSender, Sender
 
 
 class Driver:
@@ -243,6 +243,10 @@ class PyMySQL(Mysqlclient):
     """Adapts PyMySQL, which unlike mysqlclient shows the server's transaction status."""
 
     runs_scripts = False
+    sends_without_waiting = True
+
+    def own_sender(self, raw: Any, statement: DriverStatement, name: str | None) -> Sender:
+        return PyMySQLSender(raw.cursor(), statement)
 
     def socket(self, raw: Any) -> int:
         return int(raw._sock.fileno())

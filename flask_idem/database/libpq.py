@@ -4,20 +4,24 @@ That skips a cursor's bookkeeping, and lets us send a statement now and read its
 The waiting is left to psycopg, so that under gevent we yield exactly when the app's statements do.
 """
 
+import re
 from collections.abc import Callable
-from functools import partial
+from operator import methodcaller
+from struct import Struct
 from typing import Any
 
-from psycopg import Connection, OperationalError, errors, generators
+from psycopg import Connection, OperationalError, __version__, errors, generators
 from psycopg.abc import PQGen
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
-from .senders import DriverStatement, Result, Values
+from .senders import DriverStatement, Result, Values, new_statement_name
 
 _BINARY, _FAILED = Format.BINARY.value, ExecStatus.FATAL_ERROR.value
 _BOOL, _BYTEA, _INT8, _INT2, _INT4, _TEXT = 16, 17, 20, 21, 23, 25
 _OIDS = {"bytea": _BYTEA, "int8": _INT8, "text": _TEXT}
+#: An older psycopg keeps the names of prepared statements that a DISCARD ALL has dropped.
+_FOLLOWS_DISCARDS = [*map(int, re.findall(r"\d+", __version__))] >= [3, 3, 11]
 
 
 class LibpqSender:
@@ -29,28 +33,28 @@ class LibpqSender:
 
     def __init__(self, raw: Connection[Any], statement: DriverStatement, name: str | None) -> None:
         self._raw, self._pgconn, self._encoding = raw, raw.pgconn, raw.info.encoding
-        self._statement = statement.numbered()
-        self._sql = self._statement.sql.encode(self._encoding)
-        self._name = name and name.encode()
-        self._types = [_OIDS[each] for each in statement.postgresql_types()]
+        self._sql = statement.numbered().sql.encode(self._encoding)
+        self._name = name.encode() if name else None
+        self._types = tuple(_OIDS[each] for each in statement.postgresql_types())
         self._formats = [_BINARY] * len(self._types)
         dumpers: dict[int, Callable[[Any], bytes]] = {
             _BYTEA: bytes,
-            _INT8: partial(int.to_bytes, length=8, signed=True),
-            _TEXT: partial(str.encode, encoding=self._encoding),
+            _INT8: Struct("!q").pack,
+            _TEXT: methodcaller("encode", self._encoding),
         }
-        self._dumpers = [dumpers[oid] for oid in self._types]
+        pairs = zip(statement.defaults.items(), self._types, strict=True)
+        self._parameters = [(name, default, dumpers[oid]) for (name, default), oid in pairs]
         if self._name:
             self._pgconn.send_prepare(self._name, self._sql, self._types)
             self._checked(raw.wait(generators.execute(self._pgconn)))
 
     def run(self, values: Values) -> Result:
-        self._queue(values)
+        self._queue(values, self._name)
         return self._result(self._raw.wait(generators.execute(self._pgconn)))
 
     def send(self, values: Values) -> None:
         """Send the statement, and return once all of it has left this process."""
-        self._queue(values)
+        self._queue(values, self._name)
         self._raw.wait(generators.send(self._pgconn))
 
     def receive(self) -> Result:
@@ -58,20 +62,31 @@ class LibpqSender:
         return self._result(self._raw.wait(generators.fetch_many(self._pgconn)))
 
     def run_and_commit(self, values: Values) -> None:
-        """Send the statement and a COMMIT in one round trip. If the first fails, so does that."""
-        pgconn = self._pgconn
+        """Send the statement and a COMMIT in one round trip. If the first fails, so does that.
+
+        The connection is the app's, and only psycopg knows when its prepared statements are gone.
+        So ours goes in psycopg's own cache, and only if the app's statements rely on that already.
+        """
+        pgconn, key, replies = self._pgconn, (self._sql, self._types), 3
         with self._raw.lock:
+            is_cached = _FOLLOWS_DISCARDS and self._raw.prepare_threshold is not None
+            cache: Any = self._raw._prepared._names if is_cached else {}
             pgconn.enter_pipeline_mode()
-            self._queue(values)
+            if (name := cache.get(key)) is None and 0 < len(cache) < (self._raw.prepared_max or 0):
+                name, replies = new_statement_name().encode(), 4
+                pgconn.send_prepare(name, self._sql, self._types)
+            self._queue(values, name)
             pgconn.send_query_params(b"COMMIT", None)
             pgconn.pipeline_sync()
-            self._raw.wait(self._end_pipeline())
+            self._raw.wait(self._end_pipeline(replies))
+            if name:
+                cache[key] = name
 
-    def _end_pipeline(self) -> PQGen[None]:
+    def _end_pipeline(self, replies: int) -> PQGen[None]:
         results: list[PGresult] = []
         try:
             yield from generators.send(self._pgconn)
-            for _ in ("statement", "COMMIT", "sync"):
+            for _ in range(replies):
                 results += yield from generators.fetch_many(self._pgconn)
             self._pgconn.exit_pipeline_mode()
         except OperationalError:
@@ -79,30 +94,30 @@ class LibpqSender:
             raise
         self._checked(results)
 
-    def _queue(self, values: Values) -> None:
-        pairs = zip(self._dumpers, self._statement.arrange(values), strict=True)
-        dumped = [None if value is None else dump(value) for dump, value in pairs]
-        if self._name:
-            self._pgconn.send_query_prepared(self._name, dumped, self._formats, _BINARY)
+    def _queue(self, values: Values, name: bytes | None) -> None:
+        dumped = [
+            None if (value := values.get(parameter, default)) is None else dump(value)
+            for parameter, default, dump in self._parameters
+        ]
+        if name:
+            self._pgconn.send_query_prepared(name, dumped, self._formats, _BINARY)
         else:
             self._pgconn.send_query_params(self._sql, dumped, self._types, self._formats, _BINARY)
 
     def _result(self, results: list[PGresult]) -> Result:
-        result = self._checked(results)[-1]
-        rows = [self._row(result, number) for number in range(result.ntuples)]
+        result, rows = self._checked(results)[-1], []
+        for number in range(result.ntuples):
+            row: list[object] = []
+            for column in range(result.nfields):
+                data = result.get_value(number, column)
+                if data is None or (oid := result.ftype(column)) == _BYTEA:
+                    row.append(data)
+                elif oid in (_INT8, _INT4, _INT2, _BOOL):
+                    row.append(int.from_bytes(data, signed=True))
+                else:
+                    row.append(data.decode(self._encoding))
+            rows.append(row)
         return Result(result.command_tuples or 0, rows)
-
-    def _row(self, result: PGresult, number: int) -> list[object]:
-        row: list[object] = []
-        for column in range(result.nfields):
-            data = result.get_value(number, column)
-            if data is None or (oid := result.ftype(column)) == _BYTEA:
-                row.append(data)
-            elif oid in (_INT8, _INT4, _INT2, _BOOL):
-                row.append(int.from_bytes(data, signed=True))
-            else:
-                row.append(data.decode(self._encoding))
-        return row
 
     def _checked(self, results: list[PGresult]) -> list[PGresult]:
         """Return ``results``, or raise the first error among them."""

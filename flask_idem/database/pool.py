@@ -243,8 +243,10 @@ class OwnPool:
         link.used_at = now = monotonic()
         with self._lock:
             is_old = now - link.opened_at > _LONGEST_LIFE_SECONDS
-            is_unwanted = is_old or self._is_resting() or self._size > self._capacity_at(now)
-            if link.pooled.is_valid and self._keeps_idle and (link.pending or not is_unwanted):
+            is_wanted = link.pending or not (
+                is_old or self._size > self._capacity_at(now) or self._is_resting()
+            )
+            if is_wanted and self._keeps_idle and link.pooled.is_valid:
                 if self._waiters:
                     self._hand_over(link, self._waiters[0])
                 else:

@@ -1,12 +1,20 @@
 """Hands a statement's text and values to a driver."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, Protocol
 
 from msgspec import Struct
 from sqlalchemy.types import TypeEngine
 
 Values = Mapping[str, Any]
+
+_numbers = count(1)
+_COM_QUERY = 3
+
+
+def new_statement_name() -> str:
+    return f"flask_idem_{next(_numbers)}"
 
 
 class Result(Struct, frozen=True):
@@ -62,3 +70,15 @@ class CursorSender:
         cursor.execute(statement.sql, statement.arrange(values))
         rows = cursor.fetchall() if statement.returns_rows else []
         return Result(cursor.rowcount, rows)
+
+
+class PyMySQLSender(CursorSender):
+    """Can also send a write now and read its reply later, as the two halves of PyMySQL's query."""
+
+    def send(self, values: Values) -> None:
+        raw = self._cursor.connection
+        sql = self._cursor.mogrify(self._statement.sql, self._statement.arrange(values))
+        raw._execute_command(_COM_QUERY, sql.encode(raw.encoding, "surrogateescape"))
+
+    def receive(self) -> Result:
+        return Result(self._cursor.connection._read_query_result(), [])

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from ..commits import forks
 from ..commits.authors import Author
-from ..commits.changes import WRITES, commit_lone_tasks, connections_with
+from ..commits.changes import WRITES, awaits_commit, commit_lone_tasks, connections_with
 from ..commits.confinement import Confinement
 from ..commits.hold import ROLLED_BACK
 from ..commits.journal import Journal
@@ -307,8 +307,8 @@ class Attempt:
 
     def _commit_late_tasks(self) -> None:
         """Commit the tasks that the view has deferred after its last commit."""
-        may_have_transaction = self.authors.sessions or not self.watch.is_open
-        if may_have_transaction and has_app_context():
+        may_have_tasks = not self.watch.is_open or any(map(awaits_commit, self.authors.sessions))
+        if may_have_tasks and has_app_context():
             commit_lone_tasks(self.runtime.sessions.existing())
 
     def _prepare_outcome(self, conclusion: Conclusion, response: StoredResponse | None) -> None:

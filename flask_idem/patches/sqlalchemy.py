@@ -133,7 +133,7 @@ def _wrap_close() -> None:
     @wraps(close)
     def close_watched(session: Session) -> None:
         try:
-            for confinement in running_confinements():
+            for confinement in running_confinements() if confinements else ():
                 confinement.note_close(session)
         finally:
             close(session)
@@ -166,7 +166,7 @@ def _transaction_created(session: Session, transaction: SessionTransaction) -> N
         watch.transaction_created(session, transaction)
     if transaction.parent is None:
         note_transaction(session)
-        for confinement in running_confinements():
+        for confinement in running_confinements() if confinements else ():
             confinement.unconnected.add(session)
         if (attempt := current.get()) and attempt.has_started:
             attempt.session.note_use(session)
@@ -176,7 +176,7 @@ def _transaction_created(session: Session, transaction: SessionTransaction) -> N
 
 def _session_began(session: Session, _transaction: object, connection: sa.Connection) -> None:
     note_connection(session, connection)
-    for confinement in running_confinements():
+    for confinement in running_confinements() if confinements else ():
         confinement.note_begin(session, connection)
     if open_watches and (watch := _watch_of(session)):
         watch.session_began(session, connection)

@@ -267,7 +267,8 @@ class Exchange:
         if self._undo_session_with_the_writes():
             del response.headers["Set-Cookie"]
         self._status = response.status_code
-        response.headers.extend(self.retry_headers(self._status, response.headers))
+        if headers := self.retry_headers(self._status, response.headers):
+            response.headers.extend(headers)
         if not (self.capture and self.capture.is_streaming):
             self._announce()
         return response

@@ -15,14 +15,13 @@ class StandIn:
     ``is``, ``id()`` and ``type()`` tell the two apart.
     """
 
-    __slots__ = ("__weakref__", "call", "original")
+    # As a slot, ``__call__`` takes no frame of its own. Every request of the app comes through one.
+    __slots__ = ("__call__", "__weakref__", "original")
+    __call__: Callable[..., Any]
 
     def __init__(self, original: Callable[..., Any], call: Callable[..., Any]) -> None:
         object.__setattr__(self, "original", original)
-        object.__setattr__(self, "call", call)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _own(self, "call")(*args, **kwargs)
+        object.__setattr__(self, "__call__", call)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_bound = instance is not None and hasattr(type(original_of(self)), "__get__")

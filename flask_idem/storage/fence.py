@@ -49,6 +49,8 @@ class Fence:
 
         insert = sa.insert(records).values(values).inline()
         self._insert = self._insert_unflushed = compile_(insert)
+        # A statement on the app's connection is often planned anew, and a shorter one sooner.
+        self._insert_for_ever = compile_(insert.values(expires_at=sa.null()))
         self._insert_if_absent = compile_(dialect.insert_if_absent(records).values(values).inline())
         self._replace = self._replace_unflushed = compile_(
             dialect.replace(records, values, as_seen)
@@ -124,7 +126,8 @@ class Fence:
         """
         driver, raw = self._database.dialect.driver, pooled.dbapi_connection
         try:
-            self._insert.run_and_commit(pooled, _values(record, None, retention_ms))
+            insert = self._insert_for_ever if retention_ms is None else self._insert
+            insert.run_and_commit(pooled, _values(record, None, retention_ms))
         except self._database.driver_error as error:
             # A COMMIT that fails ends its transaction, and the view should get its error unchanged.
             if driver.has_failed(raw):

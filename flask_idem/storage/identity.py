@@ -24,8 +24,7 @@ def digest(parts: Iterable[str | bytes]) -> bytes:
     hashed = sha256()
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
-        hashed.update(b"%d:" % len(data))
-        hashed.update(data)
+        hashed.update(b"%d:%b" % (len(data), data))
     return hashed.digest()
 
 

@@ -25,8 +25,13 @@ def may_have_key(request: Request, policy: Policy) -> bool:
     """Tell whether the request may have a key, without reading its body."""
     source = policy.key
     if isinstance(source, Header):
-        return source.name in request.headers
+        return _environ_key(source.name) in request.environ
     return isinstance(source, BodyField) or request.mimetype in FORM_TYPES
+
+
+@cache
+def _environ_key(header: str) -> str:
+    return "HTTP_" + header.upper().replace("-", "_")
 
 
 def read_key(request: Request, body: Body, policy: Policy) -> str | None:
@@ -34,8 +39,8 @@ def read_key(request: Request, body: Body, policy: Policy) -> str | None:
     source = policy.key
     sent: object
     if isinstance(source, Header):
-        sent = request.headers.get(source.name)
-        key = None if sent is None else _header_key(sent, source)
+        sent = request.environ.get(_environ_key(source.name))
+        key = None if sent is None else _header_key(str(sent), source)
     elif isinstance(source, BodyField):
         sent = _member(request, body, source.name)
         key = str(sent) if type(sent) in (str, int) else None

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import count
 
 import pytest
 import sqlalchemy as sa
@@ -120,3 +121,39 @@ def test_we_do_not_yield_to_a_greenlet_that_would_block_on_the_views_lock(bank, 
     bank.sql("INSERT INTO payment (amount) VALUES (0)")
     subprocess.run([sys.executable, "-c", PATCHED_LATE, database_url], check=True, timeout=60)
     assert bank.amounts() == [4]
+
+
+def pay_often(bank, view=None):
+    bank.route()(view or (lambda: (bank.add(), bank.session.commit(), {})[-1]))
+    assert [bank.post(key=f"key-{n}").status_code for n in range(20)] == [200] * 20
+    assert bank.amounts() == [5] * 20
+
+
+@pytest.mark.parametrize(("threshold", "wanted"), [(5, True), (None, False), (100, False)])
+def test_the_records_insert_is_prepared_only_beside_the_apps_statements(bank, threshold, wanted):
+    seen = []
+    on_each_connection(bank, lambda raw: setattr(raw, "prepare_threshold", threshold))
+
+    def view():
+        query = "SELECT count(*) FROM pg_prepared_statements WHERE name LIKE 'flask_idem%'"
+        seen.append(bank.run(query).scalar())
+        return (bank.add(), bank.session.commit(), {})[-1]
+
+    pay_often(bank, view)
+    assert (seen[0], seen[-1]) == (0, int(wanted))
+
+
+@pytest.mark.parametrize("reset", ["DISCARD ALL", "DEALLOCATE ALL"])
+@pytest.mark.parametrize("every", [1, 8])
+def test_an_app_may_drop_its_prepared_statements_at_check_in(bank, reset, every):
+    turns = count(1)
+
+    def drop(raw, _record):
+        if next(turns) % every == 0:
+            raw.autocommit = True
+            raw.execute(reset)
+            raw.autocommit = False
+
+    on_each_connection(bank, lambda raw: setattr(raw, "prepare_threshold", 0))
+    sa.event.listen(bank.engine, "checkin", drop)
+    pay_often(bank)

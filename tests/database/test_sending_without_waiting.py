@@ -1,5 +1,6 @@
-"""On psycopg 3 a response leaves before the reply to the write that stores it."""
+"""On psycopg 3 and PyMySQL a response leaves before the reply to the write that stores it."""
 
+import re
 import signal
 import threading
 import time
@@ -13,7 +14,7 @@ from tests.support.bank import IN_PROGRESS, Bank, Gate, in_parallel, is_replay, 
 from tests.support.processes import wait_until
 from tests.support.proxy import BlackHole
 
-pytestmark = pytest.mark.databases("postgresql")
+pytestmark = pytest.mark.databases("postgresql", "mariadb")
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,7 @@ def _no_wait_for_the_reply(request, monkeypatch):
 
 
 def is_store(sql):
-    return sql.startswith("UPDATE public.idempotency_records")
+    return bool(re.match(r"UPDATE \S+\.idempotency_records", sql))
 
 
 def states(bank):
@@ -116,7 +117,7 @@ def test_only_a_new_case_of_the_default_mode_is_looked_at_again(
         bank.sql(f"UPDATE idempotency_records SET written_at = written_at - ({age_ms})")
         with proxy.recording() as statements:
             assert problem(bank.post()) == IN_PROGRESS
-    assert (sum(sql.startswith("WITH") for sql in statements) > 1) == looks_again
+    assert (sum(sql.startswith(("WITH", "INSERT IGNORE")) for sql in statements) > 1) == looks_again
 
 
 @pytest.mark.parametrize("fault", [ConnectionError, BlackHole])
@@ -243,6 +244,7 @@ def test_any_other_last_write_is_waited_for(make_bank_beyond, proxy, view, optio
             request.result(0.2)
 
 
+@pytest.mark.databases("postgresql")
 def test_a_response_larger_than_the_sockets_buffers_has_all_left_before_the_answer(make_bank):
     bank, body = make_bank(IDEMPOTENCY_MAX_RESPONSE_BYTES=2**25), b"x" * 2**24
     bank.route()(lambda: (bank.pay(), body)[1])
@@ -264,3 +266,15 @@ def test_a_close_runs_the_apps_own_functions_once_the_response_is_stored(make_ba
     assert seen == []
     response.close()
     assert seen == [["done"]]
+
+
+@pytest.mark.databases("mariadb")
+def test_behind_a_pooler_for_mysql_the_write_is_waited_for(make_bank_beyond, proxy, monkeypatch):
+    monkeypatch.setattr("pymysql.Connection.thread_id", lambda _: 2**31)  # as a pooler would send
+    bank = make_bank_beyond()
+    bank.route()(bank.pay)
+    with ThreadPoolExecutor(1) as pool, holding_back(proxy):
+        request = pool.submit(bank.post)
+        wait_until(lambda: states(bank))
+        with pytest.raises(TimeoutError):
+            request.result(0.2)

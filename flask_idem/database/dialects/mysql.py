@@ -43,7 +43,8 @@ class MySQL(Dialect):
         self.send(raw, f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
         wait = max(int(lock_seconds), 1)
         self.send(raw, f"SET SESSION lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}")
-        return True
+        # A pooler makes up the id that it sends on connecting.
+        return bool(self.send(raw, f"SELECT 1 FROM DUAL WHERE CONNECTION_ID() = {raw.thread_id()}"))
 
     def survey(self, raw: Any, table: str) -> tuple[str | None, bool]:
         return self.send(raw, "SELECT DATABASE()")[0][0], False
