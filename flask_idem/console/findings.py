@@ -23,7 +23,7 @@ class Findings(NamedTuple):
 
 def findings_for(record_id: bytes, record: StoredKey | None) -> Findings:
     store = current_runtime().store
-    (stored,) = store.cases.read([record_id])
+    stored = store.cases.read_one(record_id)
     name = stored.task and stored.task.name
     task = outbox_of(current_app).tasks.get(name) if name and record and record.is_undone else None
     return Findings(

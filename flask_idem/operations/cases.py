@@ -151,7 +151,7 @@ def _selection(filters: Choice) -> Selection:
 
 
 def find_one(runtime: Runtime, case_id: str) -> RecoveryCase | None:
-    (stored,) = runtime.store.cases.read([id_of(case_id)])
+    stored = runtime.store.cases.read_one(id_of(case_id))
     return describe(runtime.store, stored) if stored.is_case else None
 
 

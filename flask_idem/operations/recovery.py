@@ -47,8 +47,8 @@ def recovering(view: View, recover: Recover) -> View:
 def _case_of(attempt: Attempt) -> RecoveryCase:
     store, operation = attempt.runtime.store, attempt.operation
     assert operation is not None
-    read = partial(store.cases.read, [operation.id])
-    (stored,) = attempt.router.run_at_gate(lambda pooled: store.database.on(pooled, read))
+    read = partial(store.cases.read_one, operation.id)
+    stored = attempt.router.run_at_gate(lambda pooled: store.database.on(pooled, read))
     # A task's case is for its worker or an operator, and so are steps that have changed.
     if (
         stored.task

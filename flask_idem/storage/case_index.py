@@ -81,6 +81,15 @@ class CaseIndex:
         self._tasks = tasks
         self._now = database.dialect.now
         self._resume_ms = resume_ms
+        #: The query of the records, and then that of the tasks if the app has any.
+        self._sources = {
+            self._records: entries.add_columns(self._record_is_case().label("is_case"))
+        }
+        self._sources |= {} if tasks is None else {tasks: sa.select(tasks)}
+        self._by_id = [
+            database.compile(query.where(table.c.id == sa.bindparam("id", None, table.c.id.type)))
+            for table, query in self._sources.items()
+        ]
 
     def now(self) -> int:
         return int(self._database.rows(sa.select(self._now))[0][0])
@@ -123,10 +132,13 @@ class CaseIndex:
             rows = self._database.rows(query.with_for_update() if lock else query)
             return {row.id: row for row in rows}
 
-        entries = self._entries.add_columns(self._record_is_case().label("is_case"))
-        records = by_id(self._records, entries)
-        tasks = {} if self._tasks is None else by_id(self._tasks, sa.select(self._tasks))
-        return [Stored(id_, records.get(id_), tasks.get(id_)) for id_ in ids]
+        found = [by_id(*source) for source in self._sources.items()] + [{}]
+        return [Stored(id_, found[0].get(id_), found[1].get(id_)) for id_ in ids]
+
+    def read_one(self, id_: bytes) -> Stored:
+        """Do as ``read`` does for one id, by statements that are compiled once."""
+        found = [self._database.rows(query, {"id": id_}) for query in self._by_id] + [[]]
+        return Stored(id_, *(rows[0] if rows else None for rows in found[:2]))
 
     def _cases(self) -> sa.Subquery:
         """Select each case's id, route, time and kind. A case of format 2 has no kind."""

@@ -48,6 +48,7 @@ class Store:
         #: How long steps wait for a retry, before a worker or an operator takes them over.
         self.resume_ms = int(settings.resume_seconds * 1000)
         self._tasks: TaskQueue | None = None
+        self._cases: dict[sa.Table | None, CaseIndex] = {}
 
     @property
     def tasks(self) -> TaskQueue | None:
@@ -66,8 +67,10 @@ class Store:
 
     @property
     def cases(self) -> CaseIndex:
-        tasks = self.tasks.table if self.tasks else None
-        return CaseIndex(self.database, self.inventory.entries, tasks, self.resume_ms)
+        entries, tasks = self.inventory.entries, self.tasks.table if self.tasks else None
+        if tasks not in self._cases:
+            self._cases[tasks] = CaseIndex(self.database, entries, tasks, self.resume_ms)
+        return self._cases[tasks]
 
     def task_queue(self) -> TaskQueue:
         """Return the task queue, or raise if this app's database has no table of tasks."""
