@@ -11,7 +11,10 @@ from .errors import CaseKindName, Reason
 
 log = logging.getLogger("flask_idem")
 
-Kind = Literal["completed", "recovered", "replayed", "refused", "failed", "unprotected"] | Reason
+Kind = (
+    Literal["completed", "recovered", "replayed", "refused", "failed", "unprotected", "ignored"]
+    | Reason
+)
 
 outcome_reached = Namespace().signal(
     "idempotency-outcome-reached",
@@ -28,8 +31,9 @@ class Outcome:
     """Describes how one guarded request ended. It holds no key, caller or body.
 
     :param kind: ``"completed"``, ``"recovered"`` (by ``recover``), ``"replayed"``, ``"refused"``
-        (under 500, and not stored), ``"failed"``, ``"unprotected"``, or the ``reason`` of the
-        guard's error.
+        (under 500, and not stored), ``"failed"``, ``"unprotected"`` (no key was sent),
+        ``"ignored"`` (a key was sent, and the route stores none), or the ``reason`` of the guard's
+        error.
     :param route: The method and URL rule, such as ``POST /orders/<int:id>/void``.
     :param policy: The name of the route's policy.
     :param status: The response's status, or ``None`` if the request ended in an exception that the

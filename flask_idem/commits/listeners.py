@@ -6,12 +6,13 @@ get a ``JoiningListener``, and the rest an ``AheadListener``. Both report to ``W
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from ..database.dialects import Dialect
+from ..database.dialects import UNKNOWN_DIALECT, Detector, Dialect, assume_a_write
 from ..storage.records import Record, Written
 from .authors import Author
 from .connection import TrackedConnection, in_database, merged
@@ -28,6 +29,7 @@ from .statements import (
     may_write,
     read_statement,
 )
+from .threads import current_thread
 from .writes import Loss, Writes
 
 
@@ -291,8 +293,8 @@ class AheadListener:
 
     The connection belongs to an engine that ``db`` does not own, to an async engine, to a driver
     that we do not know, or to another thread. ``engine`` is ``None`` if it came straight from a
-    pool. On an engine that ``db`` does own, a query that calls a function goes ahead too, unless it
-    is rolled back before the view answers.
+    pool. A query that calls a function goes ahead too, unless it is rolled back before the view
+    answers, or the database says that it has not written.
     """
 
     #: Whether a write of the open transaction has gone ahead.
@@ -306,8 +308,11 @@ class AheadListener:
         self._engine = engine
         self._dialect = dialect
         self._is_owned = is_owned
-        # SQLite has no stored functions.
-        self._may_call_the_apps_functions = is_owned and not (engine and engine.name == "sqlite")
+        # SQLite has no stored functions. An unknown database cannot say what one has done.
+        is_sqlite = engine is not None and engine.name == "sqlite"
+        self._may_call_the_apps_functions = not is_sqlite and (
+            is_owned or dialect is not UNKNOWN_DIALECT
+        )
 
     def before_statement(
         self,
@@ -328,9 +333,11 @@ class AheadListener:
                     writes.hold.before_write_elsewhere()
             self._record_ahead(author, {table: []})
         elif self._may_call_the_apps_functions and calls_a_function(sql):
-            writes.open_doubts[self] = in_database({}, self._engine)
-            if self.driver.autocommits(pooled.dbapi_connection):
-                self._before_commit()
+            if not self.driver.autocommits(raw := pooled.dbapi_connection):
+                writes.open_doubts[self] = writes.open_doubts.get(self) or self._doubt(raw)
+            elif "FROM pg_catalog." not in sql:  # Reflection calls many, and only reads.
+                self._record_ahead(author, {})
+                self._end_transaction()
         elif self in writes.open_doubts and read_statement(sql, self._dialect).kind is Kind.COMMIT:
             self._before_commit()
         return False
@@ -343,8 +350,24 @@ class AheadListener:
         self._end_transaction()
         rollback()
 
+    def _doubt(self, raw: object) -> Callable[[], Written]:
+        """Return a function that gives what the transaction may have written from now on."""
+        thread = current_thread()
+        detector: Detector = assume_a_write
+        with suppress(Exception):  # The app's own statement will meet the same error.
+            detector = self._dialect.detector(raw, False)
+
+        def find_written() -> Written:
+            with suppress(Exception):
+                can_ask = thread == current_thread() and not self.driver.is_busy(raw)
+                if can_ask and not detector(False):
+                    return {}
+            return in_database({}, self._engine)
+
+        return find_written
+
     def _before_commit(self) -> None:
-        if self in self.writes.open_doubts:
+        if (find_written := self.writes.open_doubts.get(self)) and find_written():
             self._record_ahead(self.writes.authors.of_statement(), {})
         self._end_transaction()
 

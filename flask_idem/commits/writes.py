@@ -48,8 +48,8 @@ class Writes:
         self.fatal = FatalError()
         #: The connections that we follow, by the id of the driver's connection.
         self.connections: dict[int, TrackedConnection] = {}
-        #: By its listener, what each other connection may have written and has yet to commit.
-        self.open_doubts: dict[object, Written] = {}
+        #: By its listener, a way to find what each other connection may have yet to commit.
+        self.open_doubts: dict[object, Callable[[], Written]] = {}
 
     def close(self) -> None:
         self.connections.clear()
@@ -95,8 +95,9 @@ class Writes:
         if (journal := self.journal) and self.counts_threads:
             with journal.lock:  # A thread that is going ahead gets to finish that.
                 self.counts_threads = False
-                for written in list(self.open_doubts.values()):
-                    journal.committed(written)
+                for find_written in list(self.open_doubts.values()):
+                    if written := find_written():
+                        journal.committed(written)
 
     def count_for_outer(self, written: Written | None = None) -> None:
         """Count what this request is about to leave as a write of the request that made it."""

@@ -150,10 +150,16 @@ class Exchange:
             self.capture = Capture(self.attempt, self._runtime.settings.max_response_bytes)
             after_this_request(self._resume_view)
         else:
-            self._reporter.note_no_key()
+            self._reporter.note_unguarded(has_key=is_write and self._has_ignored_key())
         self.attempt.start(self.route.terms, reserved)
         if reserved and shown_again.keeps_key(self.route.terms.policy):
             shown_again.offer_key(self._request, self.attempt)
+
+    def _has_ignored_key(self) -> bool:
+        request, terms = self._request, self.route.terms
+        if terms.stores or not may_have_key(request, terms.policy):
+            return False
+        return not terms.reads_key or key_of(request, terms, self._runtime.settings) is not None
 
     def _reserve(self) -> tuple[Operation, Finding] | None:
         runtime, terms, attempt = self._runtime, self.route.terms, self.attempt

@@ -30,8 +30,8 @@ class Reporter:
     def reach_gate(self, *, is_write: bool) -> None:
         self.is_due = is_write
 
-    def note_no_key(self) -> None:
-        self.kind = "unprotected"
+    def note_unguarded(self, *, has_key: bool) -> None:
+        self.kind = "ignored" if has_key else "unprotected"
 
     def note_own_answer(self, kind: Kind) -> None:
         self.kind, self.is_due = kind, True

@@ -110,7 +110,7 @@ class TwiceHooks:
             self._entries.append(Entry.of(self._test, send, None))
 
     def _note_outcome(self, _app: Flask, outcome: Outcome) -> None:
-        if outcome.kind in ("completed", "refused", "failed", "unprotected"):
+        if outcome.kind in ("completed", "refused", "failed", "unprotected", "ignored"):
             self._reached.add(outcome.route)
 
     def _add_routes(self, app: Flask) -> None:

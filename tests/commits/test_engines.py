@@ -300,3 +300,29 @@ def test_a_listener_that_creates_a_function_frees_the_key(bank):
     sa.event.listen(bank.engine, "begin", lambda c: c.connection.create_function("f", 0, int))
     bank.route()(lambda: ([bank.Payment.query.count()], 503))
     assert [bank.post().status_code for _ in range(2)] == [503, 503]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+@pytest.mark.parametrize("way", WAYS)
+def test_a_functions_write_on_the_views_own_engine_is_made_once(bank, database, way):
+    body = f"AS '{INSERT}; SELECT 1' LANGUAGE sql"
+    body = body if database == "postgresql" else f"BEGIN {INSERT}; RETURN 1; END"
+    bank.sql(f"CREATE FUNCTION post() RETURNS int {body}")
+    bank.route()(lambda: WAYS[way](bank.engine.url, "SELECT post()") or ("", 500))
+    assert (bank.post().status_code, problem(bank.post())) == (500, UNKNOWN)
+    assert bank.amounts() == [5]
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_function_that_only_reads_in_a_transaction_that_stays_open_frees_the_key(bank):
+    connections = []
+
+    @bank.route()
+    def view():
+        connections.append(own_engine(bank.engine.url).connect())
+        connections[-1].execute(sa.text("SELECT version()"))
+        return "", 500
+
+    assert [bank.post().status_code for _ in range(2)] == [500, 500]
+    for connection in connections:
+        connection.close()

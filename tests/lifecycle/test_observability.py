@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from flask_idem import GiveUp, attempt, case_opened, otel, outcome_reached
+from flask_idem import GiveUp, attempt, case_opened, otel, outcome_reached, policies
 from flask_idem.database.database import Deadlines
 from flask_idem.otel import instrument
 from tests.support.bank import KEY, THREE, Bank, is_replay
@@ -47,6 +47,18 @@ def test_each_request_sends_one_frozen_outcome(bank, caplog):
     assert not any(text in caplog.text for text in (KEY, "forged"))
     with pytest.raises(dataclasses.FrozenInstanceError):
         outcomes[0].kind = "completed"
+
+
+@pytest.mark.parametrize(
+    ("policy", "is_replay_on"), [("DEFAULT", False), ("TANITAR", True), ("BODY", False)]
+)
+def test_a_key_that_is_ignored_is_told_from_none(make_bank, policy, is_replay_on):
+    bank, kinds = make_bank(IDEMPOTENCY_REPLAY_ENABLED=is_replay_on), []
+    in_body = dataclasses.replace(policies.DEFAULT, key=policies.BodyField("key"))
+    bank.route(required=False, policy=policies.BUILT_IN.get(policy, in_body))(dict)
+    with outcome_reached.connected_to(lambda _, outcome: kinds.append(outcome.kind), bank.app):
+        bank.post(json={"key": KEY}), bank.post(key=None)
+    assert kinds == ["ignored", "unprotected"]
 
 
 def test_a_failing_listener_changes_nothing(bank, caplog):
