@@ -174,6 +174,9 @@ class Idempotency:
 
             bonus = idem.once("welcome bonus", user.id, lambda: pay_bonus(user))
 
+        A concurrent call waits for that transaction. It may instead fail on a deadlock or a
+        serialization error, and should then be retried.
+
         :param name: The kind of operation. Each name has keys of its own.
         :param key: A str, an int, a UUID or a tuple of them.
         :param function: The work, which is called with no arguments and must not commit. Its result

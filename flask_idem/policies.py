@@ -300,7 +300,7 @@ FORM = Policy(
     unauthenticated=Problem(400, "IDEMPOTENCY_BROWSER_UNKNOWN"),
 )
 
-#: For a route that serves both a form and ``fetch``.
+#: For a route that serves both a form and ``fetch``. A retry must send its key in the same place.
 HEADER_OR_FORM = Policy(name="HEADER_OR_FORM", for_forms=FORM)
 
 BUILT_IN = {

@@ -1,1 +1,1 @@
-"""Work in the background: renewing leases, storing late outcomes, sweeping and running tasks."""
+"""Renews leases, stores late outcomes, sweeps and runs tasks, all in the background."""

@@ -115,6 +115,10 @@ class Conclusion:
             self.settle()
 
     def _may_send_without_waiting(self) -> bool:
+        """Tell whether a prompt retry would look again, and a lost write could be made again.
+
+        The client also waits for a stream, and wherever ``Journal.send_outcome`` declines.
+        """
         leases = self._runtime.leases
         return (
             self._runtime.store.database.sends_without_waiting

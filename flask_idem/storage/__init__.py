@@ -1,1 +1,1 @@
-"""Our tables, the statements on them and the formats of what they hold. It knows no Flask."""
+"""Holds our tables, the statements on them and the formats of their rows. It knows no Flask."""

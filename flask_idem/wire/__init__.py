@@ -1,1 +1,1 @@
-"""Reading requests and writing responses. Nothing here runs SQL."""
+"""Reads requests and writes responses. Nothing here runs SQL."""

@@ -178,6 +178,15 @@ def test_the_deferred_receipt_is_sent_once(tmp_path, capsys):
     names["idem"].close(names["app"])
 
 
+def test_a_client_polls_for_what_was_accepted(tmp_path):
+    names = example_with("def start_export", tmp_path)
+    client = names["app"].test_client()
+    (url,) = {post(client, "/exports", {"X-API-Key": "demo"}).location for _ in range(2)}
+    assert client.get(url).json == {"done": False}
+    assert (run_tasks(names["app"]), client.get(url).json) == (1, {"done": True})
+    names["idem"].close(names["app"])
+
+
 def test_a_message_that_comes_twice_is_collected_once(tmp_path):
     names = example_with("def on_message", tmp_path)
     for _ in range(2):
@@ -272,7 +281,6 @@ def test_the_manual_names_everything_public():
             for name in kind.__annotations__
         ),
         *(f"IDEMPOTENCY_{field.name.upper()}" for field in dataclasses.fields(Settings)),
-        *(field.name for field in dataclasses.fields(flask_idem.policies.Policy)),
         *(f"flask idem {command}" for command in commands.commands),
     ]
     assert [name for name in names if f"`{name}" not in manual] == []

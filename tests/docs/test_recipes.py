@@ -1,71 +1,18 @@
 """The manual's longer recipes, as they are printed, on top of the README's app."""
 
-import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from sqlalchemy import text
 
 from flask_idem.testing import run_tasks
 from tests.support.processes import Server, send_signal, wait_until
 from tests.support.redis import redis_server  # noqa: F401
-from tests.support.servers import PROJECT
 
 pytestmark = pytest.mark.databases("sqlite", "postgresql", "mariadb")
 sqlite_only = pytest.mark.databases("sqlite")
-
-
-def first_block(page, heading):
-    section = (PROJECT / page).read_text().split(f"# {heading}\n")[1]
-    return re.search(r"^```python.*?\n(.*?)^```", section, re.M | re.S)[1]
-
-
-class Recipe:
-    def __init__(self, source, **names):
-        self.source, self.names = source, {"__name__": "bank", **names}
-        exec(source, self.names)
-        self.app, self.db = self.names["app"], self.names["db"]
-        with self.app.app_context():
-            self.db.create_all()
-
-    def post(self, path, body, key="first", caller="demo"):
-        headers = {"X-API-Key": caller, "Idempotency-Key": key}
-        return self.app.test_client().post(path, json=body, headers=headers)
-
-    def sql(self, statement):
-        with self.app.app_context(), self.db.engine.begin() as connection:
-            result = connection.execute(text(statement))
-            return result.scalars().all() if result.returns_rows else None
-
-    def amounts(self):
-        return self.sql("SELECT amount FROM payment ORDER BY id")
-
-    def close(self):
-        self.names["idem"].close(self.app)
-        with self.app.app_context():
-            self.db.engine.dispose()
-
-
-@pytest.fixture
-def cook(database_url, request):
-    def cook(page, heading, *changes, **names):
-        # The tests say when tasks run.
-        settings = f'{database_url!r}\napp.config["IDEMPOTENCY_POLL_SECONDS"] = 0'
-        base = first_block("README.md", "flask_idem").replace('"sqlite:///bank.db"', settings)
-        block = first_block(f"docs/{page}.md", heading)
-        for old, new in changes:
-            assert old in block
-            block = block.replace(old, new)
-        if "Idempotency(" in block:
-            base = re.sub(r"^idem = .*", "", base, flags=re.M)
-        recipe = Recipe(base + block, **names)
-        request.addfinalizer(recipe.close)
-        return recipe
-
-    return cook
 
 
 def is_replay(response):

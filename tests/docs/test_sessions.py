@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
-from tests.docs.test_recipes import first_block
+from tests.docs.recipes import first_block
 from tests.support.bank import is_replay
 
 HEADERS = {"X-API-Key": "demo", "Idempotency-Key": "first"}
