@@ -62,7 +62,8 @@ def show(runtime: Runtime, response: bool, as_json: bool, **which: Any) -> None:
     if not (reports := list(by_id.values())):
         raise click.ClickException(
             "There is no trace of that key, so a request with it would run. It may still have gone"
-            " through, since records expire. `flask idem history` shows whether it was freed."
+            " through, since records expire and a route may store none. `flask idem history` shows"
+            " whether it was freed."
         )
     # A key has a record for each version of a form, and for each place in which it was sent.
     if as_json and len(reports) > 1:

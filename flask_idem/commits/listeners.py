@@ -7,6 +7,7 @@ get a ``JoiningListener``, and the rest an ``AheadListener``. Both report to ``W
 
 from collections.abc import Callable
 from contextlib import suppress
+from weakref import ref
 
 import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
@@ -28,6 +29,7 @@ from .statements import (
     calls_a_function,
     may_write,
     read_statement,
+    reads_the_last_result,
 )
 from .threads import current_thread
 from .writes import Loss, Writes
@@ -333,11 +335,7 @@ class AheadListener:
                     writes.hold.before_write_elsewhere()
             self._record_ahead(author, {table: []})
         elif self._may_call_the_apps_functions and calls_a_function(sql):
-            if not self.driver.autocommits(raw := pooled.dbapi_connection):
-                writes.open_doubts[self] = writes.open_doubts.get(self) or self._doubt(raw)
-            elif "FROM pg_catalog." not in sql:  # Reflection calls many, and only reads.
-                self._record_ahead(author, {})
-                self._end_transaction()
+            self._before_call(author, pooled, sql)
         elif self in writes.open_doubts and read_statement(sql, self._dialect).kind is Kind.COMMIT:
             self._before_commit()
         return False
@@ -347,24 +345,35 @@ class AheadListener:
         commit()
 
     def rollback(self, pooled: PoolProxiedConnection, rollback: Callable[[], None]) -> None:
+        if self in self.writes.open_doubts and self.driver.autocommits(pooled.dbapi_connection):
+            self._before_commit()  # There is nothing left to roll back.
         self._end_transaction()
         rollback()
 
-    def _doubt(self, raw: object) -> Callable[[], Written]:
-        """Return a function that gives what the transaction may have written from now on."""
-        thread = current_thread()
+    def _before_call(self, author: Author, pooled: PoolProxiedConnection, sql: str) -> None:
+        """Put the connection in doubt, since a query is about to call a function."""
+        writes, raw = self.writes, pooled.dbapi_connection
+        if (autocommits := self.driver.autocommits(raw)) and author is not Author.VIEW:
+            self._record_ahead(author, {})
+            return
+        if self in writes.open_doubts or self._has_gone_ahead:
+            return
+        if autocommits and writes.journal:
+            writes.journal.open_case({})  # It is withdrawn if nothing turns out to be written.
+        thread, held = current_thread(), ref(pooled)
         detector: Detector = assume_a_write
         with suppress(Exception):  # The app's own statement will meet the same error.
-            detector = self._dialect.detector(raw, False)
+            if not reads_the_last_result(sql):
+                detector = self._dialect.detector(raw, False)
 
         def find_written() -> Written:
             with suppress(Exception):
-                can_ask = thread == current_thread() and not self.driver.is_busy(raw)
-                if can_ask and not detector(False):
+                is_ours = thread == current_thread() and (now := held()) and now.is_valid
+                if is_ours and not (self.driver.is_busy(raw) or detector(False)):
                     return {}
             return in_database({}, self._engine)
 
-        return find_written
+        writes.open_doubts[self] = find_written
 
     def _before_commit(self) -> None:
         if (find_written := self.writes.open_doubts.get(self)) and find_written():

@@ -115,7 +115,7 @@ _NO_CALLS = frozenset(
     ALL AND ANY AS BETWEEN BY CASE DISTINCT ELSE EXCEPT EXISTS FILTER FROM HAVING IN INTERSECT JOIN
     LATERAL LIKE LIMIT NOT ON OR OVER SELECT THEN UNION USING VALUES WHEN WHERE
     ABS AVG CAST COALESCE CONCAT COUNT DATE DATE_TRUNC EXTRACT GREATEST LEAST LENGTH LOWER MAX MIN
-    NOW NULLIF NUMERIC ROUND ROW_NUMBER SUM UPPER VARCHAR
+    FOUND_ROWS NOW NULLIF NUMERIC ROUND ROW_COUNT ROW_NUMBER SUM UPPER VARCHAR
     """.split()  # noqa: SIM905
 )
 _INTO = re.compile(r"\bINTO\b")
@@ -156,6 +156,11 @@ def may_write(sql: str) -> bool:
 def calls_a_function(sql: str) -> bool:
     """Tell whether the text calls anything but the commonest built-in functions."""
     return not _NO_CALLS.issuperset(_BEFORE_BRACKET.findall(_code(sql)))
+
+
+def reads_the_last_result(sql: str) -> bool:
+    """Tell whether a statement of ours just before this one would change its answer, on MySQL."""
+    return bool(re.search(r"\b(?:ROW_COUNT|FOUND_ROWS)\b", sql, re.I))
 
 
 @_remembered

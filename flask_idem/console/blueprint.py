@@ -77,11 +77,15 @@ def _add_headers(response: Response) -> Response:
 
 
 def _keep_what_was_typed(response: Response) -> Response:
-    """Replace a redirect to the app's sign-in, which would drop the form that was sent."""
-    if request.method != "POST" or operator() or not response.location:
+    """Replace the app's own request to sign in, which would drop the form that was sent."""
+    is_refusal = response.status_code in (401, 403)
+    if request.method != "POST" or operator() or not (is_refusal or response.location):
         return response
-    advice = "Nothing was changed. Sign in, and open the page again."
-    return _render_error_page(ErrorPage(403, "You are not signed in", advice, response.location))
+    status, link = response.status_code if is_refusal else 403, response.location
+    advice = "Nothing was changed. Sign in as an operator, and open the page again."
+    page = _render_error_page(ErrorPage(status, "You may not use this console", advice, link))
+    page.headers.setlist("WWW-Authenticate", response.headers.getlist("WWW-Authenticate"))
+    return page
 
 
 def _render_refused_form(error: HTTPException) -> Response:

@@ -78,6 +78,7 @@ def _listing(
         for guesses, found in readings(inputs.text("after")):
             if rows := list(islice(found, PAGE_SIZE + 1)):
                 matched = guesses
+            if rows or "exact" in request.args:  # The console's own links need no guesses.
                 break
     except (BadInput, UsageError) as error:
         if not any(request.args.values()):

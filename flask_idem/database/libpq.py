@@ -78,11 +78,12 @@ class LibpqSender:
             self._queue(values, name)
             pgconn.send_query_params(b"COMMIT", None)
             pgconn.pipeline_sync()
-            self._raw.wait(self._end_pipeline(replies))
-            if name:
+            results = self._raw.wait(self._end_pipeline(replies))
+            if name and results[0].status != _FAILED:
                 cache[key] = name
+            self._checked(results)
 
-    def _end_pipeline(self, replies: int) -> PQGen[None]:
+    def _end_pipeline(self, replies: int) -> PQGen[list[PGresult]]:
         results: list[PGresult] = []
         try:
             yield from generators.send(self._pgconn)
@@ -92,7 +93,7 @@ class LibpqSender:
         except OperationalError:
             self._checked(results)  # A server that has ended the session may have said why.
             raise
-        self._checked(results)
+        return results
 
     def _queue(self, values: Values, name: bytes | None) -> None:
         dumped = [

@@ -428,7 +428,7 @@ class Attempt:
         self.state.free()
 
     def on_commit(self, function: Callable[[], object]) -> None:
-        if self.state.is_in_recover:
+        if self.state.is_recovery and self.authors.running is Author.VIEW:
             self._refuse_in_recovery()
         self.callbacks.add(function)
 

@@ -110,6 +110,9 @@ class Steps:
             if self.is_in_task and has_failed and (had_progress or (journal and journal.steps)):
                 self.has_inner_failure = True
 
+    def note_inner_failure(self) -> None:
+        self.has_inner_failure |= self._journal is not None and bool(self._journal.steps)
+
     def stop_as_unknown(self, what: str, mistake: UsageError) -> NoReturn:
         """Leave a case, even if the error is caught. Another try would only repeat the effects."""
         self._state.forbid_freeing()

@@ -65,7 +65,7 @@ class KeyRecord:
 
     :param id: The record's id.
     :param state: ``"running"``, ``"completed"``, ``"unfinished"``, ``"unknown"`` or
-        ``"discarded"``. The last means that an operator has dropped the work before it finished.
+        ``"discarded"``. The last means that the work was discarded or erased before it was settled.
     :param route: The method and URL rule, or ``None`` until the attempt has stored something.
     :param written_at: When the record was last written, or ``None`` if it has not been.
     :param expires_at: When the record expires, or ``None`` if there is none or it is kept for ever.

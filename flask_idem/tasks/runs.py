@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from traceback import walk_tb
 
 from flask import current_app
 from msgspec.structs import replace
@@ -139,9 +140,25 @@ def _call(attempt: Attempt, task: Definition, arguments: str) -> object:
         attempt.steps.is_give_up_own = vars(error).get(_LEFT_A_TASK_AT, -1) < began
         vars(error)[_LEFT_A_TASK_AT] = next(serial_numbers)
         raise
+    except Exception as error:
+        if _is_from_another_task(error):  # On a thread of its own, its call has told us nothing.
+            attempt.steps.note_inner_failure()
+        raise
     if not attempt.state.free_was_called:
         attempt.steps.returned.add(task.name)
     return value
+
+
+def _is_from_another_task(caught: BaseException) -> bool:
+    """Tell whether the error, or one behind it, has come out of a task before the present one."""
+    pending, seen, calls = [caught], set(), set()
+    while pending:
+        if id(error := pending.pop()) not in seen:
+            seen.add(id(error))
+            calls |= {f for f, _ in walk_tb(error.__traceback__) if f.f_code is _call.__code__}
+            group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+            pending += filter(None, (error.__cause__, error.__context__, *group))
+    return len(calls) > 1
 
 
 def payload_after(attempt: Attempt, task_id: bytes, call: Call) -> bytes | None:

@@ -326,3 +326,29 @@ def test_a_function_that_only_reads_in_a_transaction_that_stays_open_frees_the_k
     assert [bank.post().status_code for _ in range(2)] == [500, 500]
     for connection in connections:
         connection.close()
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_function_that_only_reads_in_autocommit_mode_frees_the_key(bank):
+    bank.route()(lambda: WAYS["autocommit"](bank.engine.url, "SELECT version()") or ("", 500))
+    assert ([bank.post().status_code for _ in range(2)], bank.count("records")) == ([500] * 2, 0)
+
+
+@pytest.mark.databases("mariadb")
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("UPDATE payment SET amount = 2", "SELECT ROW_COUNT()"),
+        ("SELECT SQL_CALC_FOUND_ROWS id FROM payment LIMIT 1", "SELECT CEILING(FOUND_ROWS())"),
+    ],
+)
+def test_no_question_of_ours_comes_between_a_statement_and_its_count(bank, first, second):
+    bank.sql("INSERT INTO payment (amount) VALUES (1), (1), (1), (1), (1)")
+
+    @bank.route()
+    def view():
+        with own_engine(bank.engine.url).begin() as connection:
+            connection.execute(sa.text(first))
+            return [int(connection.scalar(sa.text(second)))]
+
+    assert bank.post().json == [5]

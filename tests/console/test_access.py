@@ -4,6 +4,8 @@ import pytest
 from flask import abort, redirect
 from jinja2 import DictLoader
 from markupsafe import Markup
+from werkzeug.datastructures import WWWAuthenticate
+from werkzeug.exceptions import Forbidden, Unauthorized
 
 from flask_idem import UsageError
 from tests.console.desk import ROOT, Desk, words
@@ -44,6 +46,24 @@ def test_authorize_may_be_async_and_may_redirect(bank):
         abort(redirect("/sign-in"))
 
     assert Desk(bank, to_sign_in).get("/").location == "/sign-in"
+
+
+@pytest.mark.parametrize(
+    "refusal", [Unauthorized(www_authenticate=WWWAuthenticate("basic")), Forbidden()]
+)
+def test_what_was_typed_outlives_the_apps_own_refusal(bank, refusal):
+    def authorize():
+        if not names:
+            raise refusal
+        return names[0]
+
+    names = ["Olga"]
+    desk = Desk(bank, authorize)
+    form = desk.form(case := desk.open_case(), "free")
+    names.clear()
+    page = desk.post(case, form)
+    assert (page.status_code, form["reason"] in page.text) == (refusal.code, True)
+    assert ("WWW-Authenticate" in page.headers) == (page.status_code == 401)
 
 
 def test_a_mistake_in_authorize_is_not_shown_to_a_stranger(bank, caplog):

@@ -7,6 +7,7 @@ import pytest
 from flask_idem import idempotent
 from tests.console.desk import heading, link, words
 from tests.support.bank import KEY, THREE, Gate
+from tests.tasks.test_keys import in_context
 
 pytestmark = pytest.mark.databases(*THREE)
 once = pytest.mark.databases("sqlite")
@@ -130,6 +131,10 @@ def test_a_refunded_payout_names_the_task_that_undoes_it(desk, bank):
         assert "taken effect" not in words(page)
     assert "refund waiting" in words(desk.client.get(link(page, "queued tasks")))
     assert "confirmed" not in page.text  # Its hold does not stay.
+
+    bank.work()
+    in_context(bank, bank.task(lambda: None, name="refund_fee").defer)
+    assert "No task matches" in words(desk.client.get(link(page, "queued tasks")))
 
 
 def test_a_running_request(desk, bank):

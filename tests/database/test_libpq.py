@@ -157,3 +157,18 @@ def test_an_app_may_drop_its_prepared_statements_at_check_in(bank, reset, every)
     on_each_connection(bank, lambda raw: setattr(raw, "prepare_threshold", 0))
     sa.event.listen(bank.engine, "checkin", drop)
     pay_often(bank)
+
+
+def test_commits_that_fail_leave_no_more_prepared_statements(make_bank):
+    bank, seen = make_bank(TESTING=False), []
+    bank.sql("CREATE TABLE seat (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+
+    @bank.route()
+    def view():
+        query = "SELECT count(*) FROM pg_prepared_statements WHERE name LIKE 'flask_idem%'"
+        seen.append(bank.run(query).scalar())
+        bank.run("INSERT INTO seat VALUES (1), (1)")
+        bank.session.commit()
+
+    assert {bank.post(key=f"key-{n}").status_code for n in range(20)} == {500}
+    assert max(seen) <= 1

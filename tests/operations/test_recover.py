@@ -6,7 +6,7 @@ from functools import wraps
 
 import pytest
 import sqlalchemy as sa
-from flask import abort, redirect, render_template_string, request, session
+from flask import abort, after_this_request, redirect, render_template_string, request, session
 from flask.views import MethodView
 
 from flask_idem import UsageError, attempt, idempotent, outcome_reached, policies
@@ -323,3 +323,13 @@ def test_only_the_outermost_guard_takes_it(bank):
 
     with pytest.raises(UsageError, match="outermost @idempotent"):
         bank.app.add_url_rule("/pay", view_func=Pay.as_view("pay"))
+
+
+def test_nor_does_it_write_by_a_callback_that_it_registers_later(bank):
+    def recover(case):
+        after_this_request(lambda response: attempt.on_commit(lambda: bank.pay(9)) and response)
+        return found(case)
+
+    with_a_case(bank, recover)
+    bank.post()
+    assert (bank.amounts(), len(bank.cases())) == ([5], 1)

@@ -98,3 +98,20 @@ def test_an_unstorable_result_is_a_case_even_if_caught_and_freed(bank, where):
         for _ in range(3):
             bank.post()
     assert (len(charges), len(bank.cases())) == (1, 1)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_inner_tasks_error_on_another_thread_does_not_refund(bank, is_wrapped):
+    refund = bank.task(lambda: bank.add(5) and None, name="refund")
+    mail = bank.task(lambda: 1 / 0, name="mail")
+
+    @bank.task(on_give_up=refund, retries=0)
+    def pay_out():
+        attempt.step("send", lambda: bank.add(-5) and None)
+        with ThreadPoolExecutor(1) as pool:
+            error = pool.submit(in_context, bank, mail).exception()
+        raise ExceptionGroup("", [error]) if is_wrapped else error
+
+    in_context(bank, pay_out.defer)
+    bank.work(), bank.work()
+    assert (bank.amounts(), len(bank.cases())) == ([-5], 1)
