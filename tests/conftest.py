@@ -48,8 +48,11 @@ def pytest_addoption(parser):
         help="run only the tests that use this server. MySQL takes MariaDB's place",
     )
     parser.addoption(
-        "--one-database", action="store_true", help="run each test on just one of its databases"
+        "--one-database",
+        action="store_true",
+        help="run each test on just one of its databases and kinds of session",
     )
+    parser.addoption("--except-in", metavar="PATH", help="leave this folder out of --one-database")
 
 
 def pytest_generate_tests(metafunc):
@@ -61,10 +64,17 @@ def pytest_generate_tests(metafunc):
         [n for n in names if isinstance(n, str)],
         crc32(metafunc.function.__name__.encode()),
     )
-    if metafunc.config.getoption("one_database"):
-        names = [quick[turn % len(quick)]]
-    if metafunc.config.getoption("one_database") or not _runs_on_any_session(metafunc):
+    spared = metafunc.config.getoption("except_in")
+    is_spared = spared and metafunc.definition.nodeid.startswith(spared)
+    is_one = metafunc.config.getoption("one_database") and not is_spared
+    names = [quick[turn % len(quick)]] if is_one else names
+    if not _runs_on_any_session(metafunc):
         metafunc.parametrize("database", names)
+        return
+    if is_one:
+        kinds = "db", *PLAIN_SESSIONS
+        kind = kinds[turn // len(quick) % len(kinds)]
+        metafunc.parametrize(("database", "sessions"), [_pair(names[0], kind)])
         return
     # Each plain kind of session gets one of the databases, and the others only in a thorough run.
     pairs = [_pair(name, "db") for name in names]

@@ -51,7 +51,8 @@ class Ledger:
     def __init__(self, url, directory):
         self.url = url
         self.directory = directory
-        self.engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", pool_pre_ping=True)
+        engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", pool_pre_ping=True)
+        self.engine = engine.execution_options(idempotency_ignore=True)  # Views call it too.
         self.background = ThreadPoolExecutor(max_workers=24)
 
     def __enter__(self):

@@ -168,8 +168,9 @@ def run_matrix(ledger, server, tap, route, fault):
         broken, struck = tap.send(payment, fault, moment, position, worker)
 
         assert shape(struck) == shape(statement)
-        # psycopg 3 sends the write that stores a response, and answers without its reply.
-        is_ahead = "+psycopg:" in ledger.url and shape(statement).startswith("UPDATE public")
+        # These drivers send the write that stores a response, and answer without its reply.
+        is_store = re.match(r"UPDATE \S+\.idempotency_records", statement)
+        is_ahead = bool(is_store and re.search(r"\+(psycopg|pymysql):", ledger.url))
         assert (broken is None) == (fault == "kill") or is_ahead
         is_store_lost = is_ahead and (fault, moment) == ("kill", "before")
         endings.add(assert_one_effect(payment, mode, view, broken, is_store_lost=is_store_lost))

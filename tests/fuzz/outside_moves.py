@@ -12,7 +12,7 @@ from contextvars import copy_context
 import sqlalchemy as sa
 from flask import copy_current_request_context
 
-from tests.fuzz.moves import NOT_HELD, move, unusual_move
+from tests.fuzz.moves import NOT_HELD, POSTGRESQL, move, unusual_move
 
 INSERT = "INSERT INTO entry (amount) VALUES ({})"
 READ = "SELECT count(*) FROM account"
@@ -57,7 +57,7 @@ def own_engine_reads(stage, n):
         return reflect(engine)
 
 
-@move()
+@move(ahead_on=POSTGRESQL)  # Reflection calls functions, and each would commit by itself.
 def own_engine_reads_in_autocommit(stage, n):
     with new_engine(stage, isolation_level="AUTOCOMMIT") as engine:
         return reflect(engine)

@@ -19,6 +19,7 @@ class Database(Server):
 
     refuses_root = True
     dialect = default_driver = superuser = system_database = None
+    creation_options = ""
 
     def __init__(self, directory=None, *, durable=False, settings=None):
         super().__init__(directory)
@@ -37,6 +38,7 @@ class Database(Server):
             poolclass=sa.NullPool,
             isolation_level="AUTOCOMMIT",
             connect_args={"connect_timeout": 10},
+            execution_options={"idempotency_ignore": True},  # A test may call this from a view.
         )
         with engine.connect() as connection:
             result = connection.execute(sa.text(statement))
@@ -44,7 +46,7 @@ class Database(Server):
 
     def create_database(self):
         name = f"test_{uuid.uuid4().hex}"
-        self.execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name} {self.creation_options}")
         return name
 
     def ready(self):
@@ -65,6 +67,10 @@ class PostgreSQL(Database):
     default_driver = "psycopg"
     superuser = "postgres"
     system_database = "postgres"
+
+    @property
+    def creation_options(self):
+        return "" if self.durable else "STRATEGY FILE_COPY"  # twice as fast, with no fsync
 
     def prepare(self):
         if not self.data.exists():
