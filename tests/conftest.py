@@ -52,7 +52,6 @@ def pytest_addoption(parser):
         action="store_true",
         help="run each test on just one of its databases and kinds of session",
     )
-    parser.addoption("--except-in", metavar="PATH", help="leave this folder out of --one-database")
 
 
 def pytest_generate_tests(metafunc):
@@ -64,9 +63,7 @@ def pytest_generate_tests(metafunc):
         [n for n in names if isinstance(n, str)],
         crc32(metafunc.function.__name__.encode()),
     )
-    spared = metafunc.config.getoption("except_in")
-    is_spared = spared and metafunc.definition.nodeid.startswith(spared)
-    is_one = metafunc.config.getoption("one_database") and not is_spared
+    is_one = metafunc.config.getoption("one_database")
     names = [quick[turn % len(quick)]] if is_one else names
     if not _runs_on_any_session(metafunc):
         metafunc.parametrize("database", names)

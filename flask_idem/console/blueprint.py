@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response, make_response, request
 from flask.blueprints import BlueprintSetupState
 from sqlalchemy import exc
 from werkzeug.exceptions import HTTPException
@@ -90,6 +90,8 @@ def _keep_what_was_typed(response: Response) -> Response:
 
 def _render_refused_form(error: HTTPException) -> Response:
     """Render what Flask or Flask-WTF has refused before we saw it."""
+    if request.method != "POST":
+        return make_response(error)
     if error.code == 400:
         return _render_error_page(out_of_date())
     advice = "Nothing was changed. Go back to your text, and shorten it."
