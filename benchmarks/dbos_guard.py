@@ -1,6 +1,8 @@
 """DBOS in the form of `benchmarks.guards`. It is a singleton, so a process can have one such app.
 
-With no Conductor key and no telemetry, DBOS connects to its database and nothing else.
+Each request is one workflow, whose only step is the view, in a `SQLAlchemyDatasource` at READ
+COMMITTED with no pre-ping. With no Conductor key and no telemetry, DBOS connects to its database
+and nothing else.
 """
 
 import hashlib

@@ -1,4 +1,9 @@
-"""Other libraries' guards, in the form of `benchmarks.guards`, each set up for its best speed."""
+"""Other libraries' guards, in the form of `benchmarks.guards`, each set up for its best speed.
+
+idemkit has its WSGI middleware and `PostgresBackend`, with no reset of pooled connections. justonce
+has `DjangoStore` on a persistent psycopg 3 connection with prepared statements, since its
+`PostgresStore` connects for each operation.
+"""
 
 import asyncio
 from functools import wraps

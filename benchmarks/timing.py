@@ -1,4 +1,7 @@
-"""Interleaved sampling, so that whatever else the machine does falls on all cases alike."""
+"""Interleaved sampling, so that whatever else the machine does falls on all cases alike.
+
+Cases that share a process, including the unprotected one, all pass through our listeners.
+"""
 
 import random
 import time
