@@ -301,6 +301,8 @@ class AheadListener:
 
     #: Whether a write of the open transaction has gone ahead.
     _has_gone_ahead = False
+    #: Whose query has put it in doubt. It may be a teardown function that ends the transaction.
+    _doubted = Author.APP
 
     def __init__(
         self, writes: Writes, engine: sa.Engine | None, dialect: Dialect, *, is_owned: bool
@@ -356,10 +358,11 @@ class AheadListener:
         if (autocommits := self.driver.autocommits(raw)) and author is not Author.VIEW:
             self._record_ahead(author, {})
             return
-        if self in writes.open_doubts or self._has_gone_ahead:
-            return
         if autocommits and writes.journal:
             writes.journal.open_case({})  # It is withdrawn if nothing turns out to be written.
+        self._doubted = author
+        if self in writes.open_doubts or (writes.journal and writes.journal.has_written):
+            return
         thread, held = current_thread(), ref(pooled)
         detector: Detector = assume_a_write
         with suppress(Exception):  # The app's own statement will meet the same error.
@@ -377,7 +380,7 @@ class AheadListener:
 
     def _before_commit(self) -> None:
         if (find_written := self.writes.open_doubts.get(self)) and find_written():
-            self._record_ahead(self.writes.authors.of_statement(), {})
+            self._record_ahead(self._doubted, {})
         self._end_transaction()
 
     def _end_transaction(self) -> None:

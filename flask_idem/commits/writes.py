@@ -95,9 +95,14 @@ class Writes:
         if (journal := self.journal) and self.counts_threads:
             with journal.lock:  # A thread that is going ahead gets to finish that.
                 self.counts_threads = False
-                for find_written in list(self.open_doubts.values()):
-                    if written := find_written():
-                        journal.committed(written)
+                self.count_open_doubts()
+                self.open_doubts.clear()
+
+    def count_open_doubts(self) -> None:
+        """Count what connections that we do not follow may have written, as if it had committed."""
+        for find_written in list(self.open_doubts.values()):
+            if self.journal and (written := find_written()):
+                self.journal.committed(written)
 
     def count_for_outer(self, written: Written | None = None) -> None:
         """Count what this request is about to leave as a write of the request that made it."""

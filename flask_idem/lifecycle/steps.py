@@ -269,6 +269,7 @@ class Steps:
             result = self._call(function)
             # What has autocommitted is no part of the step.
             writes.count_finished_statements()
+            writes.count_open_doubts()
             with journal.finishing_step(name, result, has_other_writes=has_other_writes):
                 self._commit()
         except BaseException:

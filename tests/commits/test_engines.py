@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 
 import pytest
 import sqlalchemy as sa
-from flask import has_request_context, request
+from flask import g, has_request_context, request
 
 from flask_idem import attempt
 from tests.support.bank import SERVERS, THREE, UNKNOWN, is_replay, problem
@@ -352,3 +352,24 @@ def test_no_question_of_ours_comes_between_a_statement_and_its_count(bank, first
             return [int(connection.scalar(sa.text(second)))]
 
     assert bank.post().json == [5]
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("then", ["a step", "the teardown"])
+def test_a_functions_write_counts_while_its_connection_stays_open(bank, then):
+    bank.sql(f"CREATE FUNCTION post() RETURNS int AS '{INSERT}; SELECT 1' LANGUAGE sql")
+    states = []
+    bank.app.teardown_request(lambda _: g.connection.close())
+
+    @bank.route()
+    def view():
+        g.connection = own_engine(bank.engine.url, isolation_level="AUTOCOMMIT").connect()
+        g.connection.execute(sa.text("SELECT post()"))
+        if then == "a step":
+            attempt.step("note", lambda: bank.add(1) and None)
+        states.extend(bank.sql("SELECT state FROM idempotency_records"))  # As a kill would find it.
+        raise LookupError
+
+    with pytest.raises(LookupError):
+        bank.post()
+    assert (states, len(bank.cases())) == ([("unknown",)], 1)
